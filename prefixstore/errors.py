@@ -1,0 +1,17 @@
+"""Errors meant for users. Each message names the cause and the remedy."""
+
+
+class PrefixStoreError(Exception):
+    """Something the user can put right. The message says what and how."""
+
+
+class UsageError(PrefixStoreError):
+    """Options that contradict each other or cannot be understood."""
+
+
+class DamageError(PrefixStoreError):
+    """Stored bytes are not what was written."""
+
+
+class UnsupportedError(PrefixStoreError):
+    """An engine on which a hit could not be trusted."""

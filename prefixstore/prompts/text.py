@@ -1,0 +1,118 @@
+"""The one place where users' files become text and JSON."""
+
+import codecs
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, TextIO
+
+from prefixstore.display import format_size
+from prefixstore.errors import PrefixStoreError
+
+STDIN = "-"
+MAX_FILE_BYTES = 16 * 2**20
+MAX_NESTING = 64
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def label(path: str) -> str:
+    return "standard input" if path == STDIN else path
+
+
+def read_text(path: str) -> str:
+    """The whole file, with its line endings as saved."""
+    with _opened(path) as stream:
+        text = stream.read(MAX_FILE_BYTES + 1)
+    if len(text.encode()) > MAX_FILE_BYTES:
+        raise PrefixStoreError(
+            f"{label(path)} is larger than the limit of {format_size(MAX_FILE_BYTES)}. "
+            "Check that it is the file you meant."
+        )
+    if not text.strip():
+        raise PrefixStoreError(f"{label(path)} is empty. Check that it was saved.")
+    return _not_binary(text, path)
+
+
+def read_lines(path: str) -> Iterator[str]:
+    """Each line with its ending, streamed."""
+    with _opened(path) as stream:
+        while line := stream.readline(MAX_FILE_BYTES + 1):
+            if len(line) > MAX_FILE_BYTES:
+                raise PrefixStoreError(
+                    f"{label(path)} has a line longer than the limit of "
+                    f"{format_size(MAX_FILE_BYTES)}. Put one request on each line."
+                )
+            yield _not_binary(line, path)
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise PrefixStoreError(
+            f"{where} is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno}). "
+            "Correct it there."
+        ) from None
+    except ValueError:
+        raise PrefixStoreError(f"{where} holds a number too long to read. Shorten it.") from None
+    except RecursionError:
+        raise _too_deep(where) from None
+    if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
+        raise _too_deep(where)
+    return value
+
+
+def _too_deep(where: str) -> PrefixStoreError:
+    return PrefixStoreError(f"{where} nests deeper than the limit of {MAX_NESTING}. Flatten it.")
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _not_binary(text: str, path: str) -> str:
+    if "\0" in text:
+        raise PrefixStoreError(
+            f"{label(path)} holds zero bytes, so it is binary, or UTF-16 without a byte-order "
+            "mark. Save it as UTF-8 text."
+        )
+    return text
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[TextIO]:
+    try:
+        source = sys.stdin.fileno() if path == STDIN else path
+        with open(source, "rb", closefd=path != STDIN) as raw:
+            yield io.TextIOWrapper(raw, encoding=_encoding(raw), newline="")
+    except FileNotFoundError:
+        raise PrefixStoreError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise PrefixStoreError(
+            f"Cannot read {label(path)}: {error.strerror}. Give a readable file."
+        ) from None
+    except UnicodeError:
+        raise PrefixStoreError(
+            f"{label(path)} is not UTF-8 text: it is binary, or in an encoding that cannot be "
+            "told for certain, such as Windows-1252. Save it as UTF-8."
+        ) from None
+
+
+def _encoding(raw: BinaryIO) -> str:
+    assert isinstance(raw, io.BufferedReader)
+    start = raw.peek(4)
+    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")

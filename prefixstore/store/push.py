@@ -1,0 +1,115 @@
+"""Publishing a store's prompts and states as a bundle's next version."""
+
+import time
+from contextlib import closing, suppress
+
+from msgspec.structs import replace
+
+from prefixstore.errors import DamageError, PrefixStoreError
+from prefixstore.progress import SILENT, Progress
+from prefixstore.store import bundle
+from prefixstore.store.bundle import Entry, Item, Version
+from prefixstore.store.records import FORMAT, PROMPTS, ChunkRef, Settings, digest
+from prefixstore.store.remote import Remote, in_parallel
+from prefixstore.store.staging import Staging, Transferred
+from prefixstore.store.store import Store
+
+
+def push(
+    store: Store, url: str, prune: bool = False, repair: bool = False, progress: Progress = SILENT
+) -> Transferred:
+    """`prune` leaves out what only earlier versions hold. `repair` reads objects already there."""
+    store.folder.require()
+    with closing(Staging()) as staging:
+        settings = _snapshot(store, staging)
+        remote = Remote(url, create=True)
+
+        def is_there(object_digest: str, size: int) -> bool:
+            name = bundle.object_name(object_digest)
+            if not repair:
+                return remote.size(name) == size
+            with suppress(DamageError):
+                return digest(remote.get(name, size)) == object_digest
+            return False
+
+        def send_chunk(chunk: tuple[ChunkRef, bool]) -> int:
+            ref, repeated = chunk
+            if repeated or is_there(ref.digest, ref.size):
+                return 0
+            remote.put(bundle.object_name(ref.digest), _read(store, ref))
+            return ref.size
+
+        def send_entry(encoded: tuple[Item, bytes]) -> None:
+            item, data = encoded
+            if not is_there(item.entry, len(data)):
+                remote.put(bundle.object_name(item.entry), data)
+
+        copied = size = 0
+        for done, sent in enumerate(in_parallel(send_chunk, staging.chunks()), 1):
+            copied, size = copied + bool(sent), size + sent
+            progress.update("Pushing chunks", done, staging.chunk_count)
+        for done, _ in enumerate(in_parallel(send_entry, staging.encoded()), 1):
+            progress.update("Pushing prompts", done, len(staging.items))
+        number = _publish(remote, staging.items, settings, prune)
+        prompts = len({item.name for item in staging.items})
+        return Transferred(number, prompts, copied, staging.chunk_count - copied, size)
+
+
+def _snapshot(store: Store, staging: Staging) -> Settings:
+    with store.read() as txn:
+        fingerprints = txn.fingerprints()
+        for key in txn.keys(PROMPTS):
+            if (prompt := txn.prompt(key[len(PROMPTS) :].decode(errors="replace"))) is None:
+                raise store.folder.damaged(f"the record {key[:80]!r} is unreadable")
+            entries = []
+            for binding in txn.bindings(prompt.name):
+                states = tuple(state for each in binding.states if (state := txn.state(each)))
+                if len(states) < len(binding.states) or binding.fingerprint not in fingerprints:
+                    raise store.folder.damaged(f"a state of {prompt.name!r} is incomplete")
+                entries.append(Entry(prompt, binding, fingerprints[binding.fingerprint], states))
+            for entry in entries or [Entry(prompt)]:
+                staging.add(*entry.encode())
+        return replace(txn.settings(), inputs="")
+
+
+def _read(store: Store, ref: ChunkRef) -> bytes:
+    with store.read() as txn:
+        if (data := txn.chunk(ref, deep=True)) is not None:
+            return bytes(data)
+        if txn.has_chunk(ref.digest):
+            raise store.folder.damaged(f"chunk {ref.digest[:12]} fails its checksum")
+    raise PrefixStoreError(
+        "A state vanished during the push, so nothing was published. Push again, and if that "
+        f"fails too, run: {store.folder.command('verify')}"
+    )
+
+
+def _publish(remote: Remote, ours: list[Item], settings: Settings, prune: bool) -> int:
+    while True:
+        number = max(remote.versions(), default=0)
+        try:
+            last = remote.version(number) if number else None
+        except DamageError as error:
+            if not prune:
+                raise DamageError(
+                    f"The latest version at {remote.url} is damaged. {error} Push with --prune to "
+                    "publish this store alone."
+                ) from None
+            last = None
+        items = _merge(last.items if last and not prune else (), ours)
+        shared = settings if settings.model or last is None else last.settings
+        if last is not None and (last.items, last.settings) == (items, shared):
+            return number
+        data = bundle.encode_version(number + 1, Version(FORMAT, int(time.time()), shared, items))
+        if remote.create(bundle.version_name(number + 1), data):
+            return number + 1
+
+
+def _merge(theirs: tuple[Item, ...], ours: list[Item]) -> tuple[Item, ...]:
+    """Our text of a prompt wins. Their states stay if they were made from the same text."""
+    sources = {item.name: item.source for item in ours}
+    kept = [item for item in theirs if sources.get(item.name, item.source) == item.source]
+    merged = {(item.name, item.engine): item for item in (*kept, *ours)}
+    # The last item of a name gives the prompt's flags, so ours go last.
+    mine = set(ours)
+    return tuple(sorted(merged.values(), key=lambda item: (item.name, item in mine, item.engine)))

@@ -1,0 +1,212 @@
+"""The records of format 1, their keys and their checksummed encoding."""
+
+import functools
+import json
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from blake3 import blake3
+from xxhash import xxh3_128_digest
+
+from prefixstore.errors import DamageError
+
+FORMAT = 1
+CHUNK_BYTES = 2**20
+TOKEN_BYTES = 4
+MAX_TOKENS = 2**22
+_DIGEST_BYTES, _CHECKSUM_BYTES = 32, 16
+_REFERENCE_BYTES = _DIGEST_BYTES + _CHECKSUM_BYTES
+
+SETTINGS_KEY = b"m/settings"
+PROMPTS, FINGERPRINTS, BINDINGS, STATES, CHUNKS = b"p/", b"f/", b"b/", b"s/", b"c/"
+# py-lmdb reads in the whole value of any key that it passes, so a chunk's bytes are kept apart from
+# the empty record that says it is there, and after all other keys.
+CHUNK_DATA = b"x/"
+
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+OptionalDigest = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{64})?\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
+Kind = Literal["attention", "window", "recurrent"]
+Buffer = bytes | memoryview
+T = TypeVar("T")
+
+
+def digest(data: Buffer) -> str:
+    return blake3(data).hexdigest()
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def unpack_tokens(data: bytes) -> list[int]:
+    return list(struct.unpack(f"<{len(data) // TOKEN_BYTES}I", data))
+
+
+class Settings(msgspec.Struct, frozen=True):
+    model: str = ""
+    vllm_args: tuple[str, ...] = ()
+    device_budget: Count | None = None
+    host_budget: Count | None = None
+    fingerprint: OptionalDigest = ""
+    renderer: OptionalDigest = ""
+    inputs: str = ""
+
+
+class Group(msgspec.Struct, frozen=True):
+    kind: Kind
+    block_size: Count
+    page_bytes: Count
+    window: Count = 0
+
+    def __post_init__(self) -> None:
+        if (self.block_size == 0) != (self.kind == "recurrent"):
+            raise ValueError("only a recurrent group has no block size")
+
+
+class Fingerprint(msgspec.Struct, frozen=True, dict=True):
+    fields: dict[str, str]
+    groups: tuple[Group, ...]
+    ranks: Count
+    block_size: Count
+
+    @functools.cached_property
+    def id(self) -> str:
+        groups = [[g.kind, g.block_size, g.page_bytes, g.window] for g in self.groups]
+        text = json.dumps([self.fields, groups, self.ranks], sort_keys=True, separators=(",", ":"))
+        return digest(text.encode())
+
+    @property
+    def recurrent(self) -> bool:
+        return any(group.kind == "recurrent" for group in self.groups)
+
+    def stock_tokens(self, tokens: int) -> int:
+        """How many of a prefix's tokens vLLM's own cache could hold."""
+        return tokens - tokens % self.block_size if self.block_size else 0
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        """Each field that differs, as `name (ours here, theirs there)`."""
+        found = [
+            f"{name} ({self.fields.get(name, 'unset')[:40]} here, "
+            f"{other.fields.get(name, 'unset')[:40]} there)"
+            for name in self.fields | other.fields
+            if self.fields.get(name) != other.fields.get(name)
+        ]
+        return found or ([] if self.id == other.id else ["cache groups"])
+
+
+class ChunkRef(msgspec.Struct, frozen=True):
+    digest: str
+    checksum: bytes
+    offset: int
+    size: int
+
+    def matches(self, data: Buffer, deep: bool = False) -> bool:
+        intact = len(data) == self.size and xxh3_128_digest(data) == self.checksum
+        return intact and (not deep or digest(data) == self.digest)
+
+
+class Shard(msgspec.Struct, frozen=True):
+    size: Count
+    chunks: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.chunks) != -(-self.size // CHUNK_BYTES) * _REFERENCE_BYTES:
+            raise ValueError("the chunk list does not fit the shard's size")
+
+    @classmethod
+    def of(cls, data: Buffer) -> "Shard":
+        view = memoryview(data)
+        pieces = (view[at : at + CHUNK_BYTES] for at in range(0, len(view), CHUNK_BYTES))
+        return cls(len(view), b"".join(blake3(p).digest() + xxh3_128_digest(p) for p in pieces))
+
+    def refs(self) -> Iterator[ChunkRef]:
+        for index, at in enumerate(range(0, len(self.chunks), _REFERENCE_BYTES)):
+            offset = index * CHUNK_BYTES
+            yield ChunkRef(
+                self.chunks[at : at + _DIGEST_BYTES].hex(),
+                self.chunks[at + _DIGEST_BYTES : at + _REFERENCE_BYTES],
+                offset,
+                min(CHUNK_BYTES, self.size - offset),
+            )
+
+
+def state_id(fingerprint: str, adapter: str, tokens: bytes) -> str:
+    return digest(f"{fingerprint}/{adapter}/".encode() + tokens)
+
+
+class State(msgspec.Struct, frozen=True):
+    fingerprint: Digest
+    adapter: OptionalDigest
+    tokens: Annotated[bytes, msgspec.Meta(min_length=1, max_length=MAX_TOKENS * TOKEN_BYTES)]
+    shards: Annotated[tuple[Shard, ...], msgspec.Meta(min_length=1, max_length=1024)]
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) % TOKEN_BYTES:
+            raise ValueError("the tokens are not whole")
+
+    @property
+    def id(self) -> str:
+        return state_id(self.fingerprint, self.adapter, self.tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def refs(self) -> Iterator[ChunkRef]:
+        return (ref for shard in self.shards for ref in shard.refs())
+
+
+class Binding(msgspec.Struct, frozen=True):
+    name: str
+    source: Digest
+    fingerprint: Digest
+    renderer: Digest
+    adapter: OptionalDigest
+    states: Annotated[tuple[Digest, ...], msgspec.Meta(min_length=1, max_length=16)]
+    dated: bool
+    created: Count
+
+    @property
+    def engine(self) -> str:
+        return f"{self.fingerprint}/{self.renderer}"
+
+    @property
+    def key(self) -> bytes:
+        return bindings_key(self.name) + self.engine.encode()
+
+
+def key(kind: bytes, name: str) -> bytes:
+    return kind + name.encode(errors="replace")
+
+
+def bindings_key(name: str) -> bytes:
+    """What the keys of all of one prompt's bindings start with."""
+    return key(BINDINGS, name) + b"\0"
+
+
+def seal(key: bytes, record: object) -> bytes:
+    payload = msgspec.msgpack.encode(record)
+    return xxh3_128_digest(key + payload) + payload
+
+
+def unseal(key: bytes, data: Buffer, kind: type[T]) -> T:
+    payload = bytes(data[_CHECKSUM_BYTES:])
+    if xxh3_128_digest(key + payload) != data[:_CHECKSUM_BYTES]:
+        raise DamageError(f"The record {key[:80]!r} fails its checksum.")
+    try:
+        record: T = _decoder(kind).decode(payload)  # type: ignore[arg-type]
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"The record {key[:80]!r} is malformed: {error}.") from None
+    return record
+
+
+@functools.cache
+def _decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)
