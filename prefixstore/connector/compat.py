@@ -1,0 +1,98 @@
+"""Everything that differs between vLLM 0.32 and 0.35, or that leans on its internals."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import vllm
+from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
+from prefixstore.errors import UnsupportedError
+from prefixstore.store.records import Kind
+from prefixstore.versions import supported_release
+
+RELEASE = supported_release(vllm.__version__)
+
+# Cache types are allowed by exact name, because a subclass may keep state that pages do not hold.
+_KIND_BY_SPEC: dict[str, Kind] = {
+    "FullAttentionSpec": "attention",
+    "SlidingWindowSpec": "window",
+    "MambaSpec": "recurrent",
+}
+_KIND_BY_SPEC_AND_MANAGER: dict[tuple[str, str], Kind] = {
+    ("AttentionSpec", "FullAttentionManager"): "attention",
+    ("AttentionSpec", "SlidingWindowManager"): "window",
+    ("MambaSpec", "MambaManager"): "recurrent",
+}
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    kind: Kind
+    block_size: int
+    window: int
+    specs: dict[str, Any]
+
+
+def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
+    return [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
+
+
+def _cache_group(group: Any) -> CacheGroup:
+    if RELEASE >= (0, 35):
+        specs, policy, size = group.kv_cache_specs, group.manager_config.params, group.block_size
+        manager = group.manager_cls.__name__
+        kinds = {_KIND_BY_SPEC_AND_MANAGER.get((type(s).__name__, manager)) for s in specs.values()}
+    else:
+        spec, size, manager = group.kv_cache_spec, group.kv_cache_spec.block_size, "its manager"
+        specs = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
+        policy = next(iter(specs.values()))
+        kinds = {_KIND_BY_SPEC.get(type(s).__name__) for s in specs.values()}
+    kind = kinds.pop() if len(kinds) == 1 else None
+    plain = all(
+        not getattr(s, "non_causal", False) and s.tokens_per_state in (1, -1)
+        for s in specs.values()
+    )
+    if kind is None or not plain or group.host_resident or not group.enable_kv_transfer:
+        names = ", ".join(sorted({type(s).__name__ for s in specs.values()}))
+        raise UnsupportedError(
+            f"prefixstore does not support this model's cache type ({names} with {manager}). It "
+            "supports causal full attention, sliding windows and Mamba-style recurrent state. "
+            "Serve the model without it."
+        )
+    window = policy.sliding_window + policy.extra_retained_tokens if kind == "window" else 0
+    return CacheGroup(kind, size, window, dict(specs))
+
+
+def skips_cache(request: Any) -> bool:
+    params = request.sampling_params or request.pooling_params
+    return bool(params.skip_reading_prefix_cache)
+
+
+def wants_prompt_logprobs(request: Any) -> bool:
+    params = request.sampling_params
+    return params is not None and (
+        params.prompt_logprobs is not None
+        or getattr(params, "prompt_logprob_token_ids", None) is not None
+    )
+
+
+def whole_local_hit(kv_cache_manager: Any, request: Any) -> int:
+    """The tokens that vLLM's own cache holds for every group, recurrent ones included."""
+    return int(kv_cache_manager.get_computed_blocks(request)[1])
+
+
+def loaded_modules(vllm_config: Any) -> list[torch.nn.Module]:
+    """Every module of this engine's models. A connector is not handed the model, but vLLM lists
+    modules for reloading, and the model is the one that holds this engine's cache layers."""
+    layers = {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
+    found: dict[int, torch.nn.Module] = {}
+    for module in list(LAYERWISE_INFO):
+        if id(module) not in found and any(id(each) in layers for each in module.modules()):
+            found |= {id(each): each for each in module.modules()}
+    return list(found.values())
+
+
+def started_ns(vllm_config: Any) -> int:
+    """When the engine was configured, which is before it read any weights."""
+    return int(vllm_config.instance_id.partition("_")[0])

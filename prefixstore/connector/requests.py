@@ -1,0 +1,68 @@
+"""Reading what matters from vLLM's request objects."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from prefixstore.connector import compat
+from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
+from prefixstore.matching.eligibility import Traits
+
+_WHOLE_SEQUENCE_TASKS = ("classify", "embed")
+
+
+class RequestReader:
+    def __init__(self, config: Any) -> None:
+        pooler = config.model_config.pooler_config
+        self._pools_last_token = pooler is not None and pooler.seq_pooling_type == "LAST"
+        self._started_ns = compat.started_ns(config)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="prefixstore-adapters")
+        self._adapters: dict[str, tuple[list[Path], Signature, Future[str]] | None] = {}
+        self._paths: dict[int, str] = {}
+        self._reused_ids: set[int] = set()
+
+    def traits(self, request: Any, identify_adapter: bool) -> Traits | None:
+        """None while the request's adapter is still being hashed."""
+        traits = Traits(
+            salt=request.cache_salt,
+            embeddings=request.prompt_embeds is not None or request.prompt_token_ids is None,
+            prompt_logprobs=compat.wants_prompt_logprobs(request),
+            skips_cache=compat.skips_cache(request),
+        )
+        if request.mm_features:
+            traits.first_media_token = min(f.mm_position.offset for f in request.mm_features)
+        if (pooling := request.pooling_params) is not None:
+            last_only = self._pools_last_token and pooling.task in _WHOLE_SEQUENCE_TASKS
+            traits.pools_every_token = not last_only
+        if (lora := request.lora_request) is not None:
+            # vLLM knows an adapter by its number, and may keep the weights it first had for it.
+            if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
+                self._reused_ids.add(lora.lora_int_id)
+            traits.adapter = "unidentified"
+            if identify_adapter:
+                digest = None if lora.lora_int_id in self._reused_ids else self._digest(lora)
+                if digest is not None and not digest.done():
+                    return None
+                traits.adapter = None if digest is None or digest.exception() else digest.result()
+        return traits
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _digest(self, lora: Any) -> Future[str] | None:
+        """Files untouched since the engine started are the ones it loaded, whenever it did."""
+        path = lora.lora_path
+        try:
+            if path not in self._adapters:
+                folder = Path(path).expanduser().absolute()
+                files = weight_files(folder)
+                self._adapters[path] = None
+                if files and not changed_since(folder, files, self._started_ns):
+                    digest = self._thread.submit(content_digest, files)
+                    self._adapters[path] = (files, signature(files), digest)
+            if (known := self._adapters[path]) is not None and signature(known[0]) == known[1]:
+                return known[2]
+        except OSError:
+            pass
+        self._adapters[path] = None
+        return None

@@ -1,0 +1,57 @@
+"""Settings under which a hit could be wrong. Each is refused at start-up, by name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefixstore.errors import UnsupportedError
+
+SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "mtp")
+# Loaders that read the weights from the files that the fingerprint identifies.
+LOAD_FORMATS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "pt", "mistral"),
+    *("bitsandbytes", "gguf", "sharded_state", "runai_streamer", "runai_streamer_sharded"),
+)
+
+
+def check_supported(config: Any) -> None:
+    for setting, why in _conflicts(config):
+        raise UnsupportedError(
+            f"prefixstore cannot run with {setting}: {why}. Change that, or serve without it."
+        )
+
+
+def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    if (device := config.device_config.device_type) not in ("cuda", "cpu"):
+        yield f"the device {device}", "it copies states on CUDA and CPU only"
+    if parallel.pipeline_parallel_size > 1:
+        yield "--pipeline-parallel-size above 1", "every rank must hold the same layers"
+    for kind in ("decode", "prefill"):
+        if getattr(parallel, f"{kind}_context_parallel_size") > 1:
+            yield f"--{kind}-context-parallel-size above 1", "it splits a prefix between ranks"
+    if parallel.distributed_executor_backend == "external_launcher":
+        yield "--distributed-executor-backend external_launcher", "its schedulers could disagree"
+    for flag in ("enable_eplb", "enable_elastic_ep"):
+        if getattr(parallel, flag):
+            yield "--" + flag.replace("_", "-"), "it moves weights while the engine runs"
+    if config.weight_transfer_config is not None:
+        yield "--weight-transfer-config", "states would outlive the weights they were made with"
+    if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
+        yield f"--load-format {load_format}", "the weights cannot be identified"
+    if model.model_weights:
+        yield "a --model in object storage", "the weights cannot be identified"
+    speculative = config.speculative_config
+    if speculative is not None and speculative.method not in SPECULATIVE_METHODS:
+        yield (
+            f"--speculative-config method {speculative.method}",
+            f"the supported methods are {', '.join(SPECULATIVE_METHODS)}",
+        )
+    if config.aux_output_config.enabled:
+        yield "--aux-output-config", "it needs every prompt token computed"
+    if cache.use_replayssm or getattr(cache, "use_kda_recoverssm", False):
+        yield "--use-replayssm or --use-kda-recoverssm", "they keep state outside the cache's pages"
+    causal = getattr(model.hf_text_config, "is_causal", True) is not False
+    if model.is_diffusion or config.attention_config.use_non_causal or not causal:
+        yield "non-causal attention", "a prefix's state would depend on what follows it"
+    if config.kv_transfer_config.kv_role != "kv_both":
+        yield f"kv_role {config.kv_transfer_config.kv_role}", "it needs kv_both"

@@ -1,0 +1,113 @@
+"""The worker half: owns the tiers' memory and carries out the scheduler half's orders."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+
+from prefixstore.connector import compat
+from prefixstore.connector.fingerprint import cache_layers, make_fingerprint
+from prefixstore.connector.log import log
+from prefixstore.connector.messages import Handshake, Orders, Report
+from prefixstore.connector.weights import WeightWatch
+from prefixstore.errors import PrefixStoreError
+from prefixstore.matching.catalog import read_catalog
+from prefixstore.matching.residency import Residency
+from prefixstore.options import ConnectorOptions
+from prefixstore.store.store import Store
+from prefixstore.transfer.copier import make_copier
+from prefixstore.transfer.layout import CacheLayout
+from prefixstore.transfer.loader import Loader
+from prefixstore.transfer.tiers import Tiers, default_host_budget
+
+# A step with no forward pass waits this long for loads, instead of spinning against them.
+IDLE_WAIT_SECONDS = 0.02
+# Weights can only change between steps, and not in less time than this.
+WEIGHT_GAP_SECONDS = 0.002
+_NOTHING = Report()
+
+
+class WorkerHalf:
+    def __init__(
+        self,
+        config: Any,
+        groups: list[compat.CacheGroup],
+        kv_caches: Mapping[str, Any],
+        options: ConnectorOptions,
+    ) -> None:
+        layers = [cache_layers(group, kv_caches) for group in groups]
+        self._layout = CacheLayout(layers)
+        fingerprint = make_fingerprint(config, groups, layers, self._layout)
+        self._weights = WeightWatch(compat.loaded_modules(config), self._layout.device)
+        self._rank = get_tensor_model_parallel_rank()
+        host_budget = options.host_budget
+        if host_budget is None:
+            host_budget = default_host_budget(config.parallel_config.world_size_across_dp)
+        self._tiers = Tiers(self._layout.device, options.device_budget or 0, host_budget, log)
+        self._copy = make_copier(self._layout, self._tiers.slabs)
+        store = Store(options.store)
+        self._loader = Loader(store, self._tiers, self._rank)
+        self._report = Report()
+        self._last_step = 0.0
+
+        try:
+            with store.read() as txn:
+                entries = read_catalog(txn, fingerprint).entries
+        except PrefixStoreError:  # the scheduler half says why
+            entries = {}
+        slots = Residency(self._tiers.capacity).fill(entries.values())
+        self._loader.start(slots)
+        failed = {each.state: each for each in self._loader.finished(None) if each.error}
+        self.handshake = Handshake(
+            fingerprint,
+            self._tiers.capacity,
+            [slot for slot in slots if slot.state not in failed],
+            list(failed.values()),
+            str(self._weights.alarm),
+        )
+
+    def before_forward(self, orders: Orders) -> None:
+        if orders.check_weights or orders.capture:
+            self._weights.check(thorough=True)
+            self._report.weights_checked += orders.check_weights
+        elif not orders.idle and perf_counter() - self._last_step > WEIGHT_GAP_SECONDS:
+            self._weights.check(thorough=False)
+        self._layout.zero(orders.zero)
+
+    def start_load(self, orders: Orders) -> None:
+        """vLLM calls this before the forward pass in every step that has something to inject."""
+        if orders.inject:
+            if self._weights.changed:
+                # vLLM already counts these tokens as computed, and has no way to take that back.
+                raise PrefixStoreError(
+                    "The model's weights were changed in place, after states made with the old "
+                    "ones were promised to requests. The engine stops rather than answer wrongly. "
+                    "After changing weights, call reset_prefix_cache(reset_connector=True)."
+                )
+            started = perf_counter()
+            for source, target in orders.promote:
+                self._tiers.promote(source, target)
+            self._copy(orders.inject)
+            self._report.inject_seconds.append(perf_counter() - started)
+        if orders.load:
+            self._loader.start(orders.load)
+
+    def after_forward(self, orders: Orders) -> None:
+        for request, pages in orders.capture.items():
+            self._report.captured.append((request, self._rank, self._layout.read(pages)))
+        self._report.loaded += self._loader.finished(IDLE_WAIT_SECONDS if orders.idle else 0)
+        if not orders.idle:
+            self._last_step = perf_counter()
+
+    def take_report(self) -> Report | None:
+        self._report.weights_changed = self._weights.changed
+        if self._report == _NOTHING:
+            return None
+        report, self._report = self._report, Report()
+        return report
+
+    def close(self) -> None:
+        self._loader.close()
+        self._weights.close()
+        self._tiers.close()

@@ -1,0 +1,1 @@
+"""Which state serves a request, and which states stay in memory."""

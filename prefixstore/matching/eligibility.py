@@ -1,0 +1,92 @@
+"""Whether a request may use a stored state at all, and every reason for a miss."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from prefixstore.store.tickets import SALT_PREFIX
+
+
+class Miss(StrEnum):
+    NO_MATCH = "no_match"
+    NEAR_MISS = "near_miss"
+    NO_STATES = "no_states"
+    NO_NEW_TOKEN = "no_new_token"
+    SALTED = "salted"
+    ADAPTER = "adapter"
+    ADAPTER_CHANGED = "adapter_changed"
+    EMBEDDINGS = "embeddings"
+    MEDIA = "media"
+    PROMPT_LOGPROBS = "prompt_logprobs"
+    POOLING = "pooling"
+    OPTED_OUT = "opted_out"
+    DAMAGED = "damaged"
+    OVER_BUDGET = "over_budget"
+    LOAD_TIMEOUT = "load_timeout"
+    WEIGHTS_CHANGED = "weights_changed"
+
+
+ADVICE = {
+    Miss.NO_MATCH: "The request starts with no registered prefix. Send the registered text "
+    "exactly, or register the text that is sent.",
+    Miss.NEAR_MISS: "The request leaves a registered prefix just short of its end. Compare the "
+    "last words and whitespace, or register the text that is sent.",
+    Miss.NO_STATES: "No prompt has a state for this engine. Start it with `prefixstore serve`, or "
+    "run `prefixstore register` with the same model and vLLM arguments.",
+    Miss.NO_NEW_TOKEN: "The request is the prefix and nothing more, and one token must be left to "
+    "compute. Register a shorter prefix.",
+    Miss.SALTED: "The request has a cache_salt. If every tenant may share the prompt, register it "
+    "with --common.",
+    Miss.ADAPTER: "The request's LoRA adapter has no state for this prefix. Register the prompt "
+    "with --adapter.",
+    Miss.ADAPTER_CHANGED: "The adapter's files are not local, or changed after the engine "
+    "started, so its weights are in doubt. Restart the server with the adapter in a local folder.",
+    Miss.EMBEDDINGS: "The request has prompt embeddings, which tokens cannot identify. Send text.",
+    Miss.MEDIA: "An image, audio or video comes before the end of the prefix. Put it after the "
+    "fixed text.",
+    Miss.PROMPT_LOGPROBS: "Prompt log-probabilities need every prompt token computed. Leave out "
+    "prompt_logprobs and echo.",
+    Miss.POOLING: "This pooling needs every token's hidden state. Only last-token pooling can hit.",
+    Miss.OPTED_OUT: "The request asks not to read any cache.",
+    Miss.DAMAGED: "The stored state is damaged. Register the prompt again, or restart "
+    "`prefixstore serve`.",
+    Miss.OVER_BUDGET: "The state does not fit in memory beside the pinned ones. Raise the host or "
+    "device budget.",
+    Miss.LOAD_TIMEOUT: "The state was not in memory in time. Raise the host budget or "
+    "load_timeout, or pin the prompt.",
+    Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
+}
+
+
+@dataclass(slots=True)
+class Traits:
+    """What matters about a request besides its tokens."""
+
+    salt: str | None = None
+    adapter: str | None = ""
+    """The digest of its adapter's files: empty for the base model, None if in doubt."""
+    embeddings: bool = False
+    first_media_token: int | None = None
+    prompt_logprobs: bool = False
+    pools_every_token: bool = False
+    skips_cache: bool = False
+
+
+def refusal(traits: Traits, tokens: int, common: bool, adapter: str) -> Miss | None:
+    """Why a request that starts with a state's `tokens` tokens may not use it, if it may not."""
+    if traits.embeddings:
+        return Miss.EMBEDDINGS
+    if traits.prompt_logprobs:
+        return Miss.PROMPT_LOGPROBS
+    if traits.pools_every_token:
+        return Miss.POOLING
+    if traits.skips_cache or (traits.salt or "").startswith(SALT_PREFIX):
+        return Miss.OPTED_OUT
+    if traits.adapter is None:
+        return Miss.ADAPTER_CHANGED
+    if traits.adapter != adapter:
+        return Miss.ADAPTER
+    if traits.salt and not common:
+        return Miss.SALTED
+    if traits.first_media_token is not None and traits.first_media_token < tokens:
+        return Miss.MEDIA
+    return None

@@ -1,0 +1,40 @@
+"""Which cache pages make up a state, and where each lies in a shard."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from prefixstore.store.records import Group
+
+
+class Page(NamedTuple):
+    group: int
+    block: int
+    """Its place in a request's block table. 0 for a recurrent page, whose place is the engine's."""
+    offset: int
+
+
+def pages(groups: Sequence[Group], tokens: int, skip: int = 0) -> list[Page]:
+    """The pages of a state of `tokens` tokens, less those wholly inside the first `skip`."""
+    order = sorted(
+        (group.kind != "attention", group.kind == "recurrent", block * (not group.window), i, block)
+        for i, group in enumerate(groups)
+        for block in _blocks(group, tokens)
+    )
+    found, offset = [], 0
+    for *_, i, block in order:
+        group = groups[i]
+        if group.kind == "recurrent" or block >= skip // group.block_size:
+            found.append(Page(i, block, offset))
+        offset += group.page_bytes
+    return found
+
+
+def shard_bytes(groups: Sequence[Group], tokens: int) -> int:
+    return sum(len(_blocks(group, tokens)) * group.page_bytes for group in groups)
+
+
+def _blocks(group: Group, tokens: int) -> range:
+    if group.kind == "recurrent":
+        return range(1)
+    first = max(0, tokens - group.window) if group.kind == "window" else 0
+    return range(first // group.block_size, (tokens - 1) // group.block_size + 1)

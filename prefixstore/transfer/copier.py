@@ -1,0 +1,35 @@
+"""Running a step's plan: one kernel launch on CUDA, bulk copies on CPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from prefixstore.matching.plan import PageCopy
+from prefixstore.matching.residency import Tier
+from prefixstore.transfer.layout import CacheLayout
+
+Copier = Callable[[Sequence[PageCopy]], None]
+
+
+def make_copier(layout: CacheLayout, slabs: Mapping[Tier, torch.Tensor]) -> Copier:
+    if layout.device.type == "cpu":
+        return BulkCopier(layout, slabs)
+    from prefixstore.transfer.kernel import KernelCopier
+
+    return KernelCopier(layout, slabs)
+
+
+class BulkCopier:
+    """One strided copy moves all of a block's layers."""
+
+    def __init__(self, layout: CacheLayout, slabs: Mapping[Tier, torch.Tensor]) -> None:
+        self._banks = layout.banks
+        self._slabs = slabs
+
+    def __call__(self, copies: Sequence[PageCopy]) -> None:
+        for tier, offset, group, blocks in copies:
+            page = self._slabs[tier][offset:]
+            for bank in self._banks[group]:
+                source = bank.part(page)
+                for block in blocks:
+                    bank.memory[block].copy_(source)

@@ -1,0 +1,97 @@
+"""The device and host tiers' memory: two fixed slabs."""
+
+import logging
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from prefixstore.display import format_size
+from prefixstore.errors import UnsupportedError
+from prefixstore.matching.residency import Slot, Tier
+
+MAX_DEFAULT_HOST_BYTES = 4 * 2**30
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def default_host_budget(workers: int) -> int:
+    """A sixteenth of the machine or container, shared between its workers."""
+    memory = psutil.virtual_memory().total
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(path).read_text()))
+    return min(MAX_DEFAULT_HOST_BYTES, int(memory) // 16 // workers)
+
+
+class Tiers:
+    def __init__(
+        self, device: torch.device, device_bytes: int, host_bytes: int, log: logging.Logger
+    ) -> None:
+        self.device = device
+        self._pinned = False
+        if host_bytes > psutil.virtual_memory().total:
+            raise UnsupportedError(
+                f"host_budget is {format_size(host_bytes)}, more than this machine has. Lower it."
+            )
+        # The loader thread writes to the slabs, which an inference tensor would forbid.
+        with torch.inference_mode(False):
+            self.slabs: dict[Tier, torch.Tensor] = {
+                "device": _device_slab(device, device_bytes, log),
+                "host": _host_slab(host_bytes),
+            }
+        if device.type == "cuda" and host_bytes:
+            # torch's own pinned allocator would round the budget up to a power of two.
+            if int(torch.cuda.cudart().cudaHostRegister(self._host_address, host_bytes, 0)):
+                raise UnsupportedError(
+                    f"Cannot pin {format_size(host_bytes)} of host memory. Lower host_budget."
+                )
+            self._pinned = True
+
+    @property
+    def capacity(self) -> dict[Tier, int]:
+        return {tier: len(slab) for tier, slab in self.slabs.items()}
+
+    def memory(self, slot: Slot) -> torch.Tensor:
+        return self.slabs[slot.tier][slot.offset : slot.offset + slot.size]
+
+    def promote(self, source: Slot, target: Slot) -> None:
+        self.memory(target).copy_(self.memory(source), non_blocking=True)
+
+    def fence(self) -> "torch.cuda.Event | None":
+        """An event that passes once all work queued so far has stopped using the slabs."""
+        if self.device.type != "cuda":
+            return None
+        return torch.cuda.current_stream(self.device).record_event()
+
+    def close(self) -> None:
+        if self._pinned:
+            self._pinned = False
+            torch.cuda.synchronize(self.device)
+            torch.cuda.cudart().cudaHostUnregister(self._host_address)
+
+    @property
+    def _host_address(self) -> int:
+        return int(self.slabs["host"].data_ptr())
+
+
+def _host_slab(size: int) -> torch.Tensor:
+    """Page-aligned, and costing nothing until it is written or pinned."""
+    if not size:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
+def _device_slab(device: torch.device, size: int, log: logging.Logger) -> torch.Tensor:
+    if device.type == "cpu":
+        return _host_slab(size)
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError:
+        log.warning(
+            "prefixstore: no room for a device tier of %s, so states stay in host memory. Lower "
+            "device_budget or --gpu-memory-utilization.",
+            format_size(size),
+        )
+        return torch.empty(0, dtype=torch.uint8, device=device)
