@@ -1,0 +1,1 @@
+"""The `prefixstore` command. Nothing here is a Python API."""

@@ -1,0 +1,3 @@
+from prefixstore_cli.main import main
+
+raise SystemExit(main())

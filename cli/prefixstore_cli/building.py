@@ -1,0 +1,199 @@
+"""The commands that build states: register, apply and serve."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from prefixstore.errors import DamageError, UsageError
+from prefixstore.prompts.files import read_prompts
+from prefixstore.store.records import Settings
+from prefixstore.store.summary import Registered
+from prefixstore_cli.options import (
+    ApiKey,
+    AsJson,
+    DeviceBudget,
+    HostBudget,
+    Model,
+    OwnEngine,
+    Raw,
+    StoreDir,
+    TrustSettings,
+    Url,
+    connector_options,
+    open_store,
+)
+from prefixstore_cli.output import ShownProgress, say, say_json, say_prompts, warn
+
+
+def register(
+    context: Context,
+    files: Annotated[
+        list[str],
+        Argument(metavar="FILE...", help="Text or JSON files, folders, or - for standard input."),
+    ],
+    store: StoreDir = None,
+    model: Model = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Default: the file's stem.")
+    ] = None,
+    raw: Raw = False,
+    pin: Annotated[bool, Option("--pin", help="Never evict it from memory.")] = False,
+    common: Annotated[
+        bool, Option("--common", help="All tenants share it: requests with a cache_salt hit too.")
+    ] = False,
+    adapter: Annotated[
+        str,
+        Option(metavar="NAME", help="Build it for this served LoRA adapter.", show_default=False),
+    ] = "",
+    url: Url = None,
+    api_key: ApiKey = None,
+    own_engine: OwnEngine = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compute and store the states of prompts. Arguments after `--` go to vLLM.
+
+    The store remembers the model and those arguments. If `prefixstore serve` is running on the
+    store, the states are built in it.
+
+    Example: prefixstore register intent.txt --model Qwen/Qwen3.5-0.8B -- --max-model-len 4096
+    """
+    prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
+    from prefixstore.engine import register as job
+    from prefixstore.engine.session import Target
+
+    opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
+    opened.folder.require_writable()
+    with ShownProgress() as progress:
+        job.mend(opened, progress)
+        results = job.register(
+            opened, prompts, target.settings(opened.settings()), target, progress
+        )
+    if as_json:
+        say_json([_flat(result) for result in results])
+    _report(results, table=not as_json)
+
+
+def apply(
+    manifest: Annotated[
+        str, Argument(metavar="[MANIFEST]", help="A TOML file.")
+    ] = "prefixstore.toml",
+    store: StoreDir = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would change.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Like --dry-run, but exit 1 if anything would change.")
+    ] = False,
+    prune: Annotated[bool, Option("--prune", help="Remove prompts that it does not list.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    own_engine: OwnEngine = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make the store match a manifest.
+
+    A manifest has `model`, and may have `vllm_args`, `device_budget` and `host_budget`. Each
+    `[[prompt]]` table has `file`, and may have `name`, `raw`, `pin`, `common` and `adapter`.
+
+    Example: prefixstore apply prefixstore.toml --prune
+    """
+    from prefixstore.engine import register as job
+    from prefixstore.engine.session import Target
+    from prefixstore.prompts.manifest import read_manifest
+
+    wanted, opened = read_manifest(manifest), open_store(store)
+    results: list[Registered] = []
+    with ShownProgress() as progress:
+        if not (dry_run or check):
+            opened.folder.require_writable()
+            job.mend(opened, progress)
+        settings = job.manifest_settings(wanted, manifest, opened.settings())
+        changes = job.compare(opened, wanted.prompts, settings)
+        if not (dry_run or check):
+            target = Target(url, api_key, own_engine=own_engine)
+            results = job.register(opened, wanted.prompts, settings, target, progress)
+            if prune and changes.extra:
+                opened.remove(changes.extra)
+    actions = {
+        "add": changes.add,
+        "change": changes.change,
+        "build": changes.build,
+        "remove": changes.extra if prune else [],
+    }
+    differs = changes.settings or any(actions.values())
+    if as_json:
+        say_json(actions | {"settings": changes.settings, "prompts": [*map(_flat, results)]})
+    else:
+        for line in (f"{action} {name}" for action, names in actions.items() for name in names):
+            say(line)
+        if changes.settings:
+            say("set the model, vLLM arguments and budgets")
+        if not differs:
+            say("The store matches the manifest.")
+        if changes.extra and not prune:
+            warn(f"Not in the manifest, and kept without --prune: {', '.join(changes.extra)}")
+    _report(results, table=bool(results) and not as_json)
+    raise Exit(int(check and differs))
+
+
+def serve(
+    context: Context,
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL] [VLLM_ARGS]...", help="Added to the remembered ones."),
+    ] = None,
+    store: StoreDir = None,
+    device_budget: DeviceBudget = None,
+    host_budget: HostBudget = None,
+    pull: Annotated[str | None, Option(metavar="URL", help="Pull this bundle first.")] = None,
+    trust_settings: TrustSettings = False,
+) -> None:
+    """Run vLLM's OpenAI server on the store. Missing states are built before it is healthy.
+
+    Example: prefixstore serve --port 8000 --device-budget 2GiB
+    """
+    from prefixstore.engine import arguments
+    from prefixstore.engine import serve as job
+    from prefixstore.engine.models import require_model
+    from prefixstore.engine.register import mend
+    from prefixstore.engine.session import Target
+    from prefixstore.versions import installed_vllm
+
+    given = [*(words or ()), *(context.obj or ())]
+    model = given.pop(0) if given and not given[0].startswith("-") else None
+    model, given = model or arguments.value(given, "--model"), arguments.without(given, "--model")
+    if trust_settings and not pull:
+        raise UsageError("--trust-settings is about a bundle. Add --pull URL, or leave it out.")
+    installed_vllm()
+    opened = open_store(store)
+    with ShownProgress() as progress:
+        if pull:
+            from prefixstore.store.pull import pull as pull_bundle
+
+            pull_bundle(opened, pull, trust_settings=trust_settings, progress=progress)
+        if opened.folder.writable():
+            mend(opened, progress)
+    try:
+        remembered = opened.settings()
+    except DamageError:  # a read-only store cannot be mended, but its model can still be served
+        if not model:
+            raise
+        remembered = Settings()
+    settings = Target(model=model).settings(remembered)
+    options = connector_options(opened, settings, device_budget, host_budget)
+    vllm_args = [*arguments.without(settings.vllm_args, *arguments.flags(given)), *given]
+    require_model(settings.model, vllm_args)
+    opened.folder.create()
+    raise Exit(job.serve(model or settings.model, vllm_args, options))
+
+
+def _flat(result: Registered) -> dict[str, object]:
+    return dataclasses.asdict(result.prompt) | {"built": result.built, "warnings": result.warnings}
+
+
+def _report(results: Sequence[Registered], table: bool) -> None:
+    if table:
+        say_prompts((each.prompt, "built" if each.built else "unchanged") for each in results)
+    for each in results:
+        for warning in each.warnings:
+            warn(f"Warning for {each.prompt.name}: {warning}")

@@ -1,0 +1,134 @@
+"""Understanding traffic: explain and suggest."""
+
+import shlex
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from prefixstore.display import count, format_size, visible
+from prefixstore.prompts.text import label, parse_json, read_text
+from prefixstore.store import live
+from prefixstore_cli.options import ApiKey, AsJson, Model, StoreDir, Url, open_store
+from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
+
+
+def explain(
+    request: Annotated[
+        str, Argument(metavar="REQUEST", help="A JSON request body: a file, -, or the JSON itself.")
+    ],
+    store: StoreDir = None,
+    model: Model = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say which prompt a request hits, or why it misses. Loads no weights.
+
+    Example: prefixstore explain request.json
+    """
+    from prefixstore.engine import explain as job
+    from prefixstore.engine.client import connect
+    from prefixstore.engine.session import Target, renderer
+    from prefixstore.prompts.requests import unwrap
+
+    inline = request.lstrip().startswith("{")
+    where = "The request" if inline else label(request)
+    body = unwrap(parse_json(request if inline else read_text(request), where), where)
+    opened = open_store(store)
+    opened.folder.require()
+    settings = Target(url, api_key, model).settings(opened.settings())
+    if not (url or model):
+        url = next((server.url for server in live.servers(opened.folder) if server.url), None)
+    with ShownProgress() as progress, ExitStack() as stack:
+        client = connect(url, api_key) if url else stack.enter_context(renderer(settings, progress))
+        found = job.explain(opened, client, body, where)
+    if as_json:
+        say_json(found)
+    elif found.hit:
+        total = count(found.request_tokens, "token")
+        say(f"Hit: {found.prompt} saves {found.tokens_saved:,} of the request's {total}.")
+    else:
+        say(
+            f"Miss ({found.reason})."
+            + (f" The nearest prompt is {found.prompt}." if found.prompt else "")
+        )
+        if (difference := found.difference) is not None:
+            say(f"They agree for {count(difference.token, 'token')}, then differ (· is a space):")
+            say(f"  both        …{visible(difference.before)}")
+            say(f"  registered  {visible(difference.expected)}…")
+            say(f"  request     {visible(difference.got) + '…' if difference.got else '(ends)'}")
+        say(found.fix or "")
+
+
+def suggest(
+    log: Annotated[
+        str, Argument(metavar="LOG", help="JSON Lines: request bodies or OpenAI batch lines, or -.")
+    ],
+    store: StoreDir = None,
+    model: Model = None,
+    output: Annotated[
+        str, Option(metavar="DIR", help="A new folder for the prompt files and the manifest.")
+    ] = "suggested",
+    top: Annotated[int, Option(min=1, max=1000, metavar="N", help="At most this many.")] = 20,
+    min_requests: Annotated[
+        int, Option(min=2, metavar="N", help="Skip prefixes that fewer requests share.")
+    ] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Find the prefixes in a request log that are worth registering, ready for `apply`.
+
+    Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
+    """
+    from prefixstore.engine.models import require_model
+    from prefixstore.engine.session import Target
+    from prefixstore.suggest import report, scan
+    from prefixstore.suggest.costs import model_costs
+    from prefixstore.suggest.ranking import rank
+
+    with open_store(store).read() as txn:
+        remembered = txn.settings()
+        settings = Target(model=model).settings(remembered)
+        built = txn.fingerprints().get(remembered.fingerprint)
+    report.require_empty(Path(output))
+    require_model(settings.model, settings.vllm_args)
+    costs = model_costs(settings.model, built if settings.model == remembered.model else None)
+    scanned = scan.scan(log)
+    if scanned.skipped:
+        warn(f"Skipped {count(scanned.skipped, 'line')}. The first: {scanned.first_problem}")
+    found = report.write(Path(output), rank(scanned.tree, costs, top, min_requests), settings)
+    manifest = str(Path(output, "prefixstore.toml")) if found else None
+    if as_json:
+        totals = {"requests": scanned.requests, "skipped": scanned.skipped}
+        say_json(totals | {"manifest": manifest, "prompts": found})
+    elif manifest is None:
+        say(f"No prefix in {count(scanned.requests, 'request')} is worth registering.")
+    else:
+        header = (
+            "file",
+            "requests",
+            "tokens",
+            "stock vLLM caches",
+            "tokens saved",
+            "size",
+            "starts",
+        )
+        rows = (
+            (
+                s.file,
+                s.requests,
+                s.tokens,
+                s.stock_tokens,
+                s.tokens_saved,
+                format_size(s.bytes),
+                s.start,
+            )
+            for s in found
+        )
+        say_table(header, rows)
+        say(f"\nEstimated from {count(scanned.requests, 'request')}. To register them, run:")
+        say(
+            f"prefixstore apply {shlex.quote(manifest)}"
+            + (f" --store {shlex.quote(store)}" if store else "")
+        )

@@ -1,0 +1,110 @@
+"""The Python API, for programs that use vLLM's offline `LLM` class."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from prefixstore.engine.builder import Builder
+from prefixstore.engine.explain import Explanation, explain
+from prefixstore.engine.frontend import Frontend
+from prefixstore.engine.register import compare, manifest_settings, mend
+from prefixstore.errors import UsageError
+from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
+from prefixstore.progress import SILENT
+from prefixstore.prompts.files import read_prompts
+from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
+from prefixstore.prompts.prompt import make_prompt
+from prefixstore.store.store import Store
+from prefixstore.store.summary import PromptInfo, Registered, summarise
+
+__all__ = ["Explanation", "PrefixStore", "PromptInfo", "Registered"]
+
+PathLike = str | os.PathLike[str]
+
+
+class PrefixStore:
+    """A store, created if need be. Every method raises `PrefixStoreError` on bad input.
+
+    `path` defaults to `PREFIXSTORE_STORE`, and then to `~/.local/share/prefixstore`.
+    """
+
+    def __init__(self, path: PathLike | None = None) -> None:
+        self._store = Store(store_path(path))
+        self._store.folder.create()
+
+    def config(
+        self,
+        *,
+        device_budget: int | str | None = None,
+        host_budget: int | str | None = None,
+        load_timeout: float = LOAD_TIMEOUT,
+    ) -> dict[str, Any]:
+        """The value for `LLM(kv_transfer_config=...)`. Budgets default to the remembered ones."""
+        settings = self._store.settings()
+        extra = {
+            "store": str(self._store.path),
+            "device_budget": settings.device_budget if device_budget is None else device_budget,
+            "host_budget": settings.host_budget if host_budget is None else host_budget,
+            "load_timeout": load_timeout,
+        }
+        return ConnectorOptions.parse(extra).kv_transfer_config()
+
+    def register(
+        self,
+        llm: Any,
+        source: PathLike | dict[str, Any],
+        *,
+        name: str | None = None,
+        raw: bool = False,
+        pin: bool = False,
+        common: bool = False,
+        lora_request: Any = None,
+    ) -> Sequence[Registered]:
+        """Register a file, a folder or a request body, on an `LLM` made with `config()`."""
+        loras = [] if lora_request is None else [lora_request]
+        flags = {"pin": pin, "common": common, "adapter": loras[0].lora_name if loras else ""}
+        if not isinstance(source, dict):
+            prompts = read_prompts([os.fspath(source)], name=name, raw=raw, **flags)
+        elif name is None:
+            raise UsageError("A prompt given as a request body needs a name. Pass name=.")
+        else:
+            prompts = [make_prompt(name, source, "The request body", **flags)]
+        mend(self._store, SILENT)
+        return Builder(self._store, _frontend(llm, loras)).register(prompts, self._store.settings())
+
+    def apply(
+        self,
+        llm: Any,
+        manifest: PathLike = MANIFEST_NAME,
+        *,
+        prune: bool = False,
+        lora_requests: Sequence[Any] = (),
+    ) -> Sequence[Registered]:
+        """Make the store match a manifest. States are built for `llm`, whatever model it names."""
+        path = os.fspath(manifest)
+        wanted = read_manifest(path)
+        mend(self._store, SILENT)
+        settings = manifest_settings(wanted, path, self._store.settings())
+        extra = compare(self._store, wanted.prompts, settings).extra
+        builder = Builder(self._store, _frontend(llm, lora_requests))
+        results = builder.register(wanted.prompts, settings)
+        if prune:
+            self._store.remove(extra)
+        return results
+
+    def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
+        """What a chat or completion request body would hit, or why it would miss."""
+        return explain(self._store, _frontend(llm, ()), request, "The request")
+
+    def prompts(self) -> Sequence[PromptInfo]:
+        with self._store.read() as txn:
+            return summarise(txn, txn.prompts())
+
+    def remove(self, *names: str) -> None:
+        self._store.remove(names)
+
+
+def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
+    from prefixstore.engine.offline import OfflineFrontend
+
+    return OfflineFrontend(llm, lora_requests)

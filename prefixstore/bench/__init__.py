@@ -1,0 +1,1 @@
+"""`prefixstore bench`: prefixstore beside its alternatives, on the user's model and traffic."""

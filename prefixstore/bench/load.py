@@ -1,0 +1,69 @@
+"""Sending timed requests to one server, with vLLM's own benchmark client."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from prefixstore.engine.client import Client
+from prefixstore.errors import PrefixStoreError
+
+
+@dataclass(frozen=True)
+class Burst:
+    seconds: float
+    first_token_seconds: list[float]
+    texts: list[str]
+    cached_tokens: float
+
+
+def send(
+    server: Client, prompts: Sequence[list[int]], salt: str, concurrency: int, output_tokens: int
+) -> Burst:
+    from vllm.benchmarks.lib import endpoint_request_func as client
+
+    async def run() -> tuple[float, list[client.RequestFuncOutput]]:
+        gate = asyncio.Semaphore(concurrency)
+        connector = aiohttp.UnixConnector(str(server.socket), limit=0)
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout()
+        ) as http:
+
+            async def one(prompt: list[int]) -> client.RequestFuncOutput:
+                request = client.RequestFuncInput(
+                    prompt,
+                    "http://vllm/v1/completions",
+                    len(prompt),
+                    output_tokens,
+                    server.model,
+                    extra_body={"temperature": 0, "cache_salt": salt},
+                )
+                async with gate:
+                    return await client.async_request_openai_completions(request, http)
+
+            started = time.perf_counter()
+            outputs = await asyncio.gather(*map(one, prompts))
+            return time.perf_counter() - started, outputs
+
+    before = _cached_tokens(server)
+    seconds, outputs = asyncio.run(run())
+    if failed := [output for output in outputs if not output.success]:
+        raise PrefixStoreError(
+            f"A request of {failed[0].prompt_len:,} tokens failed: {failed[0].error[-200:]}. Check "
+            "that --max-model-len leaves room for the prompt, its padding and the output."
+        )
+    return Burst(
+        seconds,
+        [output.ttft for output in outputs],
+        [output.generated_text for output in outputs],
+        _cached_tokens(server) - before,
+    )
+
+
+def _cached_tokens(server: Client) -> float:
+    lines = server.http.get("/metrics").text.splitlines()
+    wanted = "\n".join(line for line in lines if line.startswith("vllm:prompt_tokens_cached_total"))
+    return float(sum(s.value for f in text_string_to_metric_families(wanted) for s in f.samples))

@@ -1,0 +1,123 @@
+"""Running every arm of every case, interleaved, on servers that are all up at once."""
+
+import itertools
+import json
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefixstore.bench import cases
+from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
+from prefixstore.bench.load import Burst, send
+from prefixstore.bench.results import CaseResult, Report, summarise
+from prefixstore.engine import arguments
+from prefixstore.engine.builder import Builder
+from prefixstore.engine.client import Client
+from prefixstore.engine.process import private_server
+from prefixstore.engine.serve import gpu_memory, reserve_device_tier
+from prefixstore.engine.session import connector_arguments
+from prefixstore.errors import PrefixStoreError
+from prefixstore.options import ConnectorOptions
+from prefixstore.progress import Progress
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.records import Settings
+from prefixstore.store.store import Store
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: Sequence[Prompt]
+    queries: Sequence[str]
+    lengths: Sequence[int]
+    sweep: bool
+    arms: Sequence[str]
+    suffix_tokens: int
+    output_tokens: int
+    requests: int
+    repeats: int
+    concurrency: int
+
+
+def run(settings: Settings, work: Workload, progress: Progress) -> Report:
+    with tempfile.TemporaryDirectory(prefix="prefixstore-") as scratch, ExitStack() as stack:
+        store = Store(Path(scratch))
+        store.folder.create()
+        engines = {ARMS[arm] for arm in work.arms}
+        shared = _shared_arguments(settings.vllm_args, len(engines))
+        servers: dict[str, Client] = {}
+
+        def start(engine: str, vllm_args: Sequence[str]) -> None:
+            progress.note(f"Starting the {engine} server.")
+            servers[engine] = stack.enter_context(
+                private_server(["serve"], settings.model, vllm_args)
+            )
+
+        options = ConnectorOptions(store.path, settings.device_budget, settings.host_budget)
+        start(
+            "prefixstore", connector_arguments(*reserve_device_tier(options, shared, gpu_memory()))
+        )
+        builder = Builder(store, servers["prefixstore"])
+        engine = builder.fingerprint
+        start("stock", shared)
+        if "primed" in engines:
+            checkpoint = ["--enable-mamba-shared-prefix-checkpoint"] * engine.recurrent
+            try:
+                start("primed", [*shared, "--prefix-match-unit", str(MATCH_UNIT), *checkpoint])
+            except PrefixStoreError as error:
+                progress.note(f"Leaving out the primed arm. {error}")
+
+        client = servers["prefixstore"]
+        todo = [cases.real(p, work.queries, client, work.suffix_tokens) for p in work.prompts]
+        todo += [cases.synthetic(length, work.suffix_tokens) for length in work.lengths]
+        todo += cases.sweep(engine.block_size, work.suffix_tokens) if work.sweep else []
+        # Common, because every burst has a salt of its own.
+        prompts = [
+            Prompt(f"case {i}", json.dumps({"prompt_token_ids": case.prefix}), common=True)
+            for i, case in enumerate(todo)
+        ]
+        builder.register(prompts, Settings())
+        filler = client.render({"prompt": "\n", "add_special_tokens": False})[-1]
+        results = [
+            _measure(case, servers, work, engine.block_size, filler)
+            for case in progress.over("Measuring", todo)
+        ]
+    version, device = engine.fields["vllm"], engine.fields["device"]
+    return Report(
+        settings.model, version, device, engine.block_size, work.requests, work.concurrency, results
+    )
+
+
+def _shared_arguments(vllm_args: Sequence[str], engines: int) -> list[str]:
+    shared = [*arguments.without(vllm_args, "--disable-log-stats"), "--disable-uvicorn-access-log"]
+    shared.append("--enable-prompt-tokens-details")
+    if "--gpu-memory-utilization" not in arguments.flags(vllm_args):
+        shared += ["--gpu-memory-utilization", f"{(0.84 if gpu_memory() else 0.6) / engines:.2f}"]
+    return shared
+
+
+def _measure(
+    case: Case, servers: dict[str, Client], work: Workload, block_size: int, filler: int
+) -> CaseResult:
+    """A new salt for each burst gives it an empty cache, so every repeat has a first request."""
+    arms = [arm for arm in work.arms if ARMS[arm] in servers]
+    firsts: dict[str, list[float]] = defaultdict(list)
+    bursts: dict[str, list[Burst]] = defaultdict(list)
+    lengths: list[int] = []
+    for repeat in range(work.repeats):
+        first, second, *suffixes = itertools.islice(case.suffixes, work.requests + 2)
+        lengths += map(len, suffixes)
+        turn = repeat % len(arms)
+        for arm in arms[turn:] + arms[:turn]:
+            server, salt = servers[ARMS[arm]], f"bench-{id(case)}-{arm}-{repeat}"
+            start = case.start(arm, block_size, filler)
+            opening = case.primer(filler) if arm == "primed" else start + first
+            firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
+            send(server, [start + second], salt, 1, 1)  # vLLM learns of a shared prefix from two
+            prompts = [start + suffix for suffix in suffixes]
+            bursts[arm].append(send(server, prompts, salt, work.concurrency, work.output_tokens))
+    summaries = [summarise(arm, firsts[arm], bursts[arm], bursts["stock"]) for arm in arms]
+    return CaseResult(case.name, len(case.prefix), statistics.mean(lengths), case.sweep, summaries)

@@ -1,0 +1,1 @@
+"""Driving vLLM from outside: rendering prompts, building states, running servers."""

@@ -1,0 +1,117 @@
+"""What a request would hit, or why it would not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prefixstore.engine import arguments
+from prefixstore.engine.frontend import Frontend
+from prefixstore.matching.catalog import Catalog, read_catalog
+from prefixstore.matching.eligibility import ADVICE, Miss, Traits
+from prefixstore.prompts.boundary import PROBES, common_length
+from prefixstore.prompts.prompt import Body, fixed_fields
+from prefixstore.prompts.requests import text_before_media, unwrap
+from prefixstore.store import live
+from prefixstore.store.records import unpack_tokens
+from prefixstore.store.store import Store
+from prefixstore.store.transaction import Transaction
+
+CONTEXT_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where a request leaves the nearest prefix."""
+
+    token: int
+    """How many tokens agree."""
+    before: str
+    expected: str
+    got: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    hit: bool
+    request_tokens: int
+    prompt: str | None = None
+    """The prompt that is hit, or else the nearest one."""
+    tokens_saved: int = 0
+    reason: str | None = None
+    fix: str | None = None
+    difference: Difference | None = None
+
+
+def explain(store: Store, frontend: Frontend, request: Any, where: str) -> Explanation:
+    body = unwrap(request, where)
+    tokens, first_media_token = _render(frontend, body, where)
+    offered = frontend.adapters()
+    with store.read() as txn:
+        catalog = _current_catalog(txn)
+        adapter = _adapter(txn, body.get("model"), offered)
+    traits = Traits(
+        salt=str(body.get("cache_salt") or ""),
+        adapter=adapter,
+        embeddings=body.get("prompt_embeds") is not None,
+        first_media_token=first_media_token,
+        prompt_logprobs=body.get("prompt_logprobs") is not None
+        or bool(body.get("echo") and body.get("logprobs") not in (None, False)),
+    )
+    found = catalog.lookup(tokens, len(tokens), traits)
+    if not isinstance(found, Miss):
+        return Explanation(True, len(tokens), found[0].name, found[0].length)
+
+    prefixes = {entry.name: unpack_tokens(entry.tokens) for entry in catalog.nearest(tokens)}
+    name = max(prefixes, key=lambda each: common_length(prefixes[each], tokens), default=None)
+    difference = None
+    if name is not None and found in (Miss.NO_MATCH, Miss.NEAR_MISS):
+        at = common_length(prefixes[name], tokens)
+        if first_media_token is not None and at >= first_media_token:
+            found = Miss.MEDIA
+        else:
+            difference = Difference(
+                at,
+                frontend.decode(tokens[max(0, at - CONTEXT_TOKENS) : at]),
+                frontend.decode(prefixes[name][at : at + CONTEXT_TOKENS]),
+                frontend.decode(tokens[at : at + CONTEXT_TOKENS]),
+            )
+    fix = ADVICE[found]
+    if catalog.stale:
+        fix += f" Prompts with no state for this engine: {', '.join(catalog.stale[:5])}."
+    if catalog.difference:
+        fix += f" Their states were made for an engine that differs in {catalog.difference}."
+    return Explanation(False, len(tokens), name, 0, found.value, fix, difference)
+
+
+def _render(frontend: Frontend, body: Body, where: str) -> tuple[list[int], int | None]:
+    """The request's tokens and where its media starts. Media is never fetched."""
+    if body.get("prompt_embeds") is not None:
+        return [], None
+    renders = []
+    for probe in PROBES[:2]:
+        text_only, has_media = text_before_media(body, probe)
+        fields = fixed_fields(text_only, where)
+        renders.append(fields.get("prompt_token_ids") or frontend.render(fields))
+        if not has_media:
+            return renders[0], None
+    return renders[0], common_length(*renders)
+
+
+def _current_catalog(txn: Transaction) -> Catalog:
+    """That of a running server, or else of the last build."""
+    for server in live.servers(txn.folder):
+        if server.fingerprint is not None:
+            return read_catalog(txn, server.fingerprint)
+    known = txn.fingerprints()
+    newest = max(txn.bindings(), key=lambda binding: binding.created, default=None)
+    fingerprint = known.get(txn.settings().fingerprint) or (
+        newest and known.get(newest.fingerprint)
+    )
+    return read_catalog(txn, fingerprint) if fingerprint else Catalog()
+
+
+def _adapter(txn: Transaction, model: object, offered: list[str]) -> str:
+    for prompt in txn.prompts():
+        if prompt.adapter and prompt.adapter == model and (bindings := txn.bindings(prompt.name)):
+            return max(bindings, key=lambda binding: binding.created).adapter
+    modules = arguments.values(txn.settings().vllm_args, "--lora-modules") or []
+    return "unregistered" if model in offered + [m.partition("=")[0] for m in modules] else ""

@@ -1,0 +1,120 @@
+"""Running vLLM as a child that never outlives us."""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import httpx
+
+from prefixstore.engine import arguments
+from prefixstore.engine.client import TIMEOUT, Client
+from prefixstore.errors import PrefixStoreError, UsageError
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 20
+_ERROR_LINE = re.compile(r"(?:^|\] +|\) +)([\w.]*(?:Error|Exception)): (.+)")
+_CONSEQUENCES = ("initialization failed", "See root cause", "Worker failed with error")
+
+
+@contextmanager
+def vllm_process(
+    words: Sequence[str], output: IO[bytes] | None = None, env: Mapping[str, str] = os.environ
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """`vllm WORDS` in a process group of its own, all of which is gone afterwards."""
+    prctl = ctypes.CDLL(None).prctl
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *words],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        # CPU vLLM keeps one more core back for any connector, which ours has no use for.
+        env={"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", **env},
+        start_new_session=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+    )
+    try:
+        yield child
+    finally:
+        try:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+@contextmanager
+def private_server(
+    command: Sequence[str], model: str, vllm_args: Sequence[str]
+) -> Iterator[Client]:
+    """A vLLM server for this process alone, on a Unix socket in a private folder."""
+    with tempfile.TemporaryDirectory(prefix="prefixstore-") as folder:
+        socket, log = f"{folder}/socket", Path(folder, "log")
+        words = [
+            *command,
+            model,
+            *arguments.without(vllm_args, *arguments.LISTENER),
+            "--uds",
+            socket,
+        ]
+        env = {name: text for name, text in os.environ.items() if name != "VLLM_API_KEY"}
+        transport = httpx.HTTPTransport(uds=socket)
+        with (
+            log.open("wb") as output,
+            vllm_process(words, output, env) as child,
+            httpx.Client(transport=transport, base_url="http://vllm", timeout=TIMEOUT) as http,
+        ):
+            while not _is_up(http):
+                if child.poll() is not None:
+                    raise _failure(log)
+                time.sleep(0.1)
+            try:
+                yield Client(http, socket)
+            except PrefixStoreError:
+                if not _is_up(http):
+                    raise _failure(log) from None
+                raise
+
+
+def _is_up(http: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return http.get("/health").is_success
+    return False
+
+
+def _failure(log: Path) -> PrefixStoreError:
+    """The first cause in vLLM's log, without its tracebacks."""
+    text = log.read_text(errors="replace")
+    if usage := re.search(r"^[\w. ]+: error: (.+)", text, re.MULTILINE):
+        return UsageError(
+            f"vLLM rejected its arguments: {usage[1][:400]}. See `vllm serve --help`."
+        )
+    errors = [
+        (match[1], match[2])
+        for line in text.splitlines()
+        if "WARNING" not in line and (match := _ERROR_LINE.search(line))
+    ]
+    if ours := [message for kind, message in errors if kind.startswith("prefixstore.")]:
+        return PrefixStoreError(ours[0])
+    causes = [message for _, message in errors if not any(c in message for c in _CONSEQUENCES)]
+    if invalid := re.search(r"Value error, (.+?) \[type=", text, re.DOTALL):
+        causes.append(invalid[1])
+    with tempfile.NamedTemporaryFile(
+        "w", prefix="prefixstore-", suffix=".log", delete=False
+    ) as kept:
+        kept.write(text)
+    cause = (
+        causes[-1][:400].rstrip(".") if causes else "it gave no reason, so it may have been killed"
+    )
+    return PrefixStoreError(f"vLLM stopped: {cause}. Its whole log is in {kept.name}.")

@@ -1,0 +1,93 @@
+"""`serve`: vLLM's OpenAI server, with the connector set up."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from types import FrameType
+
+from prefixstore.engine import arguments
+from prefixstore.engine.process import vllm_process
+from prefixstore.engine.session import connector_arguments
+from prefixstore.errors import UsageError
+from prefixstore.options import ConnectorOptions
+from prefixstore.store.folder import Folder
+from prefixstore.store.live import Presence
+
+MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
+DEFAULT_DEVICE_SHARE = 0.025
+VLLM_MEMORY_SHARE = 0.92
+_SHARE_FLAGS = ("--gpu-memory-utilization", "--device-memory-utilization")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> int:
+    """Run until stopped, and return the exit code. A second signal stops it at once."""
+    options, vllm_args = reserve_device_tier(options, vllm_args, gpu_memory())
+    words = ["serve", model, *connector_arguments(options, vllm_args)]
+    words += ["--middleware", "prefixstore.engine.startup.BuildBeforeServing"]
+    presence = Presence(Folder(options.store), local_url(vllm_args))
+    stops = 0
+
+    with closing(presence), vllm_process(words) as child:
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            nonlocal stops
+            stops += 1
+            os.kill(child.pid, signal.SIGTERM if stops == 1 else signal.SIGKILL)
+
+        previous = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
+        # Without reaping it, so that its id is still ours when its group is cleared up.
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return 0 if stops or not child.returncode else 2 if child.returncode == 2 else 1
+
+
+def local_url(vllm_args: Sequence[str]) -> str:
+    """Where commands on this machine reach the server, if the arguments say so plainly."""
+    if {"--uds", "--ssl-certfile", "--config", "--headless"} & set(arguments.flags(vllm_args)):
+        return ""
+    host = arguments.value(vllm_args, "--host") or "0.0.0.0"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    port = arguments.value(vllm_args, "--port") or "8000"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def reserve_device_tier(
+    options: ConnectorOptions, vllm_args: Sequence[str], memory: int | None
+) -> tuple[ConnectorOptions, list[str]]:
+    """Take the device tier out of vLLM's share of a GPU with `memory` bytes.
+
+    If the user sizes the cache some other way, the tier is off unless they size it too.
+    """
+    if memory is None or {"--kv-cache-memory-bytes", "--config"} & set(arguments.flags(vllm_args)):
+        return options, list(vllm_args)
+    budget = options.device_budget
+    if budget is None:
+        budget = min(MAX_DEFAULT_DEVICE_BYTES, int(memory * DEFAULT_DEVICE_SHARE))
+    if not budget:
+        return options, list(vllm_args)
+    given = next(filter(None, (arguments.value(vllm_args, flag) for flag in _SHARE_FLAGS)), None)
+    try:
+        share = float(given or VLLM_MEMORY_SHARE) - budget / memory
+    except ValueError:
+        raise UsageError(f"{_SHARE_FLAGS[0]} is {given!r}. Give a number from 0 to 1.") from None
+    if share <= 0:
+        raise UsageError("The device budget leaves no GPU memory for vLLM. Lower --device-budget.")
+    rest = arguments.without(vllm_args, *_SHARE_FLAGS)
+    return replace(options, device_budget=budget), [*rest, _SHARE_FLAGS[0], f"{share:.4f}"]
+
+
+def gpu_memory() -> int | None:
+    """The smallest visible GPU's bytes, found without creating a CUDA context here."""
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        command += [] if visible is None else [f"--id={visible}"]
+        listing = subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
+        return min(map(int, listing.split())) * 2**20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

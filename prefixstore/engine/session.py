@@ -1,0 +1,107 @@
+"""Choosing the engine for a command: a running server, or one started for the occasion."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from prefixstore.engine import arguments
+from prefixstore.engine.builder import Builder
+from prefixstore.engine.client import Client, connect
+from prefixstore.engine.models import require_model
+from prefixstore.engine.process import private_server
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.options import ConnectorOptions
+from prefixstore.progress import Progress
+from prefixstore.store import live
+from prefixstore.store.folder import Folder
+from prefixstore.store.records import Settings
+from prefixstore.store.store import Store
+from prefixstore.versions import installed_vllm
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the user said about the engine."""
+
+    url: str | None = None
+    api_key: str | None = None
+    model: str | None = None
+    vllm_args: Sequence[str] | None = None
+    own_engine: bool = False
+
+    def settings(self, remembered: Settings) -> Settings:
+        """Remembered arguments belong to the remembered model, and new ones replace them."""
+        if self.url and (self.model or self.vllm_args or self.own_engine):
+            raise UsageError(
+                "--url uses the server's own model and arguments. Leave out --model, --own-engine "
+                "and anything after `--`."
+            )
+        model = arguments.located(self.model, Path.cwd()) if self.model else remembered.model
+        if self.vllm_args is not None:
+            vllm_args = arguments.anchored(self.vllm_args, Path.cwd())
+        else:
+            vllm_args = remembered.vllm_args if model == remembered.model else ()
+        return replace(remembered, model=model, vllm_args=vllm_args)
+
+
+def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> list[str]:
+    if "--kv-transfer-config" in arguments.flags(vllm_args):
+        raise UsageError(
+            "prefixstore sets --kv-transfer-config itself. To combine connectors, run `vllm serve` "
+            "with a MultiConnector that lists what `prefixstore config` prints."
+        )
+    config = json.dumps(options.kv_transfer_config())
+    return [*vllm_args, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
+
+
+def running_server(store: Store, target: Target, same_engine: bool) -> Client | None:
+    """The server to use. A second copy of the model could run the first out of memory, so one is
+    loaded beside a running server only when asked."""
+    if target.url:
+        return connect(target.url, target.api_key)
+    servers = [] if target.own_engine else live.servers(store.folder)
+    if not servers:
+        return None
+    urls = sorted({server.url for server in servers if server.url})
+    if len(urls) == 1 and same_engine:
+        return connect(urls[0], target.api_key)
+    raise PrefixStoreError(
+        f"A server is running on this store (process {servers[0].pid}), and loading the model "
+        f"again could run it out of memory. Use it with --url {urls[0] if urls else 'URL'}, or "
+        "load a second copy with --own-engine."
+    )
+
+
+@contextmanager
+def own_server(settings: Settings, store: Path, progress: Progress) -> Iterator[Client]:
+    installed_vllm()
+    require_model(settings.model, settings.vllm_args)
+    vllm_args = connector_arguments(ConnectorOptions(store), settings.vllm_args)
+    progress.note(f"Loading {settings.model} in vLLM.")
+    with private_server(["serve"], settings.model, [*vllm_args, "--enable-scale-out"]) as client:
+        yield client
+
+
+@contextmanager
+def own_builder(store: Store, settings: Settings, progress: Progress) -> Iterator[Builder]:
+    """The engine runs on a scratch store, so the real one is untouched until a commit."""
+    with tempfile.TemporaryDirectory(prefix="prefixstore-") as scratch:
+        desk = Folder(Path(scratch))
+        desk.create()
+        with own_server(settings, desk.path, progress) as client:
+            yield Builder(store, client, progress, desk)
+
+
+@contextmanager
+def renderer(settings: Settings, progress: Progress) -> Iterator[Client]:
+    """vLLM's tokenizer and chat rendering, with no weights loaded."""
+    installed_vllm()
+    require_model(settings.model, settings.vllm_args)
+    progress.note(f"Loading the tokenizer and chat template of {settings.model}.")
+    with private_server(["launch", "render"], settings.model, settings.vllm_args) as client:
+        yield client

@@ -1,0 +1,1 @@
+"""Finding the prefixes in a request log that are worth registering."""

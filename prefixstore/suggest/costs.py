@@ -1,0 +1,91 @@
+"""What a prefix costs and saves on a model, found without torch or vLLM."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefixstore.errors import PrefixStoreError
+from prefixstore.matching.pages import shard_bytes
+from prefixstore.prompts.prompt import MARKER, Body
+from prefixstore.store.records import Fingerprint, Group
+
+# About what a chat template adds to a message.
+TOKENS_PER_TURN = 5
+_GPU_BLOCK = 16
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention", "*")
+
+
+@dataclass(frozen=True)
+class Costs:
+    engine: Fingerprint
+    count_text: Callable[[str], int]
+
+    def tokens(self, body: Body) -> int:
+        if "prompt_token_ids" in body:
+            return len(body["prompt_token_ids"])
+        if "prompt" in body:
+            return self.count_text(body["prompt"])
+        texts = [message["content"].removesuffix(MARKER) for message in body["messages"]]
+        texts += [json.dumps(body[key]) for key in ("tools", "documents") if key in body]
+        return sum(self.count_text(text) + TOKENS_PER_TURN for text in texts)
+
+    def size(self, tokens: int) -> int:
+        return shard_bytes(self.engine.groups, tokens) * self.engine.ranks
+
+
+def model_costs(model: str, built: Fingerprint | None) -> Costs:
+    """Exact page sizes if the store has built for this model, and else what a GPU would use."""
+    try:
+        from huggingface_hub import hf_hub_download
+        from tokenizers import Tokenizer
+
+        def file(name: str) -> str:
+            return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
+
+        tokenizer = Tokenizer.from_file(file("tokenizer.json"))
+        tokenizer.no_truncation()
+        engine = built or _estimate(json.loads(Path(file("config.json")).read_bytes()))
+    except Exception as error:  # tokenizers raises bare Exception
+        raise PrefixStoreError(
+            f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. It "
+            "needs the model's tokenizer.json and config.json."
+        ) from None
+    return Costs(engine, lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
+
+
+def _estimate(config: dict[str, Any]) -> Fingerprint:
+    """vLLM grows the block until one layer's attention page holds one layer's recurrent state."""
+    config = config.get("text_config") or config
+    layers, state = config["num_hidden_layers"], _recurrent_bytes(config)
+    kinds = config.get("layer_types") or config.get("hybrid_override_pattern")
+    heads = config.get("num_attention_heads", 0) * (not config["model_type"].startswith("mamba"))
+    attention = sum(kind in _ATTENTION_LAYERS for kind in kinds) if kinds else layers * bool(heads)
+    recurrent = (layers - attention) or layers  # Falcon-H1 has both in every layer
+    groups, block = [], _GPU_BLOCK
+    if attention:
+        head = config.get("head_dim") or config["hidden_size"] // heads
+        per_token = 4 * head * (config.get("num_key_value_heads") or heads)
+        block *= max(1, -(-state // (per_token * _GPU_BLOCK)))
+        groups.append(Group("attention", block, block * per_token * attention))
+    if state:
+        groups.append(Group("recurrent", 0, state * recurrent))
+    return Fingerprint({}, tuple(groups), 1, block)
+
+
+def _recurrent_bytes(config: dict[str, Any]) -> int:
+    def first(*names: str) -> int:
+        return next((int(config[name]) for name in names if config.get(name)), 0)
+
+    width = 4 if config.get("mamba_ssm_dtype") == "float32" else 2
+    if heads := first("linear_num_value_heads"):
+        key, value = first("linear_key_head_dim"), first("linear_value_head_dim")
+        channels = 2 * key * first("linear_num_key_heads") + heads * value
+        return heads * key * value * width + channels * 6
+    if size := first("mamba_d_state", "ssm_state_size", "state_size"):
+        inner = (
+            first("mamba_d_ssm") or (first("mamba_expand", "expand") or 2) * config["hidden_size"]
+        )
+        return int(inner * size * width + (inner + 2 * size) * 6)
+    return int(2 * config["hidden_size"] * max(first("conv_L_cache") - 1, 0))

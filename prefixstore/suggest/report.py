@@ -1,0 +1,69 @@
+"""Writing suggestions as prompt files and a manifest."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts.manifest import MANIFEST_NAME
+from prefixstore.prompts.prompt import Body
+from prefixstore.store.records import Settings, digest
+from prefixstore.suggest.ranking import Candidate
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    file: str
+    requests: int
+    tokens: int
+    stock_tokens: int
+    tokens_saved: int
+    bytes: int
+    start: str
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise PrefixStoreError(f"{folder} is in the way. Name a new or empty folder with --output.")
+
+
+def write(folder: Path, chosen: list[Candidate], settings: Settings) -> list[Suggestion]:
+    if not chosen:
+        return []
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    suggestions, tables = [], []
+    for each in chosen:
+        text, suffix, raw = _as_file(each.body)
+        first = (each.body.get("messages") or [{}])[0].get("content") or each.body.get("prompt", "")
+        # Named by content, so that a later run never gives another prompt the same name.
+        words = [word[:12] for word in re.findall(r"[a-z0-9]+", first[:200].lower())[:4]]
+        name = "-".join([*words, digest(text.encode())[:6]]) + suffix
+        (folder / name).write_bytes(text.encode())
+        tables.append({"file": name} | ({"raw": True} if raw else {}))
+        start = " ".join(first[:200].split())[:40]
+        suggestions.append(
+            Suggestion(
+                name, each.requests, each.tokens, each.stock_tokens, each.saved, each.size, start
+            )
+        )
+    head: dict[str, Any] = {"model": settings.model, "vllm_args": settings.vllm_args}
+    head |= {
+        k: v for k in ("device_budget", "host_budget") if (v := getattr(settings, k)) is not None
+    }
+    blocks = [tomli_w.dumps(head), *("[[prompt]]\n" + tomli_w.dumps(table) for table in tables)]
+    (folder / MANIFEST_NAME).write_bytes("\n".join(blocks).encode())
+    return suggestions
+
+
+def _as_file(body: Body) -> tuple[str, str, bool]:
+    """Plain text where that says it all, because people edit it more easily than JSON."""
+    first = (body.get("messages") or [{}])[0]
+    text = body.get("prompt") or first.get("content") or ""
+    plain = body in ({"prompt": text}, {"messages": [{"role": "system", "content": text}]})
+    if plain and text.strip() and not text.startswith("\ufeff"):
+        return text, ".txt", "prompt" in body
+    return json.dumps(body, indent=2) + "\n", ".json", False
