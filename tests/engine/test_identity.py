@@ -1,0 +1,169 @@
+"""A state is never served to an engine that it was not made for."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engines import FAULT, Engine, connector_log, tokens
+from miniatures import miniature
+from prefixstore.errors import PrefixStoreError, UnsupportedError, UsageError
+
+pytestmark = pytest.mark.engine
+PREFIX = tokens(100, "prefix")
+REQUEST = PREFIX + tokens(9, "suffix")
+MODEL = "qwen3.5-small"
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    with Engine(MODEL, store) as engine:
+        engine.register("p", PREFIX)
+    return store
+
+
+@pytest.fixture
+def retrained(tmp_path):
+    folder = shutil.copytree(miniature(MODEL), tmp_path / MODEL)
+    weights = load_file(folder / "model.safetensors")
+    changed = {name: w.flip(0) if "mlp" in name else w.clone() for name, w in weights.items()}
+    save_file(changed, folder / "model.safetensors")
+    return folder
+
+
+def test_a_moved_model_with_other_sizes_and_limits_still_hits(built, tmp_path):
+    moved = shutil.copytree(miniature(MODEL), tmp_path / "elsewhere")
+    sizes = {"max_model_len": 1500, "kv_cache_memory_bytes": 2**26, "max_num_seqs": 3}
+    limits = {"max_num_batched_tokens": 700, "enable_prefix_caching": False}
+    with connector_log() as log, Engine(moved, built, **sizes, **limits) as engine:
+        engine.assert_exact_hit(REQUEST, 100)
+    assert "1 prompt ready, 0 stale; block size 640" in log[0]
+
+
+def assert_misses_naming(field, model, store, **options):
+    with connector_log() as log, Engine(model, store, **options) as engine:
+        with engine.missing("no_states"):
+            assert engine.ask(REQUEST).cached == 0
+        assert "0 prompts ready, 1 stale" in log[0]
+        assert f" {field} (" in log[0]
+
+
+def test_changed_weights_miss(built, retrained):
+    assert_misses_naming("weights", retrained, built)
+
+
+@pytest.mark.parametrize(
+    ("field", "options"),
+    [
+        ("config.rms_norm_eps", {"hf_overrides": {"rms_norm_eps": 1e-3}}),
+        ("block_size", {"block_size": 1280}),
+        ("cache_layout", {"mamba_ssm_cache_dtype": "float32", "mamba_cache_dtype": "float32"}),
+    ],
+)
+def test_a_setting_that_changes_the_bytes_misses(built, field, options):
+    assert_misses_naming(field, MODEL, built, **options)
+
+
+def test_one_store_serves_several_engines(tmp_path):
+    engines = [("llama", "bfloat16"), ("llama", "float32"), ("lfm2", "bfloat16")]
+    for first_visit in (True, False):
+        for model, dtype in engines:
+            with Engine(model, tmp_path, dtype=dtype) as engine:
+                if first_visit:
+                    assert engine.ask(REQUEST).cached == 0
+                    engine.register("p", PREFIX)
+                else:
+                    engine.assert_exact_hit(REQUEST, 100)
+
+
+@pytest.mark.latest
+def test_reloading_weights_stops_the_hits(tmp_path):
+    with Engine("llama", tmp_path) as engine:
+        engine.register("p", PREFIX)
+        before = engine.assert_exact_hit(REQUEST, 100)
+        weights = load_file(miniature("llama") / "model.safetensors")
+        changed = [(name, w.flip(0) if "mlp" in name else w) for name, w in weights.items()]
+        engine.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": changed})
+        with engine.missing("weights_changed"):
+            after = engine.ask(REQUEST)
+        assert after.cached == 0
+        assert after.distance(before) > FAULT
+        with pytest.raises(PrefixStoreError, match="weights changed"):
+            engine.register("q", PREFIX[:50])
+
+
+def overwrite(model):
+    with torch.inference_mode():
+        for weight in model.parameters():
+            weight.data.mul_(1.5)
+
+
+def test_weights_overwritten_in_place_stop_the_hits_at_a_cache_reset(built):
+    with Engine(MODEL, built) as engine:
+        engine.assert_exact_hit(REQUEST, 100)
+        engine.llm.apply_model(overwrite)
+        engine.llm.reset_prefix_cache(reset_connector=True)
+        with engine.missing("weights_changed"):
+            assert engine.ask(REQUEST).cached == 0
+
+
+def test_weights_overwritten_with_no_warning_never_meet_an_old_state(built):
+    with Engine(MODEL, built) as engine:
+        engine.llm.apply_model(overwrite)
+        with pytest.raises(PrefixStoreError, match="weights were changed in place"):
+            engine.ask(REQUEST)
+
+
+@pytest.mark.parametrize(
+    ("named", "options"),
+    [
+        ("--load-format dummy", {"load_format": "dummy"}),
+        ("non-causal attention", {"hf_overrides": {"is_causal": False}}),
+        ("kv_role kv_consumer", {"wrap": lambda config: config | {"kv_role": "kv_consumer"}}),
+    ],
+)
+def test_an_engine_that_cannot_be_trusted_is_refused_at_start(tmp_path, named, options):
+    with pytest.raises(UnsupportedError, match=named):
+        Engine("llama", tmp_path, **options)
+
+
+@pytest.mark.latest
+@pytest.mark.parametrize(
+    ("named", "options"),
+    [
+        ("--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
+        ("--weight-transfer-config", {"weight_transfer_config": {"backend": "nccl"}}),
+        ("method draft_model", {"speculative_config": {"method": "draft_model"}}),
+    ],
+)
+def test_a_real_configuration_is_refused_by_the_name_of_its_setting(named, options):
+    from vllm.config import KVTransferConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    from prefixstore.connector.support import check_supported
+
+    model = str(miniature("llama"))
+    if "speculative_config" in options:
+        options["speculative_config"] |= {"model": model, "num_speculative_tokens": 1}
+    config = EngineArgs(
+        model, enforce_eager=True, max_model_len=512, **options
+    ).create_engine_config()
+    config.kv_transfer_config = KVTransferConfig(kv_connector="x", kv_role="kv_both")
+    with pytest.raises(UnsupportedError, match=named):
+        check_supported(config)
+
+
+@pytest.mark.latest
+def test_a_cache_type_that_is_not_on_the_list_is_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match=r"cache type .*ChunkedLocal"):
+        Engine("llama4", tmp_path)
+
+
+def test_a_misspelt_option_is_refused(tmp_path):
+    def misspell(config):
+        return config | {"kv_connector_extra_config": {"store": str(tmp_path), "hostbudget": 1}}
+
+    with pytest.raises(UsageError, match="'hostbudget'"):
+        Engine("llama", tmp_path, wrap=misspell)

@@ -1,0 +1,77 @@
+"""Behaviour that needs an engine set up for it."""
+
+import pytest
+
+from engines import ROUNDING, Engine, stored, tokens
+
+pytestmark = pytest.mark.engine
+B = 640
+SHORT, LONG = tokens(100, "short"), tokens(900, "long")
+
+
+@pytest.mark.latest
+def test_the_first_request_after_a_restart_hits(tmp_path):
+    request = tokens(479, "restart")
+    with Engine("qwen3.5-small", tmp_path) as first:
+        first.register("p", request[:455])
+    with Engine("qwen3.5-small", tmp_path) as second:
+        second.assert_exact_hit(request, 455)
+
+
+def test_chunked_prefill_builds_and_serves_exactly(tmp_path):
+    with Engine("qwen3.5-small", tmp_path, max_num_batched_tokens=64) as engine:
+        engine.register("p", LONG[:700])
+        engine.assert_exact_hit(LONG[:900], 700)
+
+
+def test_a_preempted_request_resumes_from_the_state(tmp_path):
+    prefix = tokens(120, "prefix")
+    prompts = [prefix + tokens(4, seed) for seed in range(3)]
+    # Each request starts in one block and grows into a second, and the pool has five.
+    pool = {"num_gpu_blocks_override": 6, "max_model_len": 512}
+    with Engine("llama", tmp_path, **pool) as engine:
+        engine.register("p", prefix)
+        names = [engine.submit(prompt, max_tokens=12) for prompt in prompts]
+        requests = list(engine.scheduler.requests.values())
+        answers = engine.finish()
+        assert any(request.num_preemptions for request in requests)
+        for name, prompt in zip(names, prompts, strict=True):
+            assert answers[name].cached == 120
+            assert answers[name].distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
+        assert engine.metric("hits", "prompt")["p"] >= 3
+        assert engine.blocks_in_use() == 0
+
+
+@pytest.mark.latest
+def test_it_composes_with_another_connector_under_multiconnector(tmp_path):
+    def wrap(ours):
+        other = {"kv_connector": "OtherConnector", "kv_connector_module_path": "other_connector"}
+        both = {"connectors": [other | {"kv_role": "kv_both"}, ours]}
+        return {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": both,
+        }
+
+    with Engine("qwen3.5-small", tmp_path, wrap=wrap) as engine:
+        engine.register("p", SHORT)
+        engine.assert_exact_hit([*SHORT, 7, 8], 100)
+        with engine.missing("no_match"):
+            assert engine.ask(tokens(20, 0)).cached == 0
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3.5-small", marks=pytest.mark.latest), "llama", "gemma3"]
+)
+def test_a_state_holds_nothing_of_earlier_requests(family, tmp_path):
+    prefix, captured = tokens(B + 30, "private"), []
+    for dirty in (False, True):
+        with Engine(family, tmp_path / str(dirty), kv_cache_memory_bytes=2**22) as engine:
+            if dirty:
+                engine.ask_all([tokens(B - 1, seed) for seed in range(8)], max_tokens=1)
+                for cache in engine.worker.model_runner.kv_caches:  # and what traffic left out
+                    cache.fill_(3)
+                engine.forget()
+            engine.register("p", prefix)
+            captured.append(stored(engine.store, "p")[-1])
+    assert captured[0] == captured[1]

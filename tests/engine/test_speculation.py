@@ -1,0 +1,57 @@
+"""Speculative decoding."""
+
+import subprocess
+import sys
+
+import pytest
+
+from engines import FAULT, Engine, tokens
+
+pytestmark = pytest.mark.engine
+PREFIX = tokens(50, "prefix") * 2
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+MTP = {"method": "mtp", "num_speculative_tokens": 1}
+
+
+def drafts(engine):
+    return sum(m.value for m in engine.llm.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
+
+
+def check(model, store, new_tokens, **options):
+    request = PREFIX + PREFIX[:7]
+    with Engine(model, store, **options) as engine:
+        engine.register("p", PREFIX)
+        # Only the prompt's own tokens, so that the n-gram drafter always has a proposal.
+        asked = {"max_tokens": new_tokens, "allowed_token_ids": PREFIX}
+        right = engine.assert_exact_hit(request, 100, **asked)
+        assert drafts(engine) > 0
+        with engine.zeroed("p", "attention"):
+            assert engine.ask(request, **asked).distance(right) > FAULT
+
+
+def test_mtp(tmp_path):
+    # With prefix caching on, speculation on a hybrid needs Triton, which the cpu lane lacks.
+    check("qwen3.5-small", tmp_path, 6, speculative_config=MTP, enable_prefix_caching=False)
+
+
+@pytest.mark.latest
+def test_mtp_with_prefix_caching(tmp_path):
+    from vllm.triton_utils import HAS_TRITON
+
+    if not HAS_TRITON:
+        pytest.skip("needs Triton: runs on the latest lane")
+    check("qwen3.5-small", tmp_path, 4, speculative_config=MTP)
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3.5-small"])
+def test_ngram(model, tmp_path):
+    """In a process of its own, because CPU vLLM cannot start another engine after this drafter."""
+    # With this drafter, stock CPU vLLM's own output for a hybrid is wrong from the third token on.
+    new_tokens = 8 if model == "llama" else 2
+    call = (
+        "import sys; sys.path[:0] = sys.argv[1:]; import pathlib, test_speculation as t;"
+        f"t.check({model!r}, pathlib.Path({str(tmp_path)!r}), {new_tokens},"
+        f"speculative_config=t.NGRAM, enable_prefix_caching={model == 'llama'})"
+    )
+    done = subprocess.run([sys.executable, "-c", call, *sys.path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]

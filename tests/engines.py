@@ -1,0 +1,250 @@
+"""Real vLLM engines in the test process, and the oracle that hits are compared with."""
+
+import itertools
+import logging
+import random
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from miniatures import miniature
+from prefixstore import PrefixStore
+from prefixstore.matching.pages import pages
+from prefixstore.store.records import unpack_tokens
+from prefixstore.store.store import Store
+
+DEFAULTS = {
+    "enforce_eager": True,
+    "max_model_len": 2048,
+    "kv_cache_memory_bytes": 2**27,
+    "gpu_memory_utilization": 0.05,
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 2048,
+    "disable_log_stats": False,
+}
+# The most that bfloat16 rounding moves a miniature's log-probabilities when chunks or batches
+# differ. A lost state must move them by more than FAULT.
+ROUNDING = 0.35
+FAULT = 0.7
+
+_ids = itertools.count()
+
+
+def tokens(length, seed):
+    return random.Random(f"{seed}").choices(range(100, 49000), k=length)
+
+
+@dataclass
+class Answer:
+    cached: int
+    tokens: list
+    logprobs: list
+
+    @classmethod
+    def of(cls, output):
+        (first, *_) = output.outputs
+        steps = [{token: each.logprob for token, each in step.items()} for step in first.logprobs]
+        return cls(output.num_cached_tokens, list(first.token_ids), steps)
+
+    def same(self, other):
+        """Bit for bit."""
+        return (self.tokens, self.logprobs) == (other.tokens, other.logprobs)
+
+    def distance(self, other):
+        """The largest log-probability difference, up to the first token that differs."""
+        worst = 0.0
+        for step, (ours, theirs) in enumerate(zip(self.logprobs, other.logprobs, strict=True)):
+            for a, b in ((ours, theirs), (theirs, ours)):
+                floor = min(b.values())
+                worst = max(worst, *(p - b.get(token, floor) for token, p in a.items()))
+            if self.tokens[step] != other.tokens[step]:
+                break
+        return worst
+
+
+def sampling(**options):
+    from vllm import SamplingParams
+
+    usual = {"max_tokens": 3, "temperature": 0, "logprobs": 10, "ignore_eos": True}
+    return SamplingParams(**usual | options)
+
+
+def _reset_process():
+    """vLLM keeps its connector and process groups in globals, so engines must take turns."""
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+
+    ensure_kv_transfer_shutdown()
+    cleanup_dist_env_and_memory()
+
+
+class Engine:
+    def __init__(self, model, store=None, connector=None, wrap=None, **options):
+        """With no `store` this is stock vLLM."""
+        from vllm import LLM
+
+        if store is not None:
+            self.api, self.store = PrefixStore(store), Store(store)
+            config = self.api.config(**{"load_timeout": 60} | (connector or {}))
+            options["kv_transfer_config"] = wrap(config) if wrap else config
+        folder = model if "/" in str(model) else miniature(model)
+        try:
+            self.llm = LLM(str(folder), **DEFAULTS | options)
+        except BaseException:
+            _reset_process()
+            raise
+        self.steps = self.llm.llm_engine
+        self.scheduler = self.steps.engine_core.engine_core.scheduler
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.steps.engine_core.shutdown()
+        del self.llm, self.steps, self.scheduler
+        _reset_process()
+
+    @property
+    def worker(self):
+        return self.steps.engine_core.engine_core.model_executor.driver_worker.worker
+
+    @property
+    def block(self):
+        return self.steps.vllm_config.cache_config.block_size
+
+    def register(self, name, prefix, **flags):
+        (result,) = self.api.register(self.llm, {"prompt_token_ids": prefix}, name=name, **flags)
+        return result.prompt.tokens
+
+    def clear(self):
+        self.api.remove(*(prompt.name for prompt in self.api.prompts()))
+        self.forget()
+
+    def forget(self):
+        """Empty vLLM's own cache, so that any hit is ours."""
+        assert self.llm.reset_prefix_cache()
+
+    def ask_all(self, prompts, lora=None, **options):
+        inputs = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
+        outputs = self.llm.generate(inputs, sampling(**options), lora_request=lora, use_tqdm=False)
+        return [Answer.of(output) for output in outputs]
+
+    def ask(self, prompt, **options):
+        return self.ask_all([prompt], **options)[0]
+
+    def submit(self, prompt, salt=None, lora=None, **options):
+        """Queue a request for manual stepping, and return its id."""
+        name = f"request-{next(_ids)}"
+        inputs = {"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {})
+        self.steps.add_request(name, inputs, sampling(**options), lora_request=lora)
+        return name
+
+    def finish(self):
+        answers = {}
+        while self.steps.has_unfinished_requests():
+            answers |= {o.request_id: Answer.of(o) for o in self.steps.step() if o.finished}
+        return answers
+
+    def cold(self, prompt, split=0, **options):
+        """The oracle: a prefill from nothing, which pauses after `split` tokens."""
+        name = self.submit(prompt, salt=f"prefixstore-cold-{next(_ids)}", **options)
+        (request,) = (r for key, r in self.scheduler.requests.items() if key.startswith(name))
+        budget = self.scheduler.max_num_scheduled_tokens
+        try:
+            while request.num_computed_tokens < split:
+                left = split - request.num_computed_tokens
+                self.scheduler.max_num_scheduled_tokens = min(budget, left)
+                self.steps.step()
+        finally:
+            self.scheduler.max_num_scheduled_tokens = budget
+        answer = self.finish()[name]
+        assert answer.cached == 0
+        return answer
+
+    def assert_exact_hit(self, prompt, length, **options):
+        hit = self.ask(prompt, **options)
+        assert hit.cached == length
+        assert hit.same(self.cold(prompt, length, **options))
+        return hit
+
+    def blocks_in_use(self):
+        self.steps.step()  # requests that ended in the last step are freed in this one
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def metric(self, name, label):
+        """Our Prometheus series of this name, by one label."""
+        found = Counter()
+        for metric in self.llm.get_metrics():
+            if metric.name == f"vllm:prefixstore_{name}":
+                found[metric.labels[label]] += metric.value
+        return found
+
+    @contextmanager
+    def missing(self, reason, times=1):
+        """Asserts that the block counts exactly these misses."""
+        before = self.metric("misses", "reason")
+        yield
+        assert self.metric("misses", "reason") - before == {reason: times}
+
+    @contextmanager
+    def zeroed(self, name, kind):
+        with zeroed(self.store, name, kind, lambda: self.ask([5, 6], max_tokens=1)):
+            self.forget()
+            yield
+        self.forget()
+
+
+def stored(store, name):
+    """A prompt, its only binding, its fingerprint, and its first state's tokens and shards."""
+    with store.read() as txn:
+        (binding,) = txn.bindings(name)
+        state = txn.state(binding.states[0])
+        shards = [b"".join(bytes(txn.chunk(r)) for r in shard.refs()) for shard in state.shards]
+        return (
+            txn.prompt(name),
+            binding,
+            txn.fingerprints()[state.fingerprint],
+            state.tokens,
+            shards,
+        )
+
+
+def flip_state(store, name):
+    data = bytearray(store.folder.data.read_bytes())
+    data[data.index(stored(store, name)[-1][0][:4096]) + 100] ^= 1
+    store.folder.data.write_bytes(data)
+
+
+@contextmanager
+def zeroed(store, name, kind, send_a_request):
+    """The negative control: the stored state, with valid checksums, loses one kind of page."""
+    prompt, binding, fingerprint, packed, shards = stored(store, name)
+    spoilt = [bytearray(shard) for shard in shards]
+    for page in pages(fingerprint.groups, len(unpack_tokens(packed))):
+        group = fingerprint.groups[page.group]
+        for shard in spoilt if group.kind == kind else ():
+            shard[page.offset : page.offset + group.page_bytes] = bytes(group.page_bytes)
+    assert spoilt != shards
+
+    def install(contents):
+        store.remove([name])
+        send_a_request()  # the engine drops its copy
+        store.commit(prompt, binding, fingerprint, {packed: contents})
+
+    install(spoilt)
+    yield
+    install(shards)
+
+
+@contextmanager
+def connector_log():
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger = logging.getLogger("vllm.prefixstore")
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)

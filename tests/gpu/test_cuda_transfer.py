@@ -1,0 +1,50 @@
+"""The copy path on a real GPU. Needs no vLLM."""
+
+import logging
+
+import pytest
+import torch
+
+from copies import ORDERS, check_copier
+from prefixstore.matching.pages import shard_bytes
+from prefixstore.matching.plan import PageCopy
+from prefixstore.matching.residency import Slot
+from prefixstore.transfer.copier import make_copier
+from prefixstore.transfer.layout import CacheLayout, Layer
+from prefixstore.transfer.loader import Loader
+from prefixstore.transfer.tiers import Tiers
+from stores import engine, made_up, put
+
+pytestmark = pytest.mark.gpu
+ENGINE = engine(size=3 * 2**20)
+SIZE = shard_bytes(ENGINE.groups, 1)
+
+
+@pytest.mark.parametrize("split", [1, 4])
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_kernel_equals_plain_indexing(order, split):
+    assert check_copier(make_copier, order, split, "cuda", tokens=40, channels=264).alignment == 16
+
+
+def test_the_kernel_copies_unaligned_pages():
+    assert check_copier(make_copier, "LHBNC", 1, "cuda", tokens=3, channels=5).alignment == 1
+
+
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_a_load_into_a_slot_waits_for_the_queued_copy_out_of_it(store, tier):
+    cache = torch.zeros(3, 1, 1, SIZE, dtype=torch.uint8, device="cuda")
+    tiers = Tiers(cache.device, 2 * SIZE, 2 * SIZE, logging.getLogger())
+    copy, loader = make_copier(CacheLayout([[Layer(cache)]]), tiers.slabs), Loader(store, tiers, 0)
+    expected = []
+    for block, text in enumerate("ab", 1):
+        put(store, text, text, ENGINE)
+        _, binding, _, captured = made_up(text, text, ENGINE)
+        expected += next(iter(captured.values()))
+        loader.start([Slot(tier, 0, SIZE, binding.states[0])])
+        assert [each.error for each in loader.finished(None)] == [""]
+        torch.cuda._sleep(10**9)  # a forward pass that is still running when the next load starts
+        cache[block].zero_()  # as vLLM zeroes new blocks, on the same stream
+        copy([PageCopy(tier, 0, 0, [block])])
+    assert [bytes(page.cpu().numpy()) for page in cache[1:]] == expected
+    loader.close()
+    tiers.close()

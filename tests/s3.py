@@ -1,0 +1,68 @@
+"""A real S3 server on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+WEED = shutil.which(
+    "weed", path=f"{Path(__file__).parent.parent}/.lanes/s3/bin:{os.environ['PATH']}"
+)
+
+
+def free_ports(number):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+@contextmanager
+def seaweed(folder):
+    """Yields the environment that points a client at the server, and nowhere else."""
+    if WEED is None:
+        pytest.skip("needs SeaweedFS: run `scripts/setup s3`, or put `weed` on the PATH")
+    user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+    names = [
+        f"{part}.port{kind}"
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    words = [WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+    words += ["-master.telemetry=false", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"]
+    words += ["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
+    words += [f"-{name}={port}" for name, port in ports.items()]
+    with (folder / "log").open("wb") as log:
+        server = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
+    try:
+        endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        for _ in range(600):
+            try:
+                httpx.post(f"http://127.0.0.1:{ports['filer.port']}/buckets/test/", trust_env=False)
+                httpx.get(endpoint, trust_env=False)
+                break
+            except httpx.TransportError:
+                time.sleep(0.1)
+        else:
+            pytest.fail((folder / "log").read_text()[-2000:])
+        yield {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+        }
+    finally:
+        server.send_signal(signal.SIGKILL)
+        server.wait()

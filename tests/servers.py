@@ -1,0 +1,110 @@
+"""Real servers on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from engines import Answer
+from s3 import free_ports
+
+VLLM_ARGS = [
+    *("--enforce-eager", "--max-model-len", "2048", "--max-num-batched-tokens", "2048"),
+    *("--kv-cache-memory-bytes", str(2**27), "--gpu-memory-utilization", "0.05"),
+]
+SERVE = [sys.executable, "-m", "prefixstore_cli", "serve"]
+VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+
+
+class Server:
+    def __init__(self, words, log, env=None, api_key=None, cwd=None):
+        (port,) = free_ports(1)
+        self.url, self._log = f"http://127.0.0.1:{port}", log
+        line = [*map(str, words), "--host", "127.0.0.1", "--port", str(port)]
+        line += ["--api-key", api_key] if api_key else []
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                line, stdout=output, stderr=output, env=os.environ | (env or {}), cwd=cwd
+            )
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+
+    def __enter__(self):
+        try:
+            self.wait_for(self._healthy)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        if self.process.poll() is None:
+            for straggler in self.stop(signal.SIGTERM):
+                straggler.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, condition):
+        while not condition():
+            assert self.process.poll() is None, self.log[-6000:]
+            time.sleep(0.2)
+
+    def stop(self, number):
+        """Signal the server alone, and return the processes that it left behind."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.send_signal(number)
+        self.process.wait(120)
+        _, alive = psutil.wait_procs(family, timeout=3)
+        return [
+            each for each in alive if each.is_running() and each.status() != psutil.STATUS_ZOMBIE
+        ]
+
+    def post(self, route, **body):
+        response = self.http.post(route, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def ask(self, prompt, **extra):
+        options = {"max_tokens": 3, "temperature": 0, "logprobs": 10, "ignore_eos": True}
+        options |= {"return_tokens_as_token_ids": True}
+        response = self.post("/v1/completions", prompt=prompt, **options | extra)
+        found = response["choices"][0]["logprobs"]
+
+        def number(token):
+            return int(token.removeprefix("token_id:"))
+
+        steps = [{number(token): p for token, p in step.items()} for step in found["top_logprobs"]]
+        return Answer(cached(response), [*map(number, found["tokens"])], steps)
+
+    def chat(self, system, user, **extra):
+        options = {"max_tokens": 1, "temperature": 0} | extra
+        return self.post("/v1/chat/completions", messages=conversation(system, user), **options)
+
+    def metric(self, name, label):
+        found = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                if sample.name == name:
+                    found[sample.labels.get(label)] += sample.value
+        return +found
+
+    def _healthy(self):
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").is_success
+
+
+def conversation(system, user):
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def cached(response):
+    return response["usage"]["prompt_tokens_details"]["cached_tokens"]

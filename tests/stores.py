@@ -1,0 +1,62 @@
+"""Stores with made-up states, for tests that need no engine."""
+
+import json
+import random
+
+from prefixstore.matching.pages import shard_bytes
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
+
+
+def engine(name="a", size=3000, ranks=1):
+    groups = (Group("attention", 16, 64), Group("recurrent", 0, size))
+    return Fingerprint({"weights": name}, groups, ranks, 16)
+
+
+def made_up(name, text, fingerprint, **flags):
+    """The arguments of `Store.commit`, which follow from the text and the engine alone."""
+    prompt = Prompt(name, json.dumps({"prompt": text}), **flags)
+    tokens = pack_tokens(list(text.encode()))
+    size = shard_bytes(fingerprint.groups, len(text.encode()))
+    rng = random.Random(text + fingerprint.id)
+    shards = [rng.randbytes(size) for _ in range(fingerprint.ranks)]
+    states = (state_id(fingerprint.id, "", tokens),)
+    binding = Binding(name, prompt.source, fingerprint.id, digest(b""), "", states, False, 1)
+    return prompt, binding, fingerprint, {tokens: shards}
+
+
+def put(store, name, text, fingerprint=None, settings=None, **flags):
+    store.commit(*made_up(name, text, fingerprint or engine(), **flags), settings)
+
+
+def read_state(store, state, rank, size):
+    data = bytearray(size)
+
+    def sink(offset, chunk):
+        data[offset : offset + len(chunk)] = chunk
+
+    store.read_shard(state, rank, size, sink)
+    return bytes(data)
+
+
+def contents(store):
+    """{name: (text, engines)}, after checking every byte of every state against its recipe."""
+    with store.read() as txn:
+        found = {}
+        for prompt in txn.prompts():
+            text, engines = prompt.request()["prompt"], set()
+            for binding in txn.bindings(prompt.name):
+                fingerprint = txn.fingerprints()[binding.fingerprint]
+                (expected,) = made_up(prompt.name, text, fingerprint)[3].values()
+                shards = txn.state(binding.states[0]).shards
+                assert [b"".join(txn.chunk(r) for r in s.refs()) for s in shards] == expected
+                engines.add(fingerprint.fields["weights"])
+            found[prompt.name] = (text, engines)
+        return found
+
+
+def texts(store):
+    """{name: text}, where every prompt must have a state."""
+    found = contents(store)
+    assert all(engines for _, engines in found.values())
+    return {name: text for name, (text, _) in found.items()}

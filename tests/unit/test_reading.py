@@ -1,0 +1,126 @@
+"""Files as people save them."""
+
+import json
+import unicodedata
+
+import pytest
+
+from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts.files import read_prompts
+from prefixstore.prompts.manifest import read_manifest
+from prefixstore.prompts.requests import read_queries
+from prefixstore.prompts.text import MAX_FILE_BYTES
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+TEXT = "Trie le café.\r\nMerci.\r\n"
+QUERIES = ["Où est ma carte?", 'Paid twice, "again"']
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, data, encoding="utf-8"):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode(encoding))
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_prompt_reads_the_same_in_any_marked_encoding(save, encoding):
+    body = {"messages": [{"role": "system", "content": TEXT}]}
+    files = [save("a.txt", TEXT, encoding), save("b.JSON", json.dumps(body | {"n": 2}), encoding)]
+    assert [prompt.request() for prompt in read_prompts(files)] == [body, body]
+
+
+def test_a_folder_gives_its_prompts_under_one_spelling_of_their_names(save, tmp_path):
+    for name in (unicodedata.normalize("NFD", "mon café.txt"), "b.md", ".hidden.txt", "x.toml"):
+        save(name, TEXT)
+    assert [prompt.name for prompt in read_prompts([str(tmp_path)])] == ["b", "mon café"]
+    save("b.txt", TEXT)
+    with pytest.raises(PrefixStoreError, match="both be called 'b'"):
+        read_prompts([str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("p.txt", b" \r\n", "is empty"),
+        ("p.txt", TEXT.encode("cp1252"), "Windows-1252"),
+        ("p.txt", "plain".encode("utf-16-le"), "without a byte-order mark"),
+        ("p.txt", b"\x89PNG\r\n\x1a\n\0\0", "binary"),
+        ("p.txt", b"x" * (MAX_FILE_BYTES + 1), "limit of 16.0 MiB"),
+        ("p.json", b'{"messages": [}', "line 1, column 15"),
+        ("p.json", b"[" * 65 + b"]" * 65, "limit of 64"),
+        ("p.json", b"[" * 100_000, "limit of 64"),
+        ("p.json", b"1" * 5000, "too long"),
+        ("p.json", b'{"text": "x"}', "not a request"),
+        ("p.json", b'{"messages": ["x"]}', "Message 1"),
+        ("p.json", b'{"prompt": "\\ud800"}', "surrogate"),
+        ("p.json", b'{"prompt_token_ids": [1, -2]}', "whole numbers"),
+        ("p.json", b'{"prompt_token_ids": [true]}', "whole numbers"),
+        ("a\x1bb.txt", b"x", "control characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_prompt_file_is_refused_with_its_cause(save, name, data, cause):
+    with pytest.raises(PrefixStoreError, match=cause):
+        read_prompts([save(name, data)])
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_manifest_finds_its_files_beside_itself(save, encoding):
+    save("mon café.txt", TEXT)
+    text = 'model = "m"\r\nvllm_args = ["--max-model-len", 99]\r\nhost_budget = "1.5 GiB"\r\n\r\n'
+    text += '[[prompt]]\r\nfile = "mon café.txt"\r\nraw = true\r\npin = true\r\n'
+    manifest = read_manifest(save("m.toml", text, encoding))
+    assert (manifest.vllm_args, manifest.host_budget) == (("--max-model-len", "99"), 3 * 2**29)
+    assert [(p.name, p.pin, p.request()) for p in manifest.prompts] == [
+        ("mon café", True, {"prompt": TEXT})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model = m", "line 1"),
+        ('modle = "m"', "modle"),
+        ('model = "m"\n[[prompt]]\nfile = "a.txt"\npin = "yes"', "pin"),
+        ('model = "m"\n[[prompt]]\nfile = "absent.txt"', "absent.txt does not exist"),
+        ('model = "m"\nhost_budget = "lots"', "not a size"),
+    ],
+)
+def test_a_bad_manifest_is_refused_with_its_cause(save, text, cause):
+    with pytest.raises(PrefixStoreError, match=cause):
+        read_manifest(save("m.toml", text))
+
+
+def chat(text):
+    return {"messages": [{"role": "system", "content": "x"}, {"role": "user", "content": text}]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("q.txt", '\r\nOù est ma carte?\r\n\r\nPaid twice, "again"'),
+        ("q.csv", 'text,label\nOù est ma carte?,a\n"Paid twice, ""again""",b\n'),
+        (
+            "q.csv",
+            'Export of May\r\n\r\nid; Text \r\n1;Où est ma carte?\r\n;\r\n2;Paid twice, "again"',
+        ),
+        ("q.csv", 'sep=|\nquery|n\nOù est ma carte?|1\nquery|n\nPaid twice, "again"|2\n'),
+        ("q.tsv", 'n\tinput\r1\tOù est ma carte?\r2\tPaid twice, "again"\r'),
+        ("q.jsonl", "My queries\n" + "\n\n".join(json.dumps({"text": q}) for q in QUERIES)),
+        ("q.jsonl", json.dumps(QUERIES[0]) + "\r\n" + json.dumps({"body": chat(QUERIES[1])})),
+    ],
+)
+def test_queries_read_the_same_however_they_were_saved(save, name, text, encoding):
+    assert read_queries(save(name, text, encoding)) == QUERIES
+
+
+def test_a_csv_that_would_have_to_be_guessed_at_is_refused(save):
+    path = save("q.csv", "frage,label\nWo?,a\nWann, bitte?,b\n")
+    with pytest.raises(PrefixStoreError, match="--column"):
+        read_queries(path)
+    with pytest.raises(PrefixStoreError, match=r"Row 2 .* more cells"):
+        read_queries(path, "Frage")

@@ -1,0 +1,247 @@
+"""The store against a plain model, and in awkward surroundings."""
+
+import os
+import random
+import shutil
+import stat
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import lmdb
+import msgpack
+import pytest
+from blake3 import blake3
+from msgspec.structs import replace
+from xxhash import xxh3_128_digest
+
+from conftest import AS_A_USER, command
+from prefixstore.errors import PrefixStoreError
+from prefixstore.store import live, tickets
+from prefixstore.store.check import check
+from prefixstore.store.garbage import collect, tidy
+from prefixstore.store.pull import pull
+from prefixstore.store.push import push
+from prefixstore.store.records import Settings, digest
+from prefixstore.store.store import Store
+from stores import contents, engine, made_up, put, texts
+
+FIXTURES = Path(__file__).parent.parent / "fixtures" / "format-1"
+BIG = engine(size=2_500_000)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_store_behaves_like_a_dictionary(store, seed):
+    rng, model = random.Random(seed), {}
+    store.folder.create()
+    for _ in range(120):
+        name, action = rng.choice(["a", "a b", "ab", "é", "p/x"]), rng.random()
+        if action < 0.6:
+            text, on = f"text {rng.randrange(4)}", rng.choice("xy")
+            put(store, name, text, engine(on, ranks=1 + (on == "y")))
+            old_text, engines = model.get(name, (None, set()))
+            model[name] = (text, {on} | (engines if old_text == text else set()))
+        elif action < 0.8 and name in model:
+            store.remove([name])
+            del model[name]
+        elif action < 0.8:
+            with pytest.raises(PrefixStoreError, match="no prompt called"):
+                store.remove([*model, name])
+        else:
+            rng.choice([tidy, collect])(store)
+        assert contents(Store(store.path)) == model
+    assert not check(store, deep=True).problems
+    store.remove(model)
+    collect(store)
+    with store.read() as txn:
+        assert txn.key_count() == 0
+
+
+def test_a_rebuild_does_not_undo_an_edit_or_removal(store):
+    put(store, "edited", "new")
+    for name in ("edited", "removed"):
+        store.commit(*made_up(name, "old", engine()), only_if_present=True)
+    assert texts(store) == {"edited": "new"}
+
+
+def test_a_dated_binding_gives_way_to_the_next_days(store):
+    prompt, binding, *rest = made_up("p", "text", engine())
+    for day in (b"monday", b"tuesday"):
+        store.commit(prompt, replace(binding, renderer=digest(day), dated=True), *rest)
+    with store.read() as txn:
+        assert [each.renderer for each in txn.bindings()] == [digest(b"tuesday")]
+
+
+@pytest.mark.parametrize("prompts", [1, 8])
+def test_repeated_replacement_keeps_the_file_near_its_live_bytes(store, prompts):
+    rng = random.Random(0)
+    for round_number in range(prompts + 25):
+        put(
+            store,
+            f"p{round_number % prompts}",
+            "x" * rng.randrange(1, 9000) + str(round_number),
+            BIG,
+        )
+        tidy(store)
+        with store.read() as txn:
+            live_bytes = sum(txn.state(b.states[0]).size for b in txn.bindings())
+        assert store.file_bytes() <= 1.3 * live_bytes
+
+
+def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, cli):
+    new, old, running = (engine(name, size=2_000_000) for name in ("new", "old", "running"))
+    for each in (old, running, new):
+        put(store, "p", "text", each, Settings(fingerprint=each.id, renderer=digest(b"")))
+    put(store, "gone", "gone", new)
+    store.remove(["gone"])
+    assert cli("gc", "--store", store.path).code == 0
+    assert contents(store) == {"p": ("text", {"new", "old", "running"})}
+    assert store.file_bytes() < 6_200_000
+
+    presence = live.Presence(store.folder, fingerprint=running)
+    before = store.folder.data.read_bytes()
+    planned = cli("gc", "--old", "--dry-run", "--json", "--store", store.path).json()
+    assert store.folder.data.read_bytes() == before
+    done = cli("gc", "--old", "--json", "--store", store.path).json()
+    assert (done["states"], done["chunks"]) == (planned["states"], planned["chunks"]) == (1, 2)
+    assert contents(store) == {"p": ("text", {"new", "running"})}
+    assert done["bytes_after"] == store.file_bytes() < 4_200_000
+    presence.close()
+
+
+def modes(store):
+    return {stat.S_IMODE(path.stat().st_mode) for path in (store.path, *store.path.rglob("*"))}
+
+
+def test_a_new_store_is_private_and_stays_shared_once_shared(store):
+    put(store, "p", "text")
+    assert modes(store) == {0o600, 0o700}
+    subprocess.run(["chmod", "-R", "g+rwX", store.path], check=True)
+    put(store, "q", "text")
+    tickets.file_ticket(store.folder, tickets.Ticket(b"", False))
+    collect(store)
+    assert modes(store) == {0o660, 0o770}
+
+
+def test_a_ticket_is_good_once_and_only_for_its_tokens(store):
+    store.folder.create()
+    salt = tickets.file_ticket(store.folder, tickets.Ticket(b"abcd", True))
+    assert tickets.take_ticket(store.folder, salt, b"abce") is None
+    assert tickets.take_ticket(store.folder, salt, b"abcd").capture
+    assert tickets.take_ticket(store.folder, salt, b"abcd") is None
+
+
+def test_threads_with_their_own_handles_and_forks_lose_nothing(store):
+    def write(number):
+        for each in range(10):
+            put(Store(store.path), f"{number}-{each}", f"text {number}")
+
+    threads = [threading.Thread(target=write, args=[number]) for number in range(3)]
+    for thread in threads:
+        thread.start()
+    children = []
+    for number in (3, 4):
+        if not (child := os.fork()):
+            try:
+                write(number)
+            finally:
+                os._exit(0)
+        children.append(child)
+    for thread in threads:
+        thread.join()
+    for child in children:
+        os.waitpid(child, 0)
+    assert len(texts(store)) == 50
+
+
+def test_a_read_only_store_can_be_read_and_refuses_writes_by_name(store):
+    put(store, "p", "text")
+    subprocess.run(["chmod", "-R", "a-w", store.path], check=True)
+    options = ("--store", store.path)
+    assert command("list", "--json", *options, before=AS_A_USER).json()[0]["name"] == "p"
+    assert command("verify", "--deep", *options, before=AS_A_USER).code == 0
+    assert command("remove", "p", *options, before=AS_A_USER).refused("read-only")
+    assert texts(store) == {"p": "text"}
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    source = Store(tmp_path / "source")
+    put(source, "big", "big", engine(size=6_000_000))
+    push(source, str(tmp_path / "bundle"))
+    return tmp_path / "bundle"
+
+
+def test_a_full_disk_is_named_and_loses_nothing(store, bundle, tmp_path):
+    put(store, "p", "text")
+    (disk := tmp_path / "disk").mkdir()
+    script = """mount -t tmpfs -o size=3m tmpfs "$1" || exit 77
+        cp -a "$2" "$1/store"; "$4" -m prefixstore_cli pull "$3" --store "$1/store"; code=$?
+        rm -r "$2"; cp -a "$1/store" "$2"; exit $code"""
+    words = ["unshare", "-rm", "sh", "-c", script, "sh", disk, store.path, bundle, sys.executable]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode == 77 or done.stderr.startswith("unshare:"):
+        pytest.skip("this machine does not let a test mount a small disk")
+    assert done.returncode == 1
+    assert "is full" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert texts(store) == {"p": "text"}
+    assert not check(store, deep=True).problems
+
+
+def test_an_address_space_limit_works_until_the_store_cannot_fit(store):
+    put(store, "p", "text")
+    put(store, "q", "other")
+    limit = ["prlimit", f"--as={600 * 2**20}"]
+    assert command("remove", "q", "--store", store.path, before=limit).code == 0
+    os.truncate(store.folder.data, 2**30)
+    assert command("list", "--store", store.path, before=limit).refused("ulimit -v")
+    assert texts(store) == {"p": "text"}
+
+
+def test_a_newer_format_is_refused_untouched(store, cli):
+    put(store, "p", "text")
+    store.folder.marker.write_text("prefixstore 2\n")
+    before = store.folder.data.read_bytes()
+    for words in (["list"], ["remove", "p"], ["gc"], ["verify", "--repair"]):
+        assert cli(*words, "--store", store.path).refused("format 2", "Upgrade")
+    assert store.folder.data.read_bytes() == before
+
+
+FIXTURE = {"café": ("Bonjour", {"one", "two"}), "intent": ("Sort the message.", {"one"})}
+
+
+def test_the_released_store_opens_whole_and_can_be_written(tmp_path):
+    store = Store(shutil.copytree(FIXTURES / "store", tmp_path / "store"))
+    assert contents(store) == FIXTURE
+    assert [(p.pin, p.common) for p in store.prompts()] == [(False, False), (True, True)]
+    assert store.settings().vllm_args == ("--max-model-len", "2048")
+    assert not check(store, deep=True).problems
+    put(store, "new", "new")
+    assert contents(store) == FIXTURE | {"new": ("new", {"a"})}
+
+
+def test_the_released_bundle_opens_whole_at_each_version(store):
+    pull(store, str(FIXTURES / "bundle"), trust_settings=True)
+    assert contents(store) == FIXTURE
+    assert store.settings().model == "example/model"
+    pull(store, str(FIXTURES / "bundle"), version=1, prune=True)
+    assert contents(store) == {"intent": FIXTURE["intent"]}
+
+
+def test_the_format_page_is_enough_to_read_a_store(store):
+    put(store, "p", "text", engine(size=1_500_000))
+    with lmdb.open(str(store.folder.data), subdir=False, lock=False, readonly=True) as env:
+        raw = dict(env.begin().cursor())
+    (key,) = (key for key in raw if key.startswith(b"s/"))
+    assert raw[key][:16] == xxh3_128_digest(key + raw[key][16:])
+    state = msgpack.unpackb(raw[key][16:])
+    assert (
+        key[2:].decode()
+        == blake3(f"{state['fingerprint']}//".encode() + state["tokens"]).hexdigest()
+    )
+    references = state["shards"][0]["chunks"]
+    chunks = [raw[b"x/" + references[at : at + 32].hex().encode()] for at in (0, 48)]
+    assert [len(chunk) for chunk in chunks] == [2**20, state["shards"][0]["size"] - 2**20]
+    assert references[32:48] == xxh3_128_digest(chunks[0])

@@ -1,0 +1,113 @@
+"""Finding prefixes in a log."""
+
+import json
+import random
+
+import pytest
+
+from miniatures import miniature
+from prefixstore.prompts.manifest import read_manifest
+from prefixstore.suggest.tree import Tree
+
+RULES = "".join(f"Rule {n}: answer kindly and briefly.\n" for n in range(12))
+TOOLS = [{"type": "function", "function": {"name": "look_up", "description": RULES}}]
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def query(rng):
+    return rng.choice(["How do I ", "How can I ", "Why "]) + f"{rng.random()}?"
+
+
+@pytest.fixture
+def suggest(cli, tmp_path):
+    def run(bodies, *words, model="qwen3.5", junk=""):
+        log, output = tmp_path / "log.jsonl", tmp_path / "out"
+        log.write_text(junk + "\r\n".join(map(json.dumps, bodies)), encoding="utf-8-sig")
+        result = cli(
+            "suggest", log, "--model", miniature(model), "--output", output, "--json", *words
+        )
+        report = result.json()
+        prompts = read_manifest(report["manifest"]).prompts if report["manifest"] else []
+        return report, [prompt.request() for prompt in prompts]
+
+    return run
+
+
+SHOTS = [turn("system", RULES), turn("user", "Hello"), turn("assistant", "greeting")]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda q: {"messages": [SHOTS[0], turn("user", q)]}, {"messages": SHOTS[:1]}),
+        (lambda q: {"body": {"messages": [*SHOTS, turn("user", q)]}}, {"messages": SHOTS}),
+        (lambda q: {"messages": [SHOTS[0], turn("user", [IMAGE])]}, {"messages": SHOTS[:1]}),
+        (
+            lambda q: {"messages": [turn("user", q)], "tools": TOOLS},
+            {"messages": [], "tools": TOOLS},
+        ),
+        (
+            lambda q: {"messages": [turn("user", f"{RULES}Text: {q}")]},
+            {"messages": [turn("user", RULES + "Text:{{input}}")]},
+        ),
+        (lambda q: {"prompt": RULES + q}, {"prompt": RULES}),
+        (
+            lambda q: {"prompt": [*range(100, 200), *map(ord, q)]},
+            {"prompt_token_ids": [*range(100, 200)]},
+        ),
+    ],
+    ids=["system", "few-shot batch", "media", "tools", "inside a turn", "completion", "token ids"],
+)
+def test_the_fixed_part_of_each_kind_of_request_is_found(suggest, make, expected):
+    rng = random.Random(0)
+    report, prompts = suggest([make(query(rng)) for _ in range(60)], junk="Log of May\n\n{broken\n")
+    assert prompts == [expected]
+    assert (report["requests"], report["skipped"], report["prompts"][0]["requests"]) == (60, 2, 60)
+
+
+def test_ranking_is_by_tokens_saved_beyond_stock_for_each_byte(suggest):
+    rng = random.Random(0)
+    counts = {
+        "Busy. " + RULES: 90,
+        "Quiet. " + RULES: 30,
+        "Rare. " + RULES: 2,
+        "Long. " + RULES * 6: 60,
+    }
+    bodies = [
+        {"messages": [turn("system", text), turn("user", query(rng))]}
+        for text, number in counts.items()
+        for _ in range(number)
+    ]
+    report, _ = suggest(rng.sample(bodies, len(bodies)))
+    found = {each["start"].split(".")[0]: each for each in report["prompts"]}
+    assert set(found) == {"Busy", "Quiet", "Long"}
+    assert found["Long"]["stock_tokens"] > 500
+    for each in found.values():
+        assert each["tokens_saved"] == each["requests"] * (each["tokens"] - each["stock_tokens"])
+    worth = [each["tokens_saved"] / each["bytes"] for each in report["prompts"]]
+    assert worth == sorted(worth, reverse=True)
+
+
+def test_unrelated_requests_give_no_files(suggest, tmp_path):
+    rng = random.Random(0)
+    assert suggest([{"prompt": query(rng)} for _ in range(50)])[1] == []
+    assert not (tmp_path / "out").exists()
+
+
+def test_existing_files_are_never_overwritten(cli, tmp_path):
+    (tmp_path / "log.jsonl").write_text("not JSON")
+    words = ("suggest", tmp_path / "log.jsonl", "--model", miniature("llama"), "--output")
+    assert cli(*words, tmp_path).refused("in the way")
+    assert cli(*words, tmp_path / "new").refused("holds no requests", "Line 1")
+
+
+def test_the_tree_stays_bounded_and_keeps_what_is_common():
+    rng, tree = random.Random(0), Tree(max_size=50_000)
+    for number in range(5000):
+        tree.add((RULES if number % 5 == 0 else "") + rng.randbytes(100).hex())
+        assert tree.size <= 50_000
+    assert (tree.root.children["R"].text, tree.root.children["R"].count) == (RULES, 1000)
