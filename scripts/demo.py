@@ -23,7 +23,7 @@ PROMPT = EXAMPLES / "intent.txt"
 PREFIXSTORE = [sys.executable, "-m", "prefixstore_cli"]
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 CPU_ARGS = [
-    "--enforce-eager",
+    *("--enforce-eager", "--block-size", "128"),
     "--kv-cache-memory-bytes",
     str(2**29),
     "--gpu-memory-utilization",

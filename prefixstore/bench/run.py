@@ -62,6 +62,9 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
         )
         builder = Builder(store, servers["prefixstore"])
         engine = builder.fingerprint
+        if engine.recurrent and not gpu_memory() and "--block-size" not in arguments.flags(shared):
+            # Unless told, a CPU server splits prefills at the wrong places, and caches less.
+            shared += ["--block-size", str(engine.block_size)] * bool(engine.block_size)
         start("stock", shared)
         if "primed" in engines:
             checkpoint = ["--enable-mamba-shared-prefix-checkpoint"] * engine.recurrent

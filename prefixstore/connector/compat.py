@@ -96,3 +96,14 @@ def loaded_modules(vllm_config: Any) -> list[torch.nn.Module]:
 def started_ns(vllm_config: Any) -> int:
     """When the engine was configured, which is before it read any weights."""
     return int(vllm_config.instance_id.partition("_")[0])
+
+
+def keep_block_size(vllm_config: Any) -> None:
+    """Mark the resolved block size as chosen, as `--block-size` would.
+
+    A CPU engine process otherwise puts it back to 128 after start-up. Its scheduler then lets a
+    prefill that starts inside a block run past that block's end, and caches the state from the
+    middle as if it were the state at the end. Every hit starts inside a block.
+    """
+    if vllm_config.device_config.device_type == "cpu":
+        vllm_config.cache_config.user_specified_block_size = True

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
@@ -9,7 +10,7 @@ from prefixstore.connector import compat
 from prefixstore.connector.messages import Handshake, Orders, Report
 from prefixstore.connector.metrics import PromMetrics, Stats
 from prefixstore.connector.scheduler import SchedulerHalf
-from prefixstore.connector.support import check_supported
+from prefixstore.connector.support import check_alignment, check_supported
 from prefixstore.connector.worker import WorkerHalf
 from prefixstore.errors import UnsupportedError
 from prefixstore.options import ConnectorOptions
@@ -106,6 +107,8 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
                 "This vLLM's MultiConnector passes on only one connector's handshake, and "
                 "prefixstore needs its own. Upgrade to vLLM 0.35, or drop the other connector."
             )
+        check_alignment(self._vllm_config, self._groups)
+        compat.keep_block_size(self._vllm_config)
         self._scheduler = SchedulerHalf(
             self._vllm_config, self._groups, self._kv_cache_manager, handshakes, self._options
         )
@@ -149,3 +152,9 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PromMetrics:
         return PromMetrics(*args, **kwargs)
+
+
+# MultiConnector finds a child's statistics class by name alone, so the name must be registered.
+KVConnectorFactory.register_connector(
+    PrefixStoreConnector.__name__, "prefixstore.connector", PrefixStoreConnector.__name__
+)

@@ -168,10 +168,11 @@ class SchedulerHalf:
         if self._weights_changed:
             self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
             return Miss.WEIGHTS_CHANGED
-        unsettled = self._weights_in_doubt or self._checks_awaited or self._watcher.worth_waiting
-        if unsettled and not compat.skips_cache(request):  # vLLM never lets those wait
-            return None
         ticketed = request_id in self._captures
+        unsettled = self._weights_in_doubt or self._checks_awaited or self._watcher.worth_waiting
+        # A capture needs no catalog and checks the weights itself. vLLM never lets the others wait.
+        if unsettled and not (ticketed or compat.skips_cache(request)):
+            return None
         traits = self._reader.traits(request, identify_adapter=ticketed or catalog.has_adapters)
         if traits is None:
             return None

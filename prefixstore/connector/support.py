@@ -1,8 +1,9 @@
 """Settings under which a hit could be wrong. Each is refused at start-up, by name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from prefixstore.connector.compat import CacheGroup
 from prefixstore.errors import UnsupportedError
 
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "mtp")
@@ -17,6 +18,17 @@ def check_supported(config: Any) -> None:
     for setting, why in _conflicts(config):
         raise UnsupportedError(
             f"prefixstore cannot run with {setting}: {why}. Change that, or serve without it."
+        )
+
+
+def check_alignment(config: Any, groups: Sequence[CacheGroup]) -> None:
+    """vLLM must pause a prefill at the end of each recurrent block that a hit starts in."""
+    cache = config.cache_config
+    sizes = {group.block_size for group in groups if group.kind == "recurrent"}
+    if cache.enable_prefix_caching and sizes - {cache.block_size}:
+        raise UnsupportedError(
+            "prefixstore cannot run with a --mamba-block-size that differs from the block size, "
+            f"{cache.block_size}. Leave it out, or add --no-enable-prefix-caching."
         )
 
 

@@ -32,22 +32,27 @@ class CatalogWatcher:
 
     def poll(self, engine_idle: bool) -> Catalog | None:
         """A newer catalog, once there is one."""
-        if self._reading is None:
-            generation = self._store.folder.generation()
-            if generation != self._generation:
-                self._generation, self._patient_until = generation, monotonic() + PATIENCE_SECONDS
-            elif self._retry_at is None or monotonic() < self._retry_at:
-                return None
-            self._reading = self._thread.submit(self._read)
-        if engine_idle and self.worth_waiting:
+        self._start_if_due()
+        if engine_idle and self._reading is not None and self.worth_waiting:
             wait([self._reading], timeout=0.005)  # a spinning engine would starve the thread
-        if not self._reading.done():
+        if self._reading is None or not self._reading.done():
             return None
         catalog, self._reading = self._reading.result(), None
+        self._start_if_due()  # an idle engine may have left that result lying for a long time
         return catalog
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _start_if_due(self) -> None:
+        if self._reading is not None:
+            return
+        generation = self._store.folder.generation()
+        if generation != self._generation:
+            self._generation, self._patient_until = generation, monotonic() + PATIENCE_SECONDS
+        elif self._retry_at is None or monotonic() < self._retry_at:
+            return
+        self._reading = self._thread.submit(self._read)
 
     def _read(self) -> Catalog | None:
         try:

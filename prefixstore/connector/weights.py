@@ -16,7 +16,7 @@ class WeightWatch:
     """vLLM's reload registers each parameter anew, which torch reports at once. Code that writes
     into the tensors shows only in their contents, so those are sampled as well."""
 
-    def __init__(self, modules: list[torch.nn.Module], device: torch.device) -> None:
+    def __init__(self, modules: list[torch.nn.Module], device: torch.device, sample: bool) -> None:
         self.changed = False
         self.alarm = Path(tempfile.gettempdir(), f"prefixstore-{secrets.token_hex(16)}")
         self._modules = {id(module) for module in modules}
@@ -24,7 +24,7 @@ class WeightWatch:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         weights = [
             weight.detach().view(-1).view(torch.uint8)
-            for module in modules
+            for module in (modules if sample else ())
             for weight in module.parameters(recurse=False)
             if weight.ndim >= 2 and weight.is_contiguous() and weight.device == device
         ]

@@ -39,7 +39,9 @@ class WorkerHalf:
         layers = [cache_layers(group, kv_caches) for group in groups]
         self._layout = CacheLayout(layers)
         fingerprint = make_fingerprint(config, groups, layers, self._layout)
-        self._weights = WeightWatch(compat.loaded_modules(config), self._layout.device)
+        # Prefetch offloading streams different layers' weights through the same buffers.
+        still = not config.offload_config.prefetch.offload_group_size
+        self._weights = WeightWatch(compat.loaded_modules(config), self._layout.device, still)
         self._rank = get_tensor_model_parallel_rank()
         host_budget = options.host_budget
         if host_budget is None:

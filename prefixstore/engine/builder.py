@@ -139,24 +139,27 @@ class Builder:
         return plan
 
     def _render(self, body: Body) -> list[int]:
-        tokens = self._frontend.render(body)
+        try:
+            tokens = self._frontend.render(body)
+        except PrefixStoreError as error:
+            raise (self._too_long() if "maximum context length" in str(error) else error) from None
         if len(tokens) > self._engine.max_model_len + _TEMPLATE_TAIL_TOKENS:
-            raise self._too_long(tokens)
+            raise self._too_long()
         return tokens
 
     def _fitted(self, prefix: list[int]) -> list[int]:
         if len(prefix) + 2 > self._engine.max_model_len:  # one new token, and one to generate
-            raise self._too_long(prefix)
+            raise self._too_long()
         # At a block's end, vLLM may hold the attention blocks without the recurrent state, and
         # then leaves no token for us to supply. One token earlier, it always does.
         sizes = [group.block_size for group in self.fingerprint.groups if group.block_size]
         at_block_end = any(len(prefix) % size == 0 for size in sizes)
         return prefix[:-1] if self.fingerprint.recurrent and at_block_end else prefix
 
-    def _too_long(self, tokens: list[int]) -> PrefixStoreError:
+    def _too_long(self) -> PrefixStoreError:
         return PrefixStoreError(
-            f"It has {len(tokens):,} tokens, which leaves no room for a request within the model's "
-            f"limit of {self._engine.max_model_len:,}. Shorten it, or raise --max-model-len."
+            "It is too long: it leaves no room for a request within the model's limit of "
+            f"{self._engine.max_model_len:,} tokens. Shorten it, or raise --max-model-len."
         )
 
     def _build(self, plan: _Plan, settings: Settings | None, only_if_present: bool) -> Registered:

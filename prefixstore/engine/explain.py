@@ -60,18 +60,18 @@ def explain(store: Store, frontend: Frontend, request: Any, where: str) -> Expla
     if not isinstance(found, Miss):
         return Explanation(True, len(tokens), found[0].name, found[0].length)
 
-    prefixes = {entry.name: unpack_tokens(entry.tokens) for entry in catalog.nearest(tokens)}
-    name = max(prefixes, key=lambda each: common_length(prefixes[each], tokens), default=None)
+    nearby = [(entry.name, unpack_tokens(entry.tokens)) for entry in catalog.nearest(tokens)]
+    name, prefix = max(nearby, key=lambda each: common_length(each[1], tokens), default=(None, []))
     difference = None
-    if name is not None and found in (Miss.NO_MATCH, Miss.NEAR_MISS):
-        at = common_length(prefixes[name], tokens)
+    if prefix and found in (Miss.NO_MATCH, Miss.NEAR_MISS):
+        at = common_length(prefix, tokens)
         if first_media_token is not None and at >= first_media_token:
             found = Miss.MEDIA
         else:
             difference = Difference(
                 at,
                 frontend.decode(tokens[max(0, at - CONTEXT_TOKENS) : at]),
-                frontend.decode(prefixes[name][at : at + CONTEXT_TOKENS]),
+                frontend.decode(prefix[at : at + CONTEXT_TOKENS]),
                 frontend.decode(tokens[at : at + CONTEXT_TOKENS]),
             )
     fix = ADVICE[found]

@@ -20,7 +20,7 @@ from prefixstore.engine.client import TIMEOUT, Client
 from prefixstore.errors import PrefixStoreError, UsageError
 
 _PR_SET_PDEATHSIG = 1
-_GRACE_SECONDS = 20
+GRACE_SECONDS = 15
 _ERROR_LINE = re.compile(r"(?:^|\] +|\) +)([\w.]*(?:Error|Exception)): (.+)")
 _CONSEQUENCES = ("initialization failed", "See root cause", "Worker failed with error")
 
@@ -47,7 +47,7 @@ def vllm_process(
         try:
             child.terminate()
             with suppress(subprocess.TimeoutExpired):
-                child.wait(_GRACE_SECONDS)
+                child.wait(GRACE_SECONDS)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)

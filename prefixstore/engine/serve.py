@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import FrameType
 
 from prefixstore.engine import arguments
-from prefixstore.engine.process import vllm_process
+from prefixstore.engine.process import GRACE_SECONDS, vllm_process
 from prefixstore.engine.session import connector_arguments
 from prefixstore.errors import UsageError
 from prefixstore.options import ConnectorOptions
@@ -20,7 +20,7 @@ MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
 DEFAULT_DEVICE_SHARE = 0.025
 VLLM_MEMORY_SHARE = 0.92
 _SHARE_FLAGS = ("--gpu-memory-utilization", "--device-memory-utilization")
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 
 
 def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> int:
@@ -37,13 +37,22 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> in
             nonlocal stops
             stops += 1
             os.kill(child.pid, signal.SIGTERM if stops == 1 else signal.SIGKILL)
+            # Signalled at the wrong moment of its start-up, vLLM hangs. The alarm is a second stop.
+            signal.alarm(_seconds_to_stop(vllm_args))
 
         previous = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
         # Without reaping it, so that its id is still ours when its group is cleared up.
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        signal.alarm(0)
         for number, handler in previous.items():
             signal.signal(number, handler)
     return 0 if stops or not child.returncode else 2 if child.returncode == 2 else 1
+
+
+def _seconds_to_stop(vllm_args: Sequence[str]) -> int:
+    drain = arguments.value(vllm_args, "--shutdown-timeout") or ""
+    unknown = 300 if "--config" in arguments.flags(vllm_args) else 0
+    return GRACE_SECONDS + (int(drain) if drain.isdecimal() else unknown)
 
 
 def local_url(vllm_args: Sequence[str]) -> str:

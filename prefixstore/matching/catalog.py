@@ -56,8 +56,8 @@ class Catalog:
 
         `length` counts all the request's tokens, with those generated before a preemption.
         """
-        if traits.embeddings:
-            return Miss.EMBEDDINGS
+        if barred := refusal(traits, 0, True, traits.adapter or ""):  # from any state at all
+            return barred
         if not self.entries:
             return Miss.NO_STATES
         query = self._query(tokens)

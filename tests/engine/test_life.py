@@ -1,5 +1,7 @@
 """Hits beside everything else that an engine does."""
 
+import time
+
 import pytest
 
 from engines import ROUNDING, Engine, tokens
@@ -100,6 +102,14 @@ def test_hits_go_on_after_a_cache_reset_and_after_sleep(engine):
     engine.llm.sleep(level=1)
     engine.llm.wake_up()
     assert engine.assert_exact_hit([*SHORT, 7], 100).same(right)
+
+
+def test_the_first_request_after_a_change_hits_however_long_the_engine_was_idle(engine):
+    engine.register("first", tokens(30, "first"))
+    engine.ask([7], max_tokens=1, skip_reading_prefix_cache=True)  # starts a read, and leaves it
+    engine.register("second", tokens(30, "second"))
+    time.sleep(0.5)
+    assert engine.ask([*tokens(30, "second"), 7]).cached == 30
 
 
 def test_no_request_can_write_the_store(engine):

@@ -117,7 +117,7 @@ def test_an_unchanged_prompt_is_not_rebuilt_and_one_bad_file_commits_none(shared
     before = shared.store.folder.data.read_bytes()
     (tmp_path / "a.txt").write_text("Edited.")
     (tmp_path / "b.json").write_text(json.dumps({"prompt_token_ids": [7] * 2047}))
-    with pytest.raises(PrefixStoreError, match=r"'b'.*2,047 tokens.*--max-model-len"):
+    with pytest.raises(PrefixStoreError, match=r"'b'.*2,048 tokens.*--max-model-len"):
         shared.api.register(shared.llm, tmp_path)
     assert shared.store.folder.data.read_bytes() == before
 

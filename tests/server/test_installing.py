@@ -1,6 +1,7 @@
 """The package, installed outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,9 +59,10 @@ def git_url(folder):
 def test_it_installs_without_torch_and_does_the_main_job_beside_vllm(source, tmp_path):
     (tmp_path / "source").mkdir()
     assert run(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path).code == 0
-    installed = run(
-        UV, "pip", "install", "--python", "env", source(tmp_path / "source"), cwd=tmp_path
-    )
+    locked = re.findall(r"^\S+==\S+", (ROOT / "scripts/lanes/cpu.txt").read_text(), re.MULTILINE)
+    (tmp_path / "pins").write_text("\n".join(locked))  # the versions that a vLLM environment has
+    words = ["pip", "install", "--python", "env", "-c", "pins", source(tmp_path / "source")]
+    installed = run(UV, *words, cwd=tmp_path)
     assert installed.code == 0, installed.err
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     assert not {"torch", "triton", "vllm"} & {path.name for path in packages.iterdir()}

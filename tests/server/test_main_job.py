@@ -35,7 +35,7 @@ def registered(tmp_path_factory):
     for length in LENGTHS | EDGES:
         body = {"prompt_token_ids": tokens(length, length)}
         (folder / "prompts" / f"{length}.json").write_text(json.dumps(body))
-    words = ["register", folder / "prompts", INTENT, "--store", folder / "store"]
+    words = ["register", folder / "prompts", INTENT, "--common", "--store", folder / "store"]
     return Store(folder / "store"), command(*words, "--model", miniature(MODEL), "--", *VLLM_ARGS)
 
 
@@ -52,7 +52,7 @@ def test_register_loads_the_model_once_and_reports_each_prompt(registered):
     assert result.err.count("Loading") == 1
     assert "Building states: 10 of 10" in result.err
     rows = {line.split()[0]: line.split()[1:] for line in result.out.splitlines()}
-    assert rows["455"] == ["455", "0", "557.5", "KiB", "built"]
+    assert rows["455"] == ["455", "0", "557.5", "KiB", "built,", "common"]
     assert rows["955"][:2] == ["955", "640"]
 
 
@@ -92,9 +92,17 @@ class TestServe:
 
     @pytest.mark.parametrize(("length", "new"), CASES)
     def test_a_first_request_is_cached_exactly_and_bit_identical(self, server, oracle, length, new):
-        answer = server.ask(request(length, new))
+        # The salt keeps one edge case out of what another left in vLLM's own cache.
+        answer = server.ask(request(length, new), cache_salt=None if new == 24 else f"{new}")
         assert answer.cached == (LENGTHS | EDGES)[length]
         assert answer.same(oracle[length, new])
+
+    def test_what_vllm_caches_after_a_hit_is_right_for_the_next_request(self, server):
+        server.ask(request(455, 400), cache_salt="next")
+        follower = request(455, 200)
+        answer = server.ask(follower, cache_salt="next")
+        assert answer.cached == B
+        assert answer.distance(server.ask(follower, cache_salt="prefixstore-cold")) < ROUNDING
 
     @pytest.mark.parametrize("kind", ["recurrent", "attention"])
     def test_a_zeroed_state_fails_that_comparison(self, server, registered, oracle, kind):

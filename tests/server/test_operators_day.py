@@ -42,7 +42,7 @@ def test_the_day(tmp_path, monkeypatch):
         edited = system.replace("cancelling an order", "cancelling  an order")
         file.write_text(edited)
         assert cached(server.chat(edited, queries[0])) == 0
-        assert sum(server.metric("vllm:prefixstore_misses_total", "reason").values()) == 1
+        assert server.metric("vllm:prefixstore_misses_total", "reason")["no_match"] == 1
         Path("request.json").write_text(json.dumps({"messages": conversation(edited, queries[0])}))
         explained = command("explain", "request.json").out
         assert f"The nearest prompt is {name}" in explained
