@@ -118,12 +118,16 @@ def fixed_fields(body: Any, where: str) -> Body:
     return {key: body[key] for key in ("prompt", "add_special_tokens") if key in body}
 
 
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
 def _chat_fields(body: Body, where: str) -> Body:
     messages = body["messages"]
     if not isinstance(messages, list) or not (messages or body.get("tools")):
         raise PrefixStoreError(f'{where} needs a list of messages in "messages".')
     for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        if not isinstance(message, dict) or not _is_word(message.get("role")):
             raise PrefixStoreError(f'Message {number} of {where} needs a "role".')
         content = message.get("content")
         parts = isinstance(content, list) and all(map(is_text_part, content))

@@ -9,6 +9,8 @@ from prefixstore.prompts.requests import text_before_media
 # as JSON, CONTENT, its text. A completion prompt is one message with no fields.
 TURN, CONTENT = "\0", "\1"
 _STOPS = (TURN, CONTENT, MARKER)
+# Logs add ids and times to messages, which no template sees.
+_RENDERED_FIELDS = ("role", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
 MAX_CHARACTERS = 400_000
 
 
@@ -25,9 +27,9 @@ def flatten(body: Body, where: str) -> str:
         content = message.get("content") or ""
         if not isinstance(content, str):
             content = "\n".join(part["text"] for part in content)
-        fields = {key: value for key, value in message.items() if key != "content"}
+        fields = {key: message[key] for key in _RENDERED_FIELDS if message.get(key)}
         end = min((content.index(stop) for stop in _STOPS if stop in content), default=None)
-        pieces += (TURN, json.dumps(dict(sorted(fields.items()))), CONTENT, content[:end])
+        pieces += (TURN, json.dumps(fields), CONTENT, content[:end])
         if end is not None:
             break
     # Half a surrogate pair can be neither tokenized nor saved.

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from conftest import command
+from commands import command
 from miniatures import miniature
 from prefixstore.bench.cases import sweep
 from prefixstore.bench.plot import plot

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from conftest import AS_A_USER, command
+from commands import AS_A_USER, command
 from engines import FAULT, ROUNDING, Engine, flip_state, stored, tokens, zeroed
 from miniatures import miniature
 from prefixstore.prompts.prompt import make_prompt

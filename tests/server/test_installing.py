@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import Result
+from commands import Result
 from miniatures import miniature
 from servers import VLLM_ARGS, Server, cached
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from conftest import command
+from commands import command
 from engines import FAULT, ROUNDING, Engine, tokens, zeroed
 from miniatures import miniature
 from prefixstore.store.store import Store

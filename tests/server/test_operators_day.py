@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import command
+from commands import command
 from miniatures import miniature
 from servers import SERVE, VLLM_ARGS, Server, cached, conversation
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import command
+from commands import command
 from engines import Engine, sampling
 from miniatures import TOKENIZER as SMOLLM
 from prefixstore.prompts.files import read_prompts

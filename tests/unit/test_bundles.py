@@ -11,7 +11,7 @@ import obstore
 import pytest
 from msgspec.structs import replace
 
-from conftest import command
+from commands import command
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store import bundle
 from prefixstore.store.push import push

@@ -10,7 +10,7 @@ import pytest
 import typer.main
 
 import prefixstore
-from conftest import command
+from commands import command
 from prefixstore import identity
 from prefixstore.engine import arguments
 from prefixstore.engine.serve import local_url, reserve_device_tier

@@ -16,7 +16,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
-from conftest import AS_A_USER, command
+from commands import AS_A_USER, command
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store import live, tickets
 from prefixstore.store.check import check
