@@ -1,19 +1,21 @@
 """The Python API, for programs that use vLLM's offline `LLM` class."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from prefixstore.engine.builder import Builder
 from prefixstore.engine.explain import Explanation, explain
 from prefixstore.engine.frontend import Frontend
-from prefixstore.engine.register import compare, manifest_settings, mend
+from prefixstore.engine.register import compare, manifest_settings
 from prefixstore.errors import UsageError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
-from prefixstore.progress import SILENT
+from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
+from prefixstore.store.check import mend
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
 
@@ -69,7 +71,7 @@ class PrefixStore:
             raise UsageError("A prompt given as a request body needs a name. Pass name=.")
         else:
             prompts = [make_prompt(name, source, "The request body", **flags)]
-        mend(self._store, SILENT)
+        mend(self._store, _Warnings())
         return Builder(self._store, _frontend(llm, loras)).register(prompts, self._store.settings())
 
     def apply(
@@ -83,7 +85,7 @@ class PrefixStore:
         """Make the store match a manifest. States are built for `llm`, whatever model it names."""
         path = os.fspath(manifest)
         wanted = read_manifest(path)
-        mend(self._store, SILENT)
+        mend(self._store, _Warnings())
         settings = manifest_settings(wanted, path, self._store.settings())
         extra = compare(self._store, wanted.prompts, settings).extra
         builder = Builder(self._store, _frontend(llm, lora_requests))
@@ -102,6 +104,11 @@ class PrefixStore:
 
     def remove(self, *names: str) -> None:
         self._store.remove(names)
+
+
+class _Warnings(Progress):
+    def note(self, message: str) -> None:
+        warnings.warn(message, stacklevel=4)
 
 
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:

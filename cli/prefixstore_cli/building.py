@@ -8,6 +8,7 @@ from typer import Argument, Context, Exit, Option
 
 from prefixstore.errors import DamageError, UsageError
 from prefixstore.prompts.files import read_prompts
+from prefixstore.store.check import mend
 from prefixstore.store.records import Settings
 from prefixstore.store.summary import Registered
 from prefixstore_cli.options import (
@@ -66,7 +67,7 @@ def register(
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
     opened.folder.require_writable()
     with ShownProgress() as progress:
-        job.mend(opened, progress)
+        mend(opened, progress)
         results = job.register(
             opened, prompts, target.settings(opened.settings()), target, progress
         )
@@ -106,7 +107,7 @@ def apply(
     with ShownProgress() as progress:
         if not (dry_run or check):
             opened.folder.require_writable()
-            job.mend(opened, progress)
+            mend(opened, progress)
         settings = job.manifest_settings(wanted, manifest, opened.settings())
         changes = job.compare(opened, wanted.prompts, settings)
         if not (dry_run or check):
@@ -155,7 +156,6 @@ def serve(
     from prefixstore.engine import arguments
     from prefixstore.engine import serve as job
     from prefixstore.engine.models import require_model
-    from prefixstore.engine.register import mend
     from prefixstore.engine.session import Target
     from prefixstore.versions import installed_vllm
 
@@ -170,7 +170,10 @@ def serve(
         if pull:
             from prefixstore.store.pull import pull as pull_bundle
 
-            pull_bundle(opened, pull, trust_settings=trust_settings, progress=progress)
+            pulled = pull_bundle(opened, pull, trust_settings=trust_settings, progress=progress)
+            progress.note(f"Pulled version {pulled.version}.")
+            if pulled.replaced:
+                progress.note(f"Replaced the text of: {', '.join(pulled.replaced)}")
         if opened.folder.writable():
             mend(opened, progress)
     try:

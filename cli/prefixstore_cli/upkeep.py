@@ -181,3 +181,5 @@ def _report(verb: str, done: "Transferred", as_json: bool) -> None:
         f"{count(done.chunks_copied, 'chunk')} ({format_size(done.bytes_copied)}), "
         f"{done.chunks_skipped:,} already there."
     )
+    if done.replaced:
+        say(f"Replaced the text of: {', '.join(done.replaced)}")

@@ -77,9 +77,20 @@ def wants_prompt_logprobs(request: Any) -> bool:
     )
 
 
-def whole_local_hit(kv_cache_manager: Any, request: Any) -> int:
-    """The tokens that vLLM's own cache holds for every group, recurrent ones included."""
-    return int(kv_cache_manager.get_computed_blocks(request)[1])
+def skips_block_ends(group: CacheGroup) -> bool:
+    """Whether a prefill may run past the end of the block it began in, and leave the state from
+    its start there to be cached. 0.35 remembers such blocks and does not cache them."""
+    if RELEASE >= (0, 35) or group.kind != "recurrent":
+        return False
+    return any(spec.num_prefill_checkpoint_blocks for spec in group.specs.values())
+
+
+def only_attention_reaches(kv_cache_manager: Any, request: Any, tokens: int) -> bool:
+    """Whether vLLM's own cache holds this many tokens of attention, but not of recurrent state."""
+    _, attention, _, diverged = kv_cache_manager.get_computed_blocks_for_connector(request)
+    if not diverged or attention < tokens:
+        return False
+    return bool(kv_cache_manager.get_computed_blocks(request)[1] < tokens)
 
 
 def loaded_modules(vllm_config: Any) -> list[torch.nn.Module]:

@@ -70,6 +70,7 @@ class SchedulerHalf:
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self._can_share = kinds == ["attention"] and fingerprint.recurrent
         self._sharing_paused_for: set[str] = set()
+        self._local_is_rounded = config.cache_config.prefix_match_unit is not None
 
     @property
     def shares_attention_blocks(self) -> bool:
@@ -92,7 +93,8 @@ class SchedulerHalf:
         if isinstance(verdict, Miss):
             self._verdicts[request.request_id] = verdict
             return 0
-        if verdict.length <= local and self._would_lose_prefix(request, verdict):
+        may_be_local = verdict.length <= local or self._local_is_rounded
+        if may_be_local and self._would_lose_prefix(request, verdict):
             self._sharing_paused_for.add(request.request_id)
             return None
         self._verdicts[request.request_id] = _Offer(verdict, local)
@@ -190,7 +192,7 @@ class SchedulerHalf:
         return (
             self._can_share
             and request.request_id not in self._sharing_paused_for
-            and compat.whole_local_hit(self._manager, request) < entry.length
+            and compat.only_attention_reaches(self._manager, request, entry.length)
         )
 
     def _order_injections(self, scheduler_output: Any, orders: Orders) -> None:

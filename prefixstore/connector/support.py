@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prefixstore.connector.compat import CacheGroup
+from prefixstore.connector.compat import CacheGroup, skips_block_ends
 from prefixstore.errors import UnsupportedError
 
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "mtp")
@@ -29,6 +29,12 @@ def check_alignment(config: Any, groups: Sequence[CacheGroup]) -> None:
         raise UnsupportedError(
             "prefixstore cannot run with a --mamba-block-size that differs from the block size, "
             f"{cache.block_size}. Leave it out, or add --no-enable-prefix-caching."
+        )
+    fine_grained = cache.enable_prefix_caching and cache.prefix_match_unit not in (None, *sizes)
+    if fine_grained and any(map(skips_block_ends, groups)):
+        raise UnsupportedError(
+            "prefixstore cannot run with --prefix-match-unit on this model before vLLM 0.35, which "
+            "could cache a state under the wrong token after a hit. Leave it out, or upgrade."
         )
 
 

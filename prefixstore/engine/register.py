@@ -13,7 +13,6 @@ from prefixstore.engine.session import Target, own_builder, running_server
 from prefixstore.progress import Progress
 from prefixstore.prompts.manifest import Manifest
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.check import repair
 from prefixstore.store.records import Binding, Settings
 from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise
@@ -33,12 +32,6 @@ class Changes:
     """In the store and not in the manifest."""
     settings: bool
     """Whether the model, vLLM arguments or budgets differ."""
-
-
-def mend(store: Store, progress: Progress) -> None:
-    """Repair what can be seen without reading every chunk, so that a build can go on."""
-    if problems := repair(store, deep=False).problems:
-        progress.note(f"Repaired the store. {problems[0].rstrip('.')}.")
 
 
 def register(

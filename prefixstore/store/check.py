@@ -1,15 +1,17 @@
 """Finding damage, and repairing it."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from prefixstore.errors import DamageError
+from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store import records
 from prefixstore.store.database import Database
 from prefixstore.store.garbage import sweep
 from prefixstore.store.records import CHUNK_DATA, CHUNKS, PROMPTS, SETTINGS_KEY, STATES, State
-from prefixstore.store.spares import match_spares, read_spares
+from prefixstore.store.spares import count_unreadable, match_spares, read_spares
 from prefixstore.store.transaction import Transaction
 
 _KINDS: dict[bytes, type] = {
@@ -44,7 +46,7 @@ def check(database: Database, deep: bool) -> Findings:
         with database.read() as txn:
             return _inspect(txn, bad_chunks)
     except DamageError as error:
-        return Findings(problems=[str(error).partition(". Run: ")[0]])
+        return Findings(problems=[str(error).partition(" Run: ")[0]])
 
 
 def repair(database: Database, deep: bool) -> Findings:
@@ -58,32 +60,48 @@ def repair(database: Database, deep: bool) -> Findings:
         with suppress(DamageError), database.write() as txn:
             for key in _inspect(txn, findings.bad_keys).bad_keys:
                 txn.delete(key)
-            _restore_spares(txn)
+            for key, sealed in read_spares(folder):
+                if txn.raw(key) is None:
+                    txn.put_raw(key, sealed)
             sweep(txn)
         if check(database, deep=False).problems:
-            _start_afresh(database)
+            findings.problems += _start_afresh(database)
     elif folder.exists() and folder.writable():
         with database.read() as txn:
-            keys = txn.keys(PROMPTS) + txn.keys(SETTINGS_KEY)
-            match_spares(folder, {key: bytes(txn.raw(key) or b"") for key in keys})
+            match_spares(folder, _precious(txn))
     return findings
 
 
-def _restore_spares(txn: Transaction) -> None:
-    for key, sealed in read_spares(txn.folder):
-        if txn.raw(key) is None:
-            txn.put_raw(key, sealed)
+def mend(database: Database, progress: Progress) -> None:
+    """Repair what shows without reading every chunk, so that a build or a pull can go on."""
+    if problems := repair(database, deep=False).problems:
+        shown = problems if len(problems) <= 5 else [*problems[:2], "...", *problems[-2:]]
+        progress.note(" ".join(["Repaired the store.", *shown]))
 
 
-def _start_afresh(database: Database) -> None:
-    """Nothing in a broken tree can be trusted. The old file is kept, for what it may be worth."""
-    folder = database.folder
+def _start_afresh(database: Database) -> list[str]:
+    """Begin a new file with every prompt that can be found. Returns what the user should know."""
+    folder, notes = database.folder, []
     with folder.locked(exclusive=True):
         with suppress(OSError):
-            (kept := folder.path / "data.mdb.damaged").unlink(missing_ok=True)
+            kept = folder.path / f"data.mdb.damaged-{time.time_ns()}"
             kept.hardlink_to(folder.data)
+            notes.append(f"The old file is kept as {kept}. Delete it once all prompts are there.")
+        found: dict[bytes, bytes] = {}
+        with suppress(DamageError), database.salvage() as old:
+            found = {k: v for k, v in _precious(old).items() if old.get(k, _KINDS[k[:2]])}
+        if lost := count_unreadable(folder):
+            notes.append(f"{lost} spare copies are unreadable, so those prompts may be lost.")
+        found |= read_spares(folder)
         with database.replacement() as txn:
-            _restore_spares(txn)
+            for key, sealed in found.items():
+                txn.put_raw(key, sealed)
+        txn.write_spares()
+    return notes
+
+
+def _precious(txn: Transaction) -> dict[bytes, bytes]:
+    return {key: bytes(txn.raw(key) or b"") for key in txn.keys(PROMPTS) + txn.keys(SETTINGS_KEY)}
 
 
 def _bad_chunks(database: Database, state_key: bytes) -> list[bytes]:

@@ -93,6 +93,15 @@ class Database:
         finally:
             draft.unlink(missing_ok=True)
 
+    @contextmanager
+    def salvage(self) -> Iterator[Transaction]:
+        """The file whatever its stamp says, or nothing if LMDB could crash on it. Needs a lock."""
+        if not self.folder.data.exists() or self._find_fault(header=None):
+            yield Transaction(self.folder, None)
+            return
+        with self._open(self.folder.data, write=False) as env, env.begin() as txn:
+            yield Transaction(self.folder, txn)
+
     def compact(self) -> None:
         """Give free pages back to the file system."""
         with self.folder.locked(exclusive=True):

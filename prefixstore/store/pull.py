@@ -10,7 +10,7 @@ from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.store import bundle
 from prefixstore.store.bundle import Item
-from prefixstore.store.check import repair
+from prefixstore.store.check import mend
 from prefixstore.store.garbage import tidy
 from prefixstore.store.records import ChunkRef, Settings
 from prefixstore.store.remote import Remote, in_parallel
@@ -33,7 +33,7 @@ def pull(
     store.folder.require_writable()
     remote = Remote(url)
     number = remote.choose(version)
-    repair(store, deep=False)
+    mend(store, progress)
 
     def fetch_entry(item: Item) -> tuple[Item, bytes]:
         return item, remote.get(bundle.object_name(item.entry), bundle.MAX_RECORD_BYTES)
@@ -63,10 +63,10 @@ def pull(
                 f"{error} Run `prefixstore push --repair` where it was built, or pull an earlier "
                 "--version."
             ) from None
-        _commit(store, staging, published.settings, prune, trust_settings)
+        replaced = _commit(store, staging, published.settings, prune, trust_settings)
         tidy(store)
         prompts = len({item.name for item in staging.items})
-        return Transferred(number, prompts, copied, staging.chunk_count - copied, size)
+        return Transferred(number, prompts, copied, staging.chunk_count - copied, size, replaced)
 
 
 def _absent(store: Store, staging: Staging, progress: Progress) -> Iterator[ChunkRef]:
@@ -81,8 +81,11 @@ def _absent(store: Store, staging: Staging, progress: Progress) -> Iterator[Chun
 
 def _commit(
     store: Store, staging: Staging, settings: Settings | None, prune: bool, trust_settings: bool
-) -> None:
+) -> list[str]:
+    """Returns the names of the prompts whose text was replaced."""
     with store.write() as txn:
+        sources = {item.name: item.source for item in staging.items}
+        replaced = [p.name for p in txn.prompts() if sources.get(p.name, p.source) != p.source]
         for entry in staging.entries():
             txn.put_prompt(entry.prompt)
             for state in entry.states:
@@ -96,3 +99,4 @@ def _commit(
                 txn.delete_prompt(name)
         if trust_settings and settings is not None:
             txn.put_settings(replace(settings, inputs=""))
+    return replaced

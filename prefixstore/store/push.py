@@ -50,9 +50,9 @@ def push(
             progress.update("Pushing chunks", done, staging.chunk_count)
         for done, _ in enumerate(in_parallel(send_entry, staging.encoded()), 1):
             progress.update("Pushing prompts", done, len(staging.items))
-        number = _publish(remote, staging.items, settings, prune)
+        number, replaced = _publish(remote, staging.items, settings, prune)
         prompts = len({item.name for item in staging.items})
-        return Transferred(number, prompts, copied, staging.chunk_count - copied, size)
+        return Transferred(number, prompts, copied, staging.chunk_count - copied, size, replaced)
 
 
 def _snapshot(store: Store, staging: Staging) -> Settings:
@@ -84,7 +84,10 @@ def _read(store: Store, ref: ChunkRef) -> bytes:
     )
 
 
-def _publish(remote: Remote, ours: list[Item], settings: Settings, prune: bool) -> int:
+def _publish(
+    remote: Remote, ours: list[Item], settings: Settings, prune: bool
+) -> tuple[int, list[str]]:
+    """Returns the version, and the names of the prompts whose text it replaces."""
     while True:
         number = max(remote.versions(), default=0)
         try:
@@ -99,10 +102,12 @@ def _publish(remote: Remote, ours: list[Item], settings: Settings, prune: bool) 
         items = _merge(last.items if last and not prune else (), ours)
         shared = settings if settings.model or last is None else last.settings
         if last is not None and (last.items, last.settings) == (items, shared):
-            return number
+            return number, []
         data = bundle.encode_version(number + 1, Version(FORMAT, int(time.time()), shared, items))
         if remote.create(bundle.version_name(number + 1), data):
-            return number + 1
+            before = {item.name: item.source for item in last.items} if last else {}
+            changed = {i.name for i in ours if before.get(i.name, i.source) != i.source}
+            return number + 1, sorted(changed)
 
 
 def _merge(theirs: tuple[Item, ...], ours: list[Item]) -> tuple[Item, ...]:

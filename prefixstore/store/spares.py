@@ -14,7 +14,7 @@ def write_spare(folder: Folder, key: bytes, sealed: bytes | None) -> None:
     if sealed is None:
         path.unlink(missing_ok=True)
     else:
-        folder.write(path, len(key).to_bytes(2), key, sealed)
+        folder.write(path, len(key).to_bytes(2), key, sealed, durable=True)
 
 
 def read_spares(folder: Folder) -> Iterator[tuple[bytes, bytes]]:
@@ -28,6 +28,10 @@ def read_spares(folder: Folder) -> Iterator[tuple[bytes, bytes]]:
         except DamageError:
             continue
         yield key, sealed
+
+
+def count_unreadable(folder: Folder) -> int:
+    return len(_files(folder)) - sum(1 for _ in read_spares(folder))
 
 
 def match_spares(folder: Folder, records: dict[bytes, bytes]) -> None:

@@ -18,6 +18,8 @@ class Transferred:
     chunks_copied: int
     chunks_skipped: int
     bytes_copied: int
+    replaced: list[str]
+    """Prompts that had another text at the destination."""
 
 
 class Staging:

@@ -50,6 +50,8 @@ class Loader:
         started, error = perf_counter(), ""
         try:
             if fence is not None:
+                # A new thread starts on GPU 0, where it would create a context of its own.
+                torch.cuda.set_device(self._tiers.device)
                 fence.synchronize()
             self._read(slot)
         except Exception as fault:  # no fault of the store may stop the engine

@@ -3,6 +3,7 @@
 import pytest
 
 from engines import ROUNDING, Engine, stored, tokens
+from prefixstore.errors import UnsupportedError
 
 pytestmark = pytest.mark.engine
 B = 640
@@ -75,3 +76,19 @@ def test_a_state_holds_nothing_of_earlier_requests(family, tmp_path):
             engine.register("p", prefix)
             captured.append(stored(engine.store, "p")[-1])
     assert captured[0] == captured[1]
+
+
+def test_a_fine_grained_local_hit_without_its_recurrent_state_costs_no_hit(tmp_path):
+    with Engine("qwen3.5-small", tmp_path, prefix_match_unit=16) as engine:
+        engine.register("p", SHORT)
+        document = SHORT + LONG[:200]
+        engine.ask(document)
+        follower = [*document[:150], 7]
+        answer = engine.ask(follower)
+        assert answer.cached >= 100
+        assert answer.distance(engine.cold(follower)) < ROUNDING
+
+
+def test_a_match_unit_is_refused_where_vllm_would_cache_the_wrong_state(tmp_path):
+    with pytest.raises(UnsupportedError, match="--prefix-match-unit"):
+        Engine("granite", tmp_path, prefix_match_unit=64)

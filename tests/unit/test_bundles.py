@@ -70,9 +70,9 @@ def test_an_earlier_version_rolls_back(store, replica, move):
     move("push", store)
     put(store, "a", "edited")
     put(store, "b", "two")
-    move("push", store)
+    assert move("push", store).json()["replaced"] == ["a"]
     move("pull", replica)
-    move("pull", replica, "--version", 1)
+    assert move("pull", replica, "--version", 1).json()["replaced"] == ["a"]
     assert texts(replica) == {"a": "one", "b": "two"}
     move("pull", replica, "--version", 1, "--prune")
     assert texts(replica) == {"a": "one"}

@@ -127,6 +127,23 @@ def test_a_removed_prompt_stays_removed_through_a_repair(store):
     assert {prompt.name for prompt in store.prompts()} == set(TEXTS) - {"prompt 0"}
 
 
+def test_a_repair_keeps_prompts_that_only_a_restored_file_holds(store):
+    fill(store)
+    backup = store.folder.data.read_bytes()
+    store.remove(["prompt 0"])
+    put(store, "newer", "newer")
+    store.folder.data.write_bytes(backup)
+    assert "data.mdb.damaged-" in repair(store, deep=False).problems[-1]
+    assert {prompt.name for prompt in store.prompts()} == {*TEXTS, "newer"}
+
+
+def test_a_prompt_that_cannot_be_recovered_is_reported(store):
+    fill(store)
+    store.folder.data.unlink()
+    next((store.path / "spare").iterdir()).write_bytes(b"")
+    assert "may be lost" in repair(store, deep=False).problems[-1]
+
+
 def examples():
     prompt, binding, fingerprint, captured = made_up("p", "text", ENGINE)
     ((tokens, shards),) = captured.items()
