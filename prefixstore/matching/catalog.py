@@ -75,7 +75,8 @@ class Catalog:
         return [entries[0] for entries in self._index.neighbours(self._query(tokens))]
 
     def _query(self, tokens: Sequence[int]) -> bytes:
-        return pack_tokens(tokens[: self._longest] if len(tokens) > self._longest else tokens)
+        # Tokens past the longest prefix change nothing, but cutting them off has a cost too.
+        return pack_tokens(tokens[: self._longest] if len(tokens) > 2 * self._longest else tokens)
 
     def _mismatch(self, query: bytes) -> Miss:
         for entry, *_ in self._index.neighbours(query):

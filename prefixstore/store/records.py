@@ -3,6 +3,8 @@
 import functools
 import json
 import struct
+import sys
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -38,7 +40,14 @@ def digest(data: Buffer) -> str:
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(tokens)}I", *tokens)
+    """On the hit path. vLLM 0.35 keeps tokens in an array already, and earlier ones in a list."""
+    if sys.byteorder != "little":
+        return struct.pack(f"<{len(tokens)}I", *tokens)
+    if isinstance(tokens, array) and tokens.itemsize == TOKEN_BYTES:
+        return tokens.tobytes()
+    packed = array("I")
+    packed.fromlist(tokens if type(tokens) is list else list(tokens))
+    return packed.tobytes()
 
 
 def unpack_tokens(data: bytes) -> list[int]:

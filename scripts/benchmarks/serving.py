@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/serving.py MODEL STORE JOB... [-- VLLM_ARGS]
 
-The jobs are lengths, unmatched, zipf, restart and soak. STORE is a folder for this script alone;
+The jobs are floor, lengths, unmatched, zipf, restart and soak. STORE is a folder for this script:
 the thousand prompts that the last three need are built in it once.
 """
 
@@ -136,6 +136,19 @@ class Jobs:
             for server in (self.stock, ours):
                 burst(server, make()[:1])
             self.compare(f"prefix {length}", ours, make, 15 if length < 7000 else 7)
+
+    def floor(self) -> None:
+        """Against the suffix alone, with more repeats than `bench` can afford beside stock."""
+        store, ours = self.scratch
+        register(store, ours, {"p": (prefix := tokens(455, 0))})
+        ratios = []
+        for repeat in range(32):
+            suffixes = [tokens(24) for _ in range(CONCURRENCY)]
+            sides = [(self.stock, suffixes), (ours, [prefix + each for each in suffixes])]
+            done = {server: burst(server, prompts) for server, prompts in sides[:: (-1) ** repeat]}
+            assert done[ours].cached_tokens == 455 * CONCURRENCY
+            ratios.append(done[self.stock].seconds / done[ours].seconds)
+        print(f"455 + 24: {spread(ratios[1:])} x the suffix alone", flush=True)
 
     def unmatched(self) -> None:
         store, ours = self.scratch
