@@ -1,8 +1,11 @@
 """One engine step's copies, for all its requests and layers."""
 
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import NamedTuple
 
 from prefixstore.matching.pages import pages
@@ -37,21 +40,28 @@ class Planner:
         """`block_sizes` are the engine's own, which recurrent groups have too."""
         self._recurrent = [group.kind == "recurrent" for group in groups]
         self._block_sizes = block_sizes
+        # Steps that end within one such span of tokens end in the same recurrent blocks.
+        self._span = math.gcd(*compress(block_sizes, self._recurrent)) or sys.maxsize
         self._pages = lru_cache(maxsize=256)(partial(pages, groups))
 
     def injection(self, injections: Sequence[Injection]) -> list[PageCopy]:
-        targets: dict[tuple[Tier, int, int], list[int]] = defaultdict(list)
+        alike: dict[tuple[Slot, int, int, int], list[BlockTables]] = defaultdict(list)
         for slot, tokens, local, scheduled, tables in injections:
+            alike[slot, tokens, local, (tokens + scheduled - 1) // self._span].append(tables)
+        targets: dict[tuple[Tier, int, int], list[int]] = defaultdict(list)
+        for (slot, tokens, local, last_span), requests in alike.items():
+            end = last_span * self._span + 1
             for group, block, offset in self._pages(tokens, local):
                 places = {block}
                 if self._recurrent[group]:
                     # If the step runs in a later block, vLLM has already copied the state there,
                     # before it was loaded. So both blocks get it.
-                    places = {self._last(group, tokens), self._last(group, tokens + scheduled)}
+                    places = {self._last(group, tokens), self._last(group, end)}
                 for place in places:
-                    if (target := tables[group][place]) != NULL_BLOCK:
-                        targets[slot.tier, slot.offset + offset, group].append(target)
-        return [PageCopy(*source, blocks) for source, blocks in targets.items()]
+                    targets[slot.tier, slot.offset + offset, group] += [
+                        target for each in requests if (target := each[group][place]) != NULL_BLOCK
+                    ]
+        return [PageCopy(*source, blocks) for source, blocks in targets.items() if blocks]
 
     def capture(self, tokens: int, tables: BlockTables) -> list[tuple[int, int]]:
         """The group and block of each page of the state after `tokens` tokens, in shard order."""

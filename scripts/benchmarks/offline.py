@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -51,10 +52,14 @@ def run(title: str, *words: object) -> None:
     started = time.perf_counter()
     line = [sys.executable, "-m", "prefixstore_cli", *map(str, words)]
     child = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    peak = 0
+    while child.poll() is None:  # a child's ru_maxrss would start at this process's own peak
+        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text()):
+            peak = int(found[1])
+        time.sleep(0.01)
+    if child.returncode:
         sys.exit(f"{title} failed.")
-    print(f"{title}: {time.perf_counter() - started:.2f} s, peak {usage.ru_maxrss / 1024:.0f} MiB")
+    print(f"{title}: {time.perf_counter() - started:.2f} s, peak {peak / 1024:.0f} MiB", flush=True)
 
 
 def suggest(folder: Path) -> None:

@@ -10,13 +10,15 @@ import argparse
 import logging
 import statistics
 import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 
 import psutil
 import torch
 
-from prefixstore.matching.plan import Injection, PageCopy, Planner
-from prefixstore.matching.residency import Slot, Tier
+from prefixstore.matching.plan import Injection, Planner
+from prefixstore.matching.residency import TIERS, Slot
 from prefixstore.store.records import Group
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
@@ -24,7 +26,7 @@ from prefixstore.transfer.tiers import Tiers
 
 # name: (layers in each of four groups, KV heads, linear value heads)
 MODELS = {"Qwen3.5-0.8B": (6, 2, 16), "Qwen3.5-4B": (8, 4, 32)}
-TOKENS, REPEATS = 455, 7
+TOKENS, REPEATS = 455, 15
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CUDA = DEVICE.type == "cuda"
 
@@ -72,12 +74,14 @@ def measure(model: str, requests: int) -> str:
     copy, planner = make_copier(layout, tiers.slabs), Planner(groups, [block] * 4)
     order = (torch.randperm(blocks - 1) + 1).view(requests, 4, 1).tolist()
 
-    def plan(tier: Tier) -> list[PageCopy]:
-        return planner.injection(
-            [Injection(Slot(tier, 0, size, ""), TOKENS, 0, 24, t) for t in order]
-        )
-
-    on_device, on_host = plan("device"), plan("host")
+    hits = {
+        tier: [
+            Injection(Slot(tier, 0, size, ""), TOKENS, 0, 1 + n % 48, t)
+            for n, t in enumerate(order)
+        ]
+        for tier in TIERS
+    }
+    on_device, on_host = planner.injection(hits["device"]), planner.injection(hits["host"])
     pieces = tiers.slabs["device"].split([view.shape[1] for group in views for view in group])
     flat = torch.ones(size * requests, dtype=torch.uint8, device=DEVICE)
 
@@ -91,7 +95,6 @@ def measure(model: str, requests: int) -> str:
         "ours": lambda: copy(on_device),
         "loop": per_layer,
         "contiguous": lambda: raw.view(-1)[: len(flat)].copy_(flat),
-        "plan": lambda: plan("device"),
     }
     if CUDA:
         jobs["host"] = lambda: copy(on_host)
@@ -104,7 +107,8 @@ def measure(model: str, requests: int) -> str:
         return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
     host, total = (statistics.median(each) for each in zip(*times["ours"], strict=True))
-    planning = statistics.median(each[0] for each in times["plan"])
+    plan = partial(planner.injection, hits["device"])
+    planning = statistics.median(timeit.repeat(plan, number=1, repeat=101))
     line = f"{model:13}{requests:5}{size * requests / total / 2**30:8.1f} GiB/s"
     line += f"  x contiguous {ratio('ours', 'contiguous')}  x loop {ratio('ours', 'loop')}"
     line += f"  {total / requests * 1e6:.0f} us/request  plan {planning * 1e6:.0f} us"
