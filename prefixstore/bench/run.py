@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 import statistics
 import tempfile
 from collections import defaultdict
@@ -84,10 +85,11 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
         ]
         builder.register(prompts, Settings())
         filler = client.render({"prompt": "\n", "add_special_tokens": False})[-1]
-        results = [
-            _measure(case, servers, work, engine.block_size, filler)
-            for case in progress.over("Measuring", todo)
-        ]
+        trials = [_Trial(case, servers, work, engine.block_size, filler) for case in todo]
+        # Each pass visits every case, so a machine's drift cannot bend the plot's curves.
+        for trial in progress.over("Measuring", trials * work.repeats):
+            trial.repeat()
+    results = [trial.result() for trial in trials]
     version, device = engine.fields["vllm"], engine.fields["device"]
     return Report(
         settings.model, version, device, engine.block_size, work.requests, work.concurrency, results
@@ -102,25 +104,40 @@ def _shared_arguments(vllm_args: Sequence[str], engines: int) -> list[str]:
     return shared
 
 
-def _measure(
-    case: Case, servers: dict[str, Client], work: Workload, block_size: int, filler: int
-) -> CaseResult:
-    """A new salt for each burst gives it an empty cache, so every repeat has a first request."""
-    arms = [arm for arm in work.arms if ARMS[arm] in servers]
-    firsts: dict[str, list[float]] = defaultdict(list)
-    bursts: dict[str, list[Burst]] = defaultdict(list)
-    lengths: list[int] = []
-    for repeat in range(work.repeats):
+class _Trial:
+    """One case's measurements so far."""
+
+    def __init__(
+        self, case: Case, servers: dict[str, Client], work: Workload, block_size: int, filler: int
+    ) -> None:
+        self._case, self._work, self._filler = case, work, filler
+        self._servers = {arm: servers[ARMS[arm]] for arm in work.arms if ARMS[arm] in servers}
+        self._starts = {arm: case.start(arm, block_size, filler) for arm in self._servers}
+        self._firsts: dict[str, list[float]] = defaultdict(list)
+        self._bursts: dict[str, list[Burst]] = defaultdict(list)
+        self._lengths: list[int] = []
+
+    def repeat(self) -> None:
+        """A new salt for each burst gives it an empty cache, so each has a first request."""
+        case, work, arms = self._case, self._work, list(self._servers)
         first, second, *suffixes = itertools.islice(case.suffixes, work.requests + 2)
-        lengths += map(len, suffixes)
-        turn = repeat % len(arms)
+        self._lengths += map(len, suffixes)
+        turn = len(self._bursts["stock"]) % len(arms)
         for arm in arms[turn:] + arms[:turn]:
-            server, salt = servers[ARMS[arm]], f"bench-{id(case)}-{arm}-{repeat}"
-            start = case.start(arm, block_size, filler)
-            opening = case.primer(filler) if arm == "primed" else start + first
-            firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
+            server, start, salt = self._servers[arm], self._starts[arm], secrets.token_hex(8)
+            opening = case.primer(self._filler) if arm == "primed" else start + first
+            self._firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
             send(server, [start + second], salt, 1, 1)  # vLLM learns of a shared prefix from two
             prompts = [start + suffix for suffix in suffixes]
-            bursts[arm].append(send(server, prompts, salt, work.concurrency, work.output_tokens))
-    summaries = [summarise(arm, firsts[arm], bursts[arm], bursts["stock"]) for arm in arms]
-    return CaseResult(case.name, len(case.prefix), statistics.mean(lengths), case.sweep, summaries)
+            self._bursts[arm].append(
+                send(server, prompts, salt, work.concurrency, work.output_tokens)
+            )
+
+    def result(self) -> CaseResult:
+        case, stock = self._case, self._bursts["stock"]
+        arms = [
+            summarise(arm, self._firsts[arm], self._bursts[arm], stock) for arm in self._servers
+        ]
+        return CaseResult(
+            case.name, len(case.prefix), statistics.mean(self._lengths), case.sweep, arms
+        )

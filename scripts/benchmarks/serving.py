@@ -35,6 +35,8 @@ from prefixstore.store.store import Store
 from prefixstore.store.summary import summarise
 
 PROMPTS, CONCURRENCY = 1000, 16
+# For ratios near 1, which a noisy machine would otherwise drown.
+CLOSE_REPEATS = 101
 RNG = random.Random(0)
 
 
@@ -48,7 +50,13 @@ def zipf_requests(number: int) -> list[list[int]]:
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
+    """The median and the range. With enough values, also the median's 95% confidence interval."""
+    ordered, n = sorted(values), len(values)
+    text = f"{statistics.median(values):.3f} ({ordered[0]:.3f}-{ordered[-1]:.3f}"
+    if n >= 30:
+        outside = int(n / 2 - 0.98 * n**0.5) - 1
+        text += f"; 95% {ordered[outside]:.3f}-{ordered[-1 - outside]:.3f}"
+    return text + ")"
 
 
 def burst(server: Client, prompts: list[list[int]]) -> Burst:
@@ -142,7 +150,7 @@ class Jobs:
         store, ours = self.scratch
         register(store, ours, {"p": (prefix := tokens(455, 0))})
         ratios = []
-        for repeat in range(32):
+        for repeat in range(CLOSE_REPEATS + 1):
             suffixes = [tokens(24) for _ in range(CONCURRENCY)]
             sides = [(self.stock, suffixes), (ours, [prefix + each for each in suffixes])]
             done = {server: burst(server, prompts) for server, prompts in sides[:: (-1) ** repeat]}
@@ -153,7 +161,9 @@ class Jobs:
     def unmatched(self) -> None:
         store, ours = self.scratch
         register(store, ours, {"p": tokens(455, 0)})
-        self.compare("unmatched", ours, lambda: [tokens(48) for _ in range(CONCURRENCY)], 31)
+        self.compare(
+            "unmatched", ours, lambda: [tokens(24) for _ in range(CONCURRENCY)], CLOSE_REPEATS
+        )
 
     def zipf(self) -> None:
         with self.server(self._store, 0) as empty:
