@@ -1,5 +1,6 @@
 """The command line's entry point."""
 
+import gc
 import os
 import signal
 import sys
@@ -71,4 +72,6 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    return run(sys.argv[1:])
+    code = run(sys.argv[1:])
+    gc.freeze()  # collecting at exit would add a seventh to a quick command's time
+    return code
