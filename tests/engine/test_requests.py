@@ -17,7 +17,8 @@ REQUEST = PREFIX + tokens(9, "suffix")
 
 class TestGeneration:
     @pytest.fixture(scope="class")
-    def shared(self, tmp_path_factory):
+    @classmethod
+    def shared(cls, tmp_path_factory):
         store = tmp_path_factory.mktemp("store")
         with Engine("qwen3.5-small", store, enable_prompt_embeds=True) as engine:
             yield engine

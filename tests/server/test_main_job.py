@@ -82,7 +82,8 @@ def test_a_mistyped_vllm_argument_is_a_short_error(registered):
 
 class TestServe:
     @pytest.fixture(scope="class")
-    def server(self, registered, oracle):
+    @classmethod
+    def server(cls, registered, oracle):
         store, _ = registered
         separate_workers = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         with Server(
