@@ -34,12 +34,12 @@ def main(model: str, store: PrefixStore) -> None:
     )
     store.register(llm, {"prompt_token_ids": (prefix := tokens(455, 0))}, name="p")
     for title, start in (("hits at 455 + 24", prefix), ("unmatched, 24 tokens", [])):
+        warm_up, *batches = (
+            [start + tokens(24) for _ in range(CONCURRENCY)] for _ in range(BATCHES + 1)
+        )
+        llm.generate(warm_up, SamplingParams(max_tokens=1), use_tqdm=False)
         profile = cProfile.Profile()
-        for batch in range(BATCHES + 1):
-            prompts = [start + tokens(24) for _ in range(CONCURRENCY)]
-            if not batch:  # warm up
-                llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
-                continue
+        for prompts in batches:
             with profile:
                 outputs = llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
             assert {each.num_cached_tokens for each in outputs} == {len(start)}

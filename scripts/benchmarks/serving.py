@@ -63,6 +63,12 @@ def burst(server: Client, prompts: list[list[int]]) -> Burst:
     return send(server, prompts, "bench", CONCURRENCY, 1)
 
 
+def race(number: int, *sides: tuple[Client, list[list[int]]]) -> list[Burst]:
+    """One burst for each side. Odd rounds run them backwards, so that none is always first."""
+    done = {server: burst(server, prompts) for server, prompts in sides[:: (-1) ** number]}
+    return [done[server] for server, _ in sides]
+
+
 def metric(server: Client, name: str) -> dict[str, float]:
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     samples = (s for f in families for s in f.samples if s.name == f"vllm:prefixstore_{name}")
@@ -119,9 +125,8 @@ class Jobs:
         """The same requests to both servers, in alternating order, after one untimed round."""
         rounds = []
         for repeat in range(repeats + 1):
-            prompts, order = make(), [self.stock, ours][:: (-1) ** repeat]
-            done = {server: burst(server, prompts) for server in order}
-            rounds.append((done[self.stock], done[ours]))
+            prompts = make()
+            rounds.append(race(repeat, (self.stock, prompts), (ours, prompts)))
         ratios = [a.seconds / b.seconds for a, b in rounds[1:]]
         sides = [
             f"{len(prompts) * repeats / sum(b.seconds for b in side):.1f}/s with "
@@ -152,10 +157,10 @@ class Jobs:
         ratios = []
         for repeat in range(CLOSE_REPEATS + 1):
             suffixes = [tokens(24) for _ in range(CONCURRENCY)]
-            sides = [(self.stock, suffixes), (ours, [prefix + each for each in suffixes])]
-            done = {server: burst(server, prompts) for server, prompts in sides[:: (-1) ** repeat]}
-            assert done[ours].cached_tokens == 455 * CONCURRENCY
-            ratios.append(done[self.stock].seconds / done[ours].seconds)
+            prompts = [prefix + each for each in suffixes]
+            alone, hit = race(repeat, (self.stock, suffixes), (ours, prompts))
+            assert hit.cached_tokens == 455 * CONCURRENCY
+            ratios.append(alone.seconds / hit.seconds)
         print(f"455 + 24: {spread(ratios[1:])} x the suffix alone", flush=True)
 
     def unmatched(self) -> None:
