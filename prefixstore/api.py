@@ -5,17 +5,17 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.explain import Explanation, explain
-from prefixstore.engine.frontend import Frontend
-from prefixstore.engine.register import compare, manifest_settings
+from prefixstore.build.builder import Builder
+from prefixstore.build.explain import Explanation, explain
+from prefixstore.build.frontend import Frontend
 from prefixstore.errors import UsageError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
-from prefixstore.store.check import mend
+from prefixstore.server.register import compare, manifest_settings
+from prefixstore.store.repair import mend
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
 
@@ -112,6 +112,6 @@ class _Warnings(Progress):
 
 
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
-    from prefixstore.engine.offline import OfflineFrontend
+    from prefixstore.build.offline import OfflineFrontend
 
     return OfflineFrontend(llm, lora_requests)

@@ -5,8 +5,8 @@ import math
 
 import torch
 
-from prefixstore.matching.plan import PageCopy
 from prefixstore.transfer.layout import CacheLayout, Layer
+from prefixstore.transfer.plan import PageCopy
 from prefixstore.transfer.tiers import Tiers
 
 ORDERS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from miniatures import miniature
 from prefixstore import PrefixStore
-from prefixstore.matching.pages import pages
 from prefixstore.store.records import unpack_tokens
 from prefixstore.store.store import Store
+from prefixstore.transfer.pages import pages
 
 DEFAULTS = {
     "enforce_eager": True,

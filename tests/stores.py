@@ -3,9 +3,9 @@
 import json
 import random
 
-from prefixstore.matching.pages import shard_bytes
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
+from prefixstore.transfer.pages import shard_bytes
 
 
 def engine(name="a", size=3000, ranks=1):

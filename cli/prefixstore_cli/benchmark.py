@@ -75,10 +75,10 @@ def bench(
     Example: prefixstore bench intent --requests queries.csv
     """
     from prefixstore.bench.cases import ARMS
-    from prefixstore.engine.models import require_model
-    from prefixstore.engine.session import Target
+    from prefixstore.control import presence
     from prefixstore.prompts.requests import read_queries
-    from prefixstore.store import live
+    from prefixstore.server.models import require_model
+    from prefixstore.server.target import Target
     from prefixstore.versions import installed_vllm
 
     if wrong := set(skip or ()) - {"primed", "padded", "suffix"}:
@@ -94,7 +94,7 @@ def bench(
     if requests and not prompts:
         raise UsageError("--requests needs a prompt to go before them. Name a prompt file.")
     queries = read_queries(requests, column) if requests else []
-    if live.servers(opened.folder) and not own_engine:
+    if presence.servers(opened.folder) and not own_engine:
         raise PrefixStoreError(
             "A server is running on this store, and three more could run it out of memory. Stop "
             "it, or add --own-engine."

@@ -8,8 +8,8 @@ from typer import Argument, Context, Exit, Option
 
 from prefixstore.errors import DamageError, UsageError
 from prefixstore.prompts.files import read_prompts
-from prefixstore.store.check import mend
 from prefixstore.store.records import Settings
+from prefixstore.store.repair import mend
 from prefixstore.store.summary import Registered
 from prefixstore_cli.options import (
     ApiKey,
@@ -61,8 +61,8 @@ def register(
     Example: prefixstore register intent.txt --model Qwen/Qwen3.5-0.8B -- --max-model-len 4096
     """
     prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
-    from prefixstore.engine import register as job
-    from prefixstore.engine.session import Target
+    from prefixstore.server import register as job
+    from prefixstore.server.target import Target
 
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
     opened.folder.require_writable()
@@ -98,9 +98,9 @@ def apply(
 
     Example: prefixstore apply prefixstore.toml --prune
     """
-    from prefixstore.engine import register as job
-    from prefixstore.engine.session import Target
     from prefixstore.prompts.manifest import read_manifest
+    from prefixstore.server import register as job
+    from prefixstore.server.target import Target
 
     wanted, opened = read_manifest(manifest), open_store(store)
     results: list[Registered] = []
@@ -153,10 +153,10 @@ def serve(
 
     Example: prefixstore serve --port 8000 --device-budget 2GiB
     """
-    from prefixstore.engine import arguments
-    from prefixstore.engine import serve as job
-    from prefixstore.engine.models import require_model
-    from prefixstore.engine.session import Target
+    from prefixstore import arguments
+    from prefixstore.server import serve as job
+    from prefixstore.server.models import require_model
+    from prefixstore.server.target import Target
     from prefixstore.versions import installed_vllm
 
     given = [*(words or ()), *(context.obj or ())]
@@ -168,7 +168,7 @@ def serve(
     opened = open_store(store)
     with ShownProgress() as progress:
         if pull:
-            from prefixstore.store.pull import pull as pull_bundle
+            from prefixstore.bundles.pull import pull as pull_bundle
 
             pulled = pull_bundle(opened, pull, trust_settings=trust_settings, progress=progress)
             progress.note(f"Pulled version {pulled.version}.")

@@ -11,7 +11,7 @@ import typer
 
 from prefixstore import __version__
 from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore_cli import benchmark, building, contents, insight, upkeep
+from prefixstore_cli import benchmark, building, contents, maintenance, traffic
 from prefixstore_cli.output import warn
 
 _PASS_TO_VLLM = ("register", "serve", "bench")
@@ -29,8 +29,8 @@ app.command(context_settings={"ignore_unknown_options": True})(building.serve)
 app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),
-    *(insight.explain, insight.suggest, benchmark.bench),
-    *(upkeep.verify, upkeep.gc, upkeep.push, upkeep.pull),
+    *(traffic.explain, traffic.suggest, benchmark.bench),
+    *(maintenance.verify, maintenance.gc, maintenance.push, maintenance.pull),
 ):
     app.command()(command)
 

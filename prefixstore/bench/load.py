@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixstore.engine.client import Client
+from prefixstore.build.client import Client
 from prefixstore.errors import PrefixStoreError
 
 

@@ -11,20 +11,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from prefixstore import arguments
 from prefixstore.bench import cases
 from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
 from prefixstore.bench.load import Burst, send
 from prefixstore.bench.results import CaseResult, Report, summarise
-from prefixstore.engine import arguments
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.client import Client
-from prefixstore.engine.process import private_server
-from prefixstore.engine.serve import gpu_memory, reserve_device_tier
-from prefixstore.engine.session import connector_arguments
+from prefixstore.build.builder import Builder
+from prefixstore.build.client import Client
 from prefixstore.errors import PrefixStoreError
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.process import private_server
+from prefixstore.server.serve import gpu_memory, reserve_device_tier
+from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 

@@ -8,12 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from prefixstore.connector.messages import Orders
+from prefixstore.control import tickets
 from prefixstore.errors import PrefixStoreError
-from prefixstore.matching.eligibility import ADVICE, Miss, Traits
-from prefixstore.matching.plan import NULL_BLOCK, Planner
-from prefixstore.store import tickets
+from prefixstore.runtime.eligibility import ADVICE, Miss, Traits
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import pack_tokens
+from prefixstore.transfer.plan import NULL_BLOCK, Planner
 
 
 @dataclass

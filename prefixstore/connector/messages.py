@@ -8,10 +8,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from prefixstore.matching.plan import PageCopy
-from prefixstore.matching.residency import Slot, Tier
+from prefixstore.runtime.residency import Slot, Tier
 from prefixstore.store.records import Fingerprint
 from prefixstore.transfer.loader import Loaded
+from prefixstore.transfer.plan import PageCopy
 
 Pages = list[tuple[int, int]]
 

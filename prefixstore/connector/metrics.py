@@ -8,8 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from prefixstore.matching.eligibility import Miss
-from prefixstore.matching.residency import TIERS
+from prefixstore.runtime.eligibility import Miss
+from prefixstore.runtime.residency import TIERS
 
 # Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
 MAX_PROMPT_LABELS = 100

@@ -6,7 +6,7 @@ from typing import Any
 
 from prefixstore.connector import compat
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
-from prefixstore.matching.eligibility import Traits
+from prefixstore.runtime.eligibility import Traits
 
 _WHOLE_SEQUENCE_TASKS = ("classify", "embed")
 

@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 from prefixstore.connector import compat
 from prefixstore.connector.capture import Captures
+from prefixstore.connector.loads import Supply
 from prefixstore.connector.log import log
 from prefixstore.connector.messages import Handshake, Orders, Report
-from prefixstore.connector.observer import Observer
 from prefixstore.connector.requests import RequestReader
-from prefixstore.connector.supply import Supply
+from prefixstore.connector.telemetry import Observer
 from prefixstore.connector.watcher import CatalogWatcher
+from prefixstore.control.presence import Presence
+from prefixstore.control.tickets import Answer
 from prefixstore.errors import UnsupportedError
-from prefixstore.matching.catalog import Entry
-from prefixstore.matching.eligibility import ADVICE, Miss
-from prefixstore.matching.plan import Injection, Planner
 from prefixstore.options import ConnectorOptions
-from prefixstore.store.live import Presence
+from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.store.store import Store
-from prefixstore.store.tickets import Answer
+from prefixstore.transfer.plan import Injection, Planner
 
 
 class _Offer(NamedTuple):

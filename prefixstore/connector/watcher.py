@@ -5,7 +5,7 @@ from time import monotonic
 
 from prefixstore.connector.log import log
 from prefixstore.display import printable
-from prefixstore.matching.catalog import Catalog, read_catalog
+from prefixstore.runtime.catalog import Catalog, read_catalog
 from prefixstore.store.records import Fingerprint
 from prefixstore.store.store import Store
 

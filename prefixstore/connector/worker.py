@@ -12,9 +12,9 @@ from prefixstore.connector.log import log
 from prefixstore.connector.messages import Handshake, Orders, Report
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError
-from prefixstore.matching.catalog import read_catalog
-from prefixstore.matching.residency import Residency
 from prefixstore.options import ConnectorOptions
+from prefixstore.runtime.catalog import read_catalog
+from prefixstore.runtime.residency import Residency
 from prefixstore.store.store import Store
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout

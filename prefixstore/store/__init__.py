@@ -1,1 +1,1 @@
-"""Prompts and states on disk and in bundles. docs/format.md specifies the bytes."""
+"""Prompts and states on disk. docs/format.md specifies the bytes."""

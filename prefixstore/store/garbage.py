@@ -4,8 +4,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from prefixstore.control import presence
 from prefixstore.errors import PrefixStoreError
-from prefixstore.store import live
 from prefixstore.store.database import Database
 from prefixstore.store.folder import DRAFT_PREFIX
 from prefixstore.store.records import CHUNK_DATA, CHUNKS, FINGERPRINTS, STATES, Binding, State, key
@@ -75,7 +75,9 @@ def _chunk_bytes(txn: Transaction, chunk_key: bytes) -> int:
 
 def _old_bindings(txn: Transaction, bindings: list[Binding]) -> set[Binding]:
     settings = txn.settings()
-    running = {server.fingerprint.id for server in live.servers(txn.folder) if server.fingerprint}
+    running = {
+        server.fingerprint.id for server in presence.servers(txn.folder) if server.fingerprint
+    }
     if not settings.fingerprint and not running:
         raise PrefixStoreError(
             "Nothing was built in this store and no server is running on it, so no fingerprint "

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.matching.pages import shard_bytes
 from prefixstore.prompts.prompt import MARKER, Body
 from prefixstore.store.records import Fingerprint, Group
+from prefixstore.transfer.pages import shard_bytes
 
 # About what a chat template adds to a message.
 TOKENS_PER_TURN = 5

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from prefixstore.matching.plan import PageCopy
-from prefixstore.matching.residency import Tier
+from prefixstore.runtime.residency import Tier
 from prefixstore.transfer.layout import CacheLayout
+from prefixstore.transfer.plan import PageCopy
 
 Copier = Callable[[Sequence[PageCopy]], None]
 

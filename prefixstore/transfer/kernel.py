@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from prefixstore.matching.plan import PageCopy
-from prefixstore.matching.residency import Tier
+from prefixstore.runtime.residency import Tier
 from prefixstore.transfer.layout import CacheLayout
+from prefixstore.transfer.plan import PageCopy
 
 TILE_BYTES = 16384
 WARPS = 8

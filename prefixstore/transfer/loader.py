@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from prefixstore.control import presence
 from prefixstore.errors import DamageError
-from prefixstore.matching.residency import Slot
-from prefixstore.store import live
+from prefixstore.runtime.residency import Slot
 from prefixstore.store.records import Buffer
 from prefixstore.store.store import Store
 from prefixstore.transfer.tiers import Tiers
@@ -57,7 +57,7 @@ class Loader:
         except Exception as fault:  # no fault of the store may stop the engine
             error = str(fault) or type(fault).__name__
             if isinstance(fault, DamageError):
-                live.report_suspect(self._store.folder, slot.state)
+                presence.report_suspect(self._store.folder, slot.state)
         return Loaded(slot.state, error, perf_counter() - started)
 
     def _read(self, slot: Slot) -> None:

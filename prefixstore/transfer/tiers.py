@@ -10,7 +10,7 @@ import torch
 
 from prefixstore.display import format_size
 from prefixstore.errors import UnsupportedError
-from prefixstore.matching.residency import Slot, Tier
+from prefixstore.runtime.residency import Slot, Tier
 
 MAX_DEFAULT_HOST_BYTES = 4 * 2**30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from prefixstore.matching.catalog import Catalog, Entry
-from prefixstore.matching.eligibility import Traits
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.eligibility import Traits
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
 from prefixstore.store.store import Store
 

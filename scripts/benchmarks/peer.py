@@ -15,8 +15,8 @@ from pathlib import Path
 
 from serving import CONCURRENCY, Jobs, burst, register, tokens
 
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.process import private_server
+from prefixstore.build.builder import Builder
+from prefixstore.server.process import private_server
 from prefixstore.store.store import Store
 
 

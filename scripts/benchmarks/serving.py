@@ -21,15 +21,15 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.bench.load import Burst, send
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.client import Client
-from prefixstore.engine.process import private_server
-from prefixstore.engine.session import connector_arguments
+from prefixstore.build.builder import Builder
+from prefixstore.build.client import Client
+from prefixstore.bundles.pull import pull
+from prefixstore.bundles.push import push
 from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.process import private_server
+from prefixstore.server.target import connector_arguments
 from prefixstore.store.garbage import collect
-from prefixstore.store.pull import pull
-from prefixstore.store.push import push
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from prefixstore.store.summary import summarise

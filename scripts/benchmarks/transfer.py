@@ -17,11 +17,11 @@ from functools import partial
 import psutil
 import torch
 
-from prefixstore.matching.plan import Injection, Planner
-from prefixstore.matching.residency import TIERS, Slot
+from prefixstore.runtime.residency import TIERS, Slot
 from prefixstore.store.records import Group
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
+from prefixstore.transfer.plan import Injection, Planner
 from prefixstore.transfer.tiers import Tiers
 
 # name: (layers in each of four groups, KV heads, linear value heads)

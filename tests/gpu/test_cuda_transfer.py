@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from copies import ORDERS, check_copier
-from prefixstore.matching.pages import shard_bytes
-from prefixstore.matching.plan import PageCopy
-from prefixstore.matching.residency import Slot
+from prefixstore.runtime.residency import Slot
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
 from prefixstore.transfer.loader import Loader
+from prefixstore.transfer.pages import shard_bytes
+from prefixstore.transfer.plan import PageCopy
 from prefixstore.transfer.tiers import Tiers
 from stores import engine, made_up, put
 

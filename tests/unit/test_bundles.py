@@ -12,11 +12,11 @@ import pytest
 from msgspec.structs import replace
 
 from commands import command
+from prefixstore.bundles import bundle
+from prefixstore.bundles.push import push
+from prefixstore.bundles.remote import Remote
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store import bundle
-from prefixstore.store.push import push
 from prefixstore.store.records import Settings, Shard, State
-from prefixstore.store.remote import Remote
 from prefixstore.store.store import Store
 from s3 import seaweed
 from stores import contents, engine, made_up, put, texts

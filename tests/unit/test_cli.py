@@ -11,12 +11,11 @@ import typer.main
 
 import prefixstore
 from commands import command
-from prefixstore import identity
-from prefixstore.engine import arguments
-from prefixstore.engine.serve import local_url, reserve_device_tier
+from prefixstore import arguments, identity
+from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
 from prefixstore.options import ConnectorOptions
-from prefixstore.store.live import Presence
+from prefixstore.server.serve import local_url, reserve_device_tier
 from prefixstore.store.records import Settings, digest
 from prefixstore.versions import supported_release
 from prefixstore_cli.main import app

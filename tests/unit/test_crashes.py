@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from prefixstore.store.check import check
-from prefixstore.store.push import push
+from prefixstore.bundles.push import push
+from prefixstore.store.repair import check
 from prefixstore.store.store import Store
 from stores import engine, put, texts
 
@@ -19,7 +19,7 @@ START = """
 import sys; sys.path[:0] = sys.argv[3:]
 import itertools, pathlib
 from prefixstore.store.garbage import collect, tidy
-from prefixstore.store.pull import pull
+from prefixstore.bundles.pull import pull
 from prefixstore.store.store import Store
 from stores import engine, put, texts
 store, bundle = Store(pathlib.Path(sys.argv[1])), sys.argv[2]

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 
+from prefixstore.bundles import bundle
 from prefixstore.errors import DamageError, PrefixStoreError
-from prefixstore.matching.catalog import read_catalog
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store import bundle, records
-from prefixstore.store.check import check, repair
+from prefixstore.runtime.catalog import read_catalog
+from prefixstore.store import records
 from prefixstore.store.records import Settings
+from prefixstore.store.repair import check, repair
 from prefixstore.store.store import Store
 from stores import engine, made_up, put, read_state, texts
 

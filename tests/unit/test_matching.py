@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixstore.matching.catalog import Entry
-from prefixstore.matching.index import PrefixIndex
-from prefixstore.matching.pages import Page, pages, shard_bytes
-from prefixstore.matching.plan import Injection, PageCopy, Planner
-from prefixstore.matching.residency import HALF_LIFE, TIERS, Residency, Slot
+from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.index import PrefixIndex
+from prefixstore.runtime.residency import HALF_LIFE, TIERS, Residency, Slot
 from prefixstore.store.records import Group
+from prefixstore.transfer.pages import Page, pages, shard_bytes
+from prefixstore.transfer.plan import Injection, PageCopy, Planner
 
 words = st.text("ab", max_size=7).map(str.encode)
 GROUPS = (Group("recurrent", 0, 1000), Group("window", 4, 100, 6), Group("attention", 4, 10))

@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from commands import AS_A_USER, command
+from prefixstore.bundles.pull import pull
+from prefixstore.bundles.push import push
+from prefixstore.control import presence, tickets
 from prefixstore.errors import PrefixStoreError
-from prefixstore.store import live, tickets
-from prefixstore.store.check import check
 from prefixstore.store.garbage import collect, tidy
-from prefixstore.store.pull import pull
-from prefixstore.store.push import push
 from prefixstore.store.records import Settings, digest
+from prefixstore.store.repair import check
 from prefixstore.store.store import Store
 from stores import contents, engine, made_up, put, texts
 
@@ -99,7 +99,7 @@ def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, c
     assert contents(store) == {"p": ("text", {"new", "old", "running"})}
     assert store.file_bytes() < 6_200_000
 
-    presence = live.Presence(store.folder, fingerprint=running)
+    server = presence.Presence(store.folder, fingerprint=running)
     before = store.folder.data.read_bytes()
     planned = cli("gc", "--old", "--dry-run", "--json", "--store", store.path).json()
     assert store.folder.data.read_bytes() == before
@@ -107,7 +107,7 @@ def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, c
     assert (done["states"], done["chunks"]) == (planned["states"], planned["chunks"]) == (1, 2)
     assert contents(store) == {"p": ("text", {"new", "running"})}
     assert done["bytes_after"] == store.file_bytes() < 4_200_000
-    presence.close()
+    server.close()
 
 
 def modes(store):

@@ -12,9 +12,9 @@ from time import monotonic
 from prefixstore.connector.log import log
 from prefixstore.connector.messages import Handshake, Orders
 from prefixstore.display import printable
-from prefixstore.matching.catalog import Catalog, Entry
-from prefixstore.matching.eligibility import ADVICE, Miss
-from prefixstore.matching.residency import TIERS, Residency, Slot
+from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.eligibility import ADVICE, Miss
+from prefixstore.runtime.residency import TIERS, Residency, Slot
 from prefixstore.transfer.loader import Loaded
 
 # A state that failed to load is tried again after this long, or when the store changes.

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from prefixstore.engine import arguments
-from prefixstore.engine.frontend import Frontend
-from prefixstore.matching.catalog import Catalog, read_catalog
-from prefixstore.matching.eligibility import ADVICE, Miss, Traits
+from prefixstore import arguments
+from prefixstore.build.frontend import Frontend
+from prefixstore.control import presence
 from prefixstore.prompts.boundary import PROBES, common_length
 from prefixstore.prompts.prompt import Body, fixed_fields
 from prefixstore.prompts.requests import text_before_media, unwrap
-from prefixstore.store import live
+from prefixstore.runtime.catalog import Catalog, read_catalog
+from prefixstore.runtime.eligibility import ADVICE, Miss, Traits
 from prefixstore.store.records import unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
@@ -98,7 +98,7 @@ def _render(frontend: Frontend, body: Body, where: str) -> tuple[list[int], int 
 
 def _current_catalog(txn: Transaction) -> Catalog:
     """That of a running server, or else of the last build."""
-    for server in live.servers(txn.folder):
+    for server in presence.servers(txn.folder):
         if server.fingerprint is not None:
             return read_catalog(txn, server.fingerprint)
     known = txn.fingerprints()

@@ -8,13 +8,13 @@ from contextlib import closing
 from dataclasses import replace
 from types import FrameType
 
-from prefixstore.engine import arguments
-from prefixstore.engine.process import GRACE_SECONDS, vllm_process
-from prefixstore.engine.session import connector_arguments
+from prefixstore import arguments
+from prefixstore.control.presence import Presence
 from prefixstore.errors import UsageError
 from prefixstore.options import ConnectorOptions
+from prefixstore.server.process import GRACE_SECONDS, vllm_process
+from prefixstore.server.target import connector_arguments
 from prefixstore.store.folder import Folder
-from prefixstore.store.live import Presence
 
 MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
 DEFAULT_DEVICE_SHARE = 0.025
@@ -27,7 +27,7 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> in
     """Run until stopped, and return the exit code. A second signal stops it at once."""
     options, vllm_args = reserve_device_tier(options, vllm_args, gpu_memory())
     words = ["serve", model, *connector_arguments(options, vllm_args)]
-    words += ["--middleware", "prefixstore.engine.startup.BuildBeforeServing"]
+    words += ["--middleware", "prefixstore.server.middleware.BuildBeforeServing"]
     presence = Presence(Folder(options.store), local_url(vllm_args))
     stops = 0
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
 
-from prefixstore.matching.catalog import Entry
+from prefixstore.runtime.catalog import Entry
 
 Tier = Literal["device", "host"]
 TIERS: tuple[Tier, ...] = ("device", "host")

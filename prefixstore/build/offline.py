@@ -7,9 +7,9 @@ from jinja2 import TemplateError
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMError
 
+from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import Body
-from prefixstore.store.tickets import cold_salt
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs")
 

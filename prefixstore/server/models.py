@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from prefixstore.engine import arguments
+from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError
 from prefixstore.identity import hub_commit, signature
 from prefixstore.store.records import Settings, digest

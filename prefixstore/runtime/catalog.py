@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from prefixstore.matching.eligibility import Miss, Traits, refusal
-from prefixstore.matching.index import PrefixIndex
-from prefixstore.matching.pages import shard_bytes
+from prefixstore.runtime.eligibility import Miss, Traits, refusal
+from prefixstore.runtime.index import PrefixIndex
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, pack_tokens
 from prefixstore.store.transaction import Transaction
+from prefixstore.transfer.pages import shard_bytes
 
 # A request that agrees with all but this many of a prefix's last tokens is a near miss.
 NEAR_TOKENS = 16

@@ -12,13 +12,13 @@ from typing import Any
 import httpx
 from msgspec.structs import replace
 
+from prefixstore import arguments
+from prefixstore.build.builder import Builder
+from prefixstore.build.client import TIMEOUT, Client, bearer
+from prefixstore.control import presence
 from prefixstore.display import count, printable
-from prefixstore.engine import arguments
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.client import TIMEOUT, Client, bearer
 from prefixstore.errors import PrefixStoreError
 from prefixstore.options import ConnectorOptions
-from prefixstore.store import live
 from prefixstore.store.garbage import tidy
 from prefixstore.store.store import Store
 
@@ -92,7 +92,7 @@ def _build_missing(store: Store, client: Client, model: str) -> None:
     if not store.folder.writable():
         log.info("prefixstore: the store is read-only, so no states are built.")
         return
-    with live.sole_builder(store.folder):
+    with presence.sole_builder(store.folder):
         builder = Builder(store, client)
         missing = builder.missing()
         for number, prompt in enumerate(missing, 1):

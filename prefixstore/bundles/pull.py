@@ -6,15 +6,15 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from prefixstore.bundles import bundle
+from prefixstore.bundles.bundle import Item
+from prefixstore.bundles.remote import Remote, in_parallel
+from prefixstore.bundles.staging import Staging, Transferred
 from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.progress import SILENT, Progress
-from prefixstore.store import bundle
-from prefixstore.store.bundle import Item
-from prefixstore.store.check import mend
 from prefixstore.store.garbage import tidy
 from prefixstore.store.records import ChunkRef, Settings
-from prefixstore.store.remote import Remote, in_parallel
-from prefixstore.store.staging import Staging, Transferred
+from prefixstore.store.repair import mend
 from prefixstore.store.store import Store
 
 # Chunks are committed in batches, which bounds both memory and the work an interruption loses.

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
-from prefixstore.store import check as checks
+from prefixstore.store import repair as checks
 from prefixstore.store.garbage import collect
 from prefixstore.store.store import Store
 from prefixstore.store.summary import summarise
@@ -23,9 +23,9 @@ from prefixstore_cli.options import (
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table
 
 if TYPE_CHECKING:
-    from prefixstore.engine.answers import Agreement
-    from prefixstore.engine.session import Target
-    from prefixstore.store.staging import Transferred
+    from prefixstore.build.answers import Agreement
+    from prefixstore.bundles.staging import Transferred
+    from prefixstore.server.target import Target
 
 BundleUrl = Annotated[str, Argument(metavar="URL", help="A folder, or s3://, gs:// or az://.")]
 
@@ -60,7 +60,7 @@ def verify(
     remedy = opened.folder.command("verify --deep --repair") if damaged else None
     agreements = []
     if answers and not damaged:
-        from prefixstore.engine.session import Target
+        from prefixstore.server.target import Target
 
         agreements = _compare(opened, Target(url, api_key, own_engine=own_engine), tolerance)
     ok = not damaged and all(each.ok for each in agreements)
@@ -83,8 +83,8 @@ def verify(
 
 
 def _compare(store: Store, target: "Target", tolerance: float) -> "list[Agreement]":
-    from prefixstore.engine.answers import compare_answers
-    from prefixstore.engine.session import own_server, running_server
+    from prefixstore.build.answers import compare_answers
+    from prefixstore.server.target import own_server, running_server
 
     with store.read() as txn:
         prompts, settings = txn.prompts(), target.settings(txn.settings())
@@ -144,7 +144,7 @@ def push(
 
     Example: prefixstore push s3://my-bucket/prompts
     """
-    from prefixstore.store import push as job
+    from prefixstore.bundles import push as job
 
     with ShownProgress() as progress:
         done = job.push(open_store(store), url, prune, repair, progress)
@@ -165,7 +165,7 @@ def pull(
 
     Example: prefixstore pull s3://my-bucket/prompts --version 3 --prune
     """
-    from prefixstore.store import pull as job
+    from prefixstore.bundles import pull as job
 
     with ShownProgress() as progress:
         done = job.pull(open_store(store), url, version, prune, trust_settings, progress)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prefixstore.engine import arguments
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.models import inputs_digest
-from prefixstore.engine.session import Target, own_builder, running_server
+from prefixstore import arguments
+from prefixstore.build.builder import Builder
 from prefixstore.progress import Progress
 from prefixstore.prompts.manifest import Manifest
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.models import inputs_digest
+from prefixstore.server.target import Target, own_builder, running_server
 from prefixstore.store.records import Binding, Settings
 from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise

@@ -15,8 +15,8 @@ from typing import IO
 
 import httpx
 
-from prefixstore.engine import arguments
-from prefixstore.engine.client import TIMEOUT, Client
+from prefixstore import arguments
+from prefixstore.build.client import TIMEOUT, Client
 from prefixstore.errors import PrefixStoreError, UsageError
 
 _PR_SET_PDEATHSIG = 1

@@ -14,8 +14,8 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import LocalStore, from_url
 
+from prefixstore.bundles import bundle
 from prefixstore.errors import DamageError, PrefixStoreError, UsageError
-from prefixstore.store import bundle
 
 T = TypeVar("T")
 R = TypeVar("R")

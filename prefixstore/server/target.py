@@ -9,15 +9,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prefixstore.engine import arguments
-from prefixstore.engine.builder import Builder
-from prefixstore.engine.client import Client, connect
-from prefixstore.engine.models import require_model
-from prefixstore.engine.process import private_server
+from prefixstore import arguments
+from prefixstore.build.builder import Builder
+from prefixstore.build.client import Client, connect
+from prefixstore.control import presence
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
-from prefixstore.store import live
+from prefixstore.server.models import require_model
+from prefixstore.server.process import private_server
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
@@ -64,7 +64,7 @@ def running_server(store: Store, target: Target, same_engine: bool) -> Client | 
     loaded beside a running server only when asked."""
     if target.url:
         return connect(target.url, target.api_key)
-    servers = [] if target.own_engine else live.servers(store.folder)
+    servers = [] if target.own_engine else presence.servers(store.folder)
     if not servers:
         return None
     urls = sorted({server.url for server in servers if server.url})

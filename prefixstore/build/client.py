@@ -6,10 +6,10 @@ from typing import Any
 
 import httpx
 
-from prefixstore.engine.frontend import CANARIES
+from prefixstore.build.frontend import CANARIES
+from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.prompt import Body
-from prefixstore.store.tickets import cold_salt
 
 TIMEOUT = httpx.Timeout(1800, connect=10)
 _TOKENIZE_FIELDS = {"messages", "tools", "chat_template_kwargs", "add_special_tokens"}

@@ -2,13 +2,13 @@
 
 from collections import Counter, deque
 
+from prefixstore.connector.loads import Supply
 from prefixstore.connector.log import log
 from prefixstore.connector.messages import Report
 from prefixstore.connector.metrics import Stats
-from prefixstore.connector.supply import Supply
 from prefixstore.display import count, format_size, printable
-from prefixstore.matching.eligibility import ADVICE, Miss
-from prefixstore.matching.residency import TIERS
+from prefixstore.runtime.eligibility import ADVICE, Miss
+from prefixstore.runtime.residency import TIERS
 from prefixstore.store.records import Fingerprint
 
 # Warn once when this many requests in a row miss, or when a fifth of this many nearly match.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from prefixstore.store.tickets import SALT_PREFIX
+from prefixstore.control.tickets import SALT_PREFIX
 
 
 class Miss(StrEnum):

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from prefixstore.control import presence
 from prefixstore.display import count, format_size, visible
 from prefixstore.prompts.text import label, parse_json, read_text
-from prefixstore.store import live
 from prefixstore_cli.options import ApiKey, AsJson, Model, StoreDir, Url, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
 
@@ -28,10 +28,10 @@ def explain(
 
     Example: prefixstore explain request.json
     """
-    from prefixstore.engine import explain as job
-    from prefixstore.engine.client import connect
-    from prefixstore.engine.session import Target, renderer
+    from prefixstore.build import explain as job
+    from prefixstore.build.client import connect
     from prefixstore.prompts.requests import unwrap
+    from prefixstore.server.target import Target, renderer
 
     inline = request.lstrip().startswith("{")
     where = "The request" if inline else label(request)
@@ -40,7 +40,7 @@ def explain(
     opened.folder.require()
     settings = Target(url, api_key, model).settings(opened.settings())
     if not (url or model):
-        url = next((server.url for server in live.servers(opened.folder) if server.url), None)
+        url = next((server.url for server in presence.servers(opened.folder) if server.url), None)
     with ShownProgress() as progress, ExitStack() as stack:
         client = connect(url, api_key) if url else stack.enter_context(renderer(settings, progress))
         found = job.explain(opened, client, body, where)
@@ -81,8 +81,8 @@ def suggest(
 
     Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
     """
-    from prefixstore.engine.models import require_model
-    from prefixstore.engine.session import Target
+    from prefixstore.server.models import require_model
+    from prefixstore.server.target import Target
     from prefixstore.suggest import report, scan
     from prefixstore.suggest.costs import model_costs
     from prefixstore.suggest.ranking import rank

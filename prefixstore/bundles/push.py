@@ -5,13 +5,13 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
+from prefixstore.bundles import bundle
+from prefixstore.bundles.bundle import Entry, Item, Version
+from prefixstore.bundles.remote import Remote, in_parallel
+from prefixstore.bundles.staging import Staging, Transferred
 from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.progress import SILENT, Progress
-from prefixstore.store import bundle
-from prefixstore.store.bundle import Entry, Item, Version
 from prefixstore.store.records import FORMAT, PROMPTS, ChunkRef, Settings, digest
-from prefixstore.store.remote import Remote, in_parallel
-from prefixstore.store.staging import Staging, Transferred
 from prefixstore.store.store import Store
 
 

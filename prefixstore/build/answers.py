@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from prefixstore.engine.client import Client, RefusedError
+from prefixstore.build.client import Client, RefusedError
+from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.boundary import common_length, with_input
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.tickets import cold_salt
 
 QUESTION = "My order has not arrived yet. What can I do?"
 ANSWER_TOKENS = 16

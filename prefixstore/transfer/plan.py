@@ -8,9 +8,9 @@ from functools import lru_cache, partial
 from itertools import compress
 from typing import NamedTuple
 
-from prefixstore.matching.pages import pages
-from prefixstore.matching.residency import Slot, Tier
+from prefixstore.runtime.residency import Slot, Tier
 from prefixstore.store.records import Group
+from prefixstore.transfer.pages import pages
 
 NULL_BLOCK = 0
 BlockTables = Sequence[Sequence[int]]

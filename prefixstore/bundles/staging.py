@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prefixstore.store.bundle import Entry, Item, decode_entry
+from prefixstore.bundles.bundle import Entry, Item, decode_entry
 from prefixstore.store.records import ChunkRef
 
 # Chunks that prompts share come close together, so a short memory of them catches most repeats.

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from prefixstore.engine.arguments import without_secrets
-from prefixstore.engine.frontend import CANARIES, Frontend
+from prefixstore.arguments import without_secrets
+from prefixstore.build.frontend import CANARIES, Frontend
+from prefixstore.control import presence, tickets
 from prefixstore.errors import PrefixStoreError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
 from prefixstore.prompts.prompt import MARKER, Body, Prompt
-from prefixstore.store import live, tickets
 from prefixstore.store.folder import Folder
 from prefixstore.store.garbage import tidy
 from prefixstore.store.records import (
@@ -89,7 +89,7 @@ class Builder:
 
     def missing(self) -> list[Prompt]:
         """The store's prompts that have no sound state on this engine."""
-        suspects = live.suspects(self._store.folder)
+        suspects = presence.suspects(self._store.folder)
         with self._store.read() as txn:
             sound = {
                 (binding.name, binding.source): binding.adapter
@@ -182,7 +182,7 @@ class Builder:
             }
         self._store.commit(prompt, binding, self.fingerprint, captured, settings, only_if_present)
         for each in binding.states:
-            live.clear_suspect(self._store.folder, each)
+            presence.clear_suspect(self._store.folder, each)
         with self._store.read() as txn:
             info = describe(txn, prompt, binding, {self.fingerprint.id: self.fingerprint})
         return Registered(info, bool(absent or not same), tuple(plan.warnings))

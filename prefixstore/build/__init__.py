@@ -1,0 +1,1 @@
+"""Registering, rebuilding, explaining and verifying, on any frontend."""

@@ -1,0 +1,1 @@
+"""Stores published to a folder or an object store. docs/format.md specifies the bytes."""

@@ -1,1 +1,0 @@
-"""Driving vLLM from outside: rendering prompts, building states, running servers."""

@@ -1,1 +1,0 @@
-"""Which state serves a request, and which states stay in memory."""
