@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from prefixstore.build.builder import Builder
+from prefixstore.build import manifests, service
 from prefixstore.build.explain import Explanation, explain
 from prefixstore.build.frontend import Frontend
 from prefixstore.errors import UsageError
@@ -14,8 +14,6 @@ from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
-from prefixstore.server.register import compare, manifest_settings
-from prefixstore.store.repair import mend
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
 
@@ -31,7 +29,7 @@ class PrefixStore:
     """
 
     def __init__(self, path: PathLike | None = None) -> None:
-        self._store = Store(store_path(path))
+        self._store = Store(store_path(path), _Warnings())
         self._store.folder.create()
 
     def config(
@@ -61,6 +59,7 @@ class PrefixStore:
         pin: bool = False,
         common: bool = False,
         lora_request: Any = None,
+        force: bool = False,
     ) -> Sequence[Registered]:
         """Register a file, a folder or a request body, on an `LLM` made with `config()`."""
         loras = [] if lora_request is None else [lora_request]
@@ -71,8 +70,9 @@ class PrefixStore:
             raise UsageError("A prompt given as a request body needs a name. Pass name=.")
         else:
             prompts = [make_prompt(name, source, "The request body", **flags)]
-        mend(self._store, _Warnings())
-        return Builder(self._store, _frontend(llm, loras)).register(prompts, self._store.settings())
+        settings = service.prepare(self._store, prompts)
+        engine = service.Running(_frontend(llm, loras))
+        return service.register(self._store, prompts, settings, engine, force)
 
     def apply(
         self,
@@ -85,22 +85,18 @@ class PrefixStore:
         """Make the store match a manifest. States are built for `llm`, whatever model it names."""
         path = os.fspath(manifest)
         wanted = read_manifest(path)
-        mend(self._store, _Warnings())
-        settings = manifest_settings(wanted, path, self._store.settings())
-        extra = compare(self._store, wanted.prompts, settings).extra
-        builder = Builder(self._store, _frontend(llm, lora_requests))
-        results = builder.register(wanted.prompts, settings)
-        if prune:
-            self._store.remove(extra)
-        return results
+        service.prepare(self._store, wanted.prompts)
+        found = manifests.compare(self._store, wanted, path)
+        engine = service.Running(_frontend(llm, lora_requests))
+        remove = found.extra if prune else ()
+        return service.register(self._store, wanted.prompts, found.wanted, engine, remove=remove)
 
     def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
         """What a chat or completion request body would hit, or why it would miss."""
         return explain(self._store, _frontend(llm, ()), request, "The request")
 
     def prompts(self) -> Sequence[PromptInfo]:
-        with self._store.read() as txn:
-            return summarise(txn, txn.prompts())
+        return summarise(self._store)
 
     def remove(self, *names: str) -> None:
         self._store.remove(names)
@@ -108,7 +104,7 @@ class PrefixStore:
 
 class _Warnings(Progress):
     def note(self, message: str) -> None:
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=2)
 
 
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:

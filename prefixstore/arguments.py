@@ -1,14 +1,17 @@
 """Reading and editing a vLLM command line without importing vLLM."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from prefixstore.store.records import Settings
-
 _SECRETS = ("--api-key", "--hf-token")
+# A credential inside another option: a key of its JSON or dotted form, or a password in a URL.
+_INNER_SECRET = re.compile(
+    r"""(?:["'.]|^)(?:\w*_)?(?:api_?key|hf_token|password|secret|access_key(?:_id)?|session_token)"""
+    r"""(?:["']\s*:|=)|://[^/\s:@]*:[^/\s@]+@""",
+    re.IGNORECASE,
+)
 LISTENER = (
     *("--host", "--port", "--uds", "--api-key", "--root-path", "--api-server-count"),
     *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs", "--enable-ssl-refresh"),
@@ -31,7 +34,13 @@ def _options(arguments: Sequence[str]) -> Iterator[tuple[str, list[str], list[st
     for start, end in zip(starts, [*starts[1:], len(arguments)], strict=False):
         words = list(arguments[start:end])
         flag, equals, inline = words[0].partition("=")
-        yield flag.replace("_", "-"), [inline] * len(equals) + words[1:], words
+        yield _spelt_out(flag), [inline] * len(equals) + words[1:], words
+
+
+def _spelt_out(flag: str) -> str:
+    """vLLM takes `_` for `-`, and any start of a flag that no other flag shares."""
+    flag = flag.replace("_", "-")
+    return next((s for s in _SECRETS if len(flag) > 3 and s.startswith(flag.lower())), flag)
 
 
 def _is_flag(word: str) -> bool:
@@ -59,8 +68,18 @@ def without(arguments: Sequence[str], *unwanted: str) -> list[str]:
     ]
 
 
-def without_secrets(settings: Settings) -> Settings:
-    return replace(settings, vllm_args=tuple(without(settings.vllm_args, *_SECRETS)))
+def without_secrets(arguments: Sequence[str]) -> tuple[str, ...]:
+    """Without any option that holds a secret, even in a spelling that vLLM would reject."""
+    kept: list[str] = []
+    key_comes_next = False
+    for flag, given, words in _options(arguments):
+        pieces = re.split(r"""[\s='"]+""", " ".join(words))
+        named = any(_spelt_out(piece.partition(".")[0]) in _SECRETS for piece in pieces)
+        inner = any(map(_INNER_SECRET.search, (words[0] + "=", *given)))
+        if not (named or inner or (key_comes_next and not flag.startswith("--"))):
+            kept += words
+        key_comes_next = flag == "--api-key" and not given  # a key may start with a hyphen
+    return tuple(kept)
 
 
 def anchored(arguments: Sequence[str], base: Path) -> tuple[str, ...]:

@@ -15,3 +15,11 @@ class DamageError(PrefixStoreError):
 
 class UnsupportedError(PrefixStoreError):
     """An engine on which a hit could not be trusted."""
+
+
+class DiskFullError(PrefixStoreError):
+    """A write failed for lack of room, and changed nothing."""
+
+
+class SupersededError(PrefixStoreError):
+    """A state was removed, or replaced by other bytes, since it was looked up."""

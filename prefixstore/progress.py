@@ -12,6 +12,10 @@ class Progress:
     def note(self, message: str) -> None:
         """Something worth a line of its own."""
 
+    def warn(self, message: str) -> None:
+        """Something that went wrong, though the job goes on."""
+        self.note(message)
+
     def update(self, stage: str, done: int, total: int) -> None:
         """`done` of a stage's `total` items are finished."""
 

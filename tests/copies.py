@@ -1,12 +1,11 @@
 """Synthetic caches in every stride order, and what plain indexing says a copy should do."""
 
-import logging
 import math
 
 import torch
 
 from prefixstore.transfer.layout import CacheLayout, Layer
-from prefixstore.transfer.plan import PageCopy
+from prefixstore.transfer.orders import PageCopy
 from prefixstore.transfer.tiers import Tiers
 
 ORDERS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
@@ -29,8 +28,10 @@ def check_copier(make, order, split, device, **shape):
         CacheLayout([[Layer(views[i], split) for i in group] for group in groups])
         for views in (sources, targets)
     )
-    shard = torch.frombuffer(bytearray(source.read([(0, 1), (1, 2), (0, 3)])), dtype=torch.uint8)
-    tiers = Tiers(torch.device(device), len(shard) + 256, len(shard), logging.getLogger())
+    shard = torch.frombuffer(
+        bytearray().join(source.read([(0, 1), (1, 2), (0, 3)])), dtype=torch.uint8
+    )
+    tiers = Tiers(torch.device(device), len(shard) + 256, len(shard))
     tiers.slabs["host"].copy_(shard)
     tiers.slabs["device"][256:].copy_(shard)
     first, second = source.page_bytes

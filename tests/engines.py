@@ -6,12 +6,14 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from miniatures import miniature
 from prefixstore import PrefixStore
 from prefixstore.store.records import unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.pages import pages
+from synthetic import MadeUp, commit
 
 DEFAULTS = {
     "enforce_eager": True,
@@ -26,6 +28,9 @@ DEFAULTS = {
 # differ. A lost state must move them by more than FAULT.
 ROUNDING = 0.35
 FAULT = 0.7
+
+# With AVX-512 BF16, stock vLLM's Gated DeltaNet kernel raises on a prompt of one token.
+SHORTEST = 2 if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else 1
 
 _ids = itertools.count()
 
@@ -189,10 +194,8 @@ class Engine:
 
     @contextmanager
     def zeroed(self, name, kind):
-        with zeroed(self.store, name, kind, lambda: self.ask([5, 6], max_tokens=1)):
-            self.forget()
+        with zeroed(self.store, name, kind):
             yield
-        self.forget()
 
 
 def stored(store, name):
@@ -217,7 +220,7 @@ def flip_state(store, name):
 
 
 @contextmanager
-def zeroed(store, name, kind, send_a_request):
+def zeroed(store, name, kind):
     """The negative control: the stored state, with valid checksums, loses one kind of page."""
     prompt, binding, fingerprint, packed, shards = stored(store, name)
     spoilt = [bytearray(shard) for shard in shards]
@@ -227,14 +230,9 @@ def zeroed(store, name, kind, send_a_request):
             shard[page.offset : page.offset + group.page_bytes] = bytes(group.page_bytes)
     assert spoilt != shards
 
-    def install(contents):
-        store.remove([name])
-        send_a_request()  # the engine drops its copy
-        store.commit(prompt, binding, fingerprint, {packed: contents})
-
-    install(spoilt)
+    commit(store, [MadeUp(prompt, binding, fingerprint, {packed: spoilt})])
     yield
-    install(shards)
+    commit(store, [MadeUp(prompt, binding, fingerprint, {packed: shards})])
 
 
 @contextmanager

@@ -102,6 +102,11 @@ class Server:
             return self.http.get("/health").is_success
 
 
+def engine_has_begun(process):
+    """Whether vLLM's API server, which `process` started, has started processes of its own."""
+    return any(len(child.children()) > 1 for child in psutil.Process(process.pid).children())
+
+
 def conversation(system, user):
     return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 

@@ -6,6 +6,7 @@ import random
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
 from prefixstore.transfer.pages import shard_bytes
+from synthetic import MadeUp, commit
 
 
 def engine(name="a", size=3000, ranks=1):
@@ -13,20 +14,20 @@ def engine(name="a", size=3000, ranks=1):
     return Fingerprint({"weights": name}, groups, ranks, 16)
 
 
-def made_up(name, text, fingerprint, **flags):
-    """The arguments of `Store.commit`, which follow from the text and the engine alone."""
+def made_up(name, text, fingerprint, seed="", **flags):
+    """A prompt and its state, which follow from the text, the engine and the seed alone."""
     prompt = Prompt(name, json.dumps({"prompt": text}), **flags)
     tokens = pack_tokens(list(text.encode()))
     size = shard_bytes(fingerprint.groups, len(text.encode()))
-    rng = random.Random(text + fingerprint.id)
+    rng = random.Random(text + fingerprint.id + seed)
     shards = [rng.randbytes(size) for _ in range(fingerprint.ranks)]
     states = (state_id(fingerprint.id, "", tokens),)
     binding = Binding(name, prompt.source, fingerprint.id, digest(b""), "", states, False, 1)
-    return prompt, binding, fingerprint, {tokens: shards}
+    return MadeUp(prompt, binding, fingerprint, {tokens: shards})
 
 
 def put(store, name, text, fingerprint=None, settings=None, **flags):
-    store.commit(*made_up(name, text, fingerprint or engine(), **flags), settings)
+    commit(store, [made_up(name, text, fingerprint or engine(), **flags)], settings)
 
 
 def read_state(store, state, rank, size):
@@ -43,7 +44,7 @@ def contents(store):
     """{name: (text, engines)}, after checking every byte of every state against its recipe."""
     with store.read() as txn:
         found = {}
-        for prompt in txn.prompts():
+        for prompt in txn.prompts(txn.names()):
             text, engines = prompt.request()["prompt"], set()
             for binding in txn.bindings(prompt.name):
                 fingerprint = txn.fingerprints()[binding.fingerprint]

@@ -90,7 +90,7 @@ def bench(
             is_file = txn.prompt(name) is None and (Path(name).suffix or Path(name).exists())
             prompts += read_prompts([name], raw=raw) if is_file else [require_prompt(txn, name)]
         if not names and (requests or not length):
-            prompts = txn.prompts()[:1]
+            prompts = txn.prompts(txn.names(limit=1))
     if requests and not prompts:
         raise UsageError("--requests needs a prompt to go before them. Name a prompt file.")
     queries = read_queries(requests, column) if requests else []

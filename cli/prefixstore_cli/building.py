@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from prefixstore.errors import DamageError, UsageError
+from prefixstore.errors import DamageError, PrefixStoreError, UsageError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.store.records import Settings
-from prefixstore.store.repair import mend
+from prefixstore.store.repair import repair_and_report
+from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered
 from prefixstore_cli.options import (
     ApiKey,
@@ -48,6 +49,7 @@ def register(
         str,
         Option(metavar="NAME", help="Build it for this served LoRA adapter.", show_default=False),
     ] = "",
+    force: Annotated[bool, Option("--force", help="Build again even if a state is there.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
     own_engine: OwnEngine = False,
@@ -61,16 +63,14 @@ def register(
     Example: prefixstore register intent.txt --model Qwen/Qwen3.5-0.8B -- --max-model-len 4096
     """
     prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
-    from prefixstore.server import register as job
-    from prefixstore.server.target import Target
+    from prefixstore.build import service
+    from prefixstore.server.target import Target, engine_source
 
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
-    opened.folder.require_writable()
+    settings = target.settings(service.prepare(opened, prompts))
     with ShownProgress() as progress:
-        mend(opened, progress)
-        results = job.register(
-            opened, prompts, target.settings(opened.settings()), target, progress
-        )
+        engine = engine_source(opened, settings, target, progress)
+        results = service.register(opened, prompts, settings, engine, force, progress=progress)
     if as_json:
         say_json([_flat(result) for result in results])
     _report(results, table=not as_json)
@@ -98,28 +98,28 @@ def apply(
 
     Example: prefixstore apply prefixstore.toml --prune
     """
+    from prefixstore.build import manifests, service
     from prefixstore.prompts.manifest import read_manifest
-    from prefixstore.server import register as job
-    from prefixstore.server.target import Target
+    from prefixstore.server.target import Target, engine_source
 
     wanted, opened = read_manifest(manifest), open_store(store)
+    if acting := not (dry_run or check):
+        service.prepare(opened, wanted.prompts)
+    changes = manifests.compare(opened, wanted, manifest)
+    removed = changes.extra if prune else []
     results: list[Registered] = []
-    with ShownProgress() as progress:
-        if not (dry_run or check):
-            opened.folder.require_writable()
-            mend(opened, progress)
-        settings = job.manifest_settings(wanted, manifest, opened.settings())
-        changes = job.compare(opened, wanted.prompts, settings)
-        if not (dry_run or check):
+    if acting:
+        with ShownProgress() as progress:
             target = Target(url, api_key, own_engine=own_engine)
-            results = job.register(opened, wanted.prompts, settings, target, progress)
-            if prune and changes.extra:
-                opened.remove(changes.extra)
+            engine = engine_source(opened, changes.wanted, target, progress)
+            results = service.register(
+                opened, wanted.prompts, changes.wanted, engine, remove=removed, progress=progress
+            )
     actions = {
         "add": changes.add,
         "change": changes.change,
         "build": changes.build,
-        "remove": changes.extra if prune else [],
+        "remove": removed,
     }
     differs = changes.settings or any(actions.values())
     if as_json:
@@ -166,16 +166,10 @@ def serve(
         raise UsageError("--trust-settings is about a bundle. Add --pull URL, or leave it out.")
     installed_vllm()
     opened = open_store(store)
-    with ShownProgress() as progress:
-        if pull:
-            from prefixstore.bundles.pull import pull as pull_bundle
-
-            pulled = pull_bundle(opened, pull, trust_settings=trust_settings, progress=progress)
-            progress.note(f"Pulled version {pulled.version}.")
-            if pulled.replaced:
-                progress.note(f"Replaced the text of: {', '.join(pulled.replaced)}")
-        if opened.folder.writable():
-            mend(opened, progress)
+    if pull:
+        _pull_if_possible(opened, pull, trust_settings)
+    if opened.folder.writable():
+        repair_and_report(opened)
     try:
         remembered = opened.settings()
     except DamageError:  # a read-only store cannot be mended, but its model can still be served
@@ -183,11 +177,34 @@ def serve(
             raise
         remembered = Settings()
     settings = Target(model=model).settings(remembered)
+    if settings != settings.without_secrets():
+        warn(
+            "Warning: the remembered vLLM arguments hold a key or token, which `register`, `apply` "
+            "and `gc` erase. Give it to `serve` itself, or set VLLM_API_KEY or HF_TOKEN."
+        )
     options = connector_options(opened, settings, device_budget, host_budget)
     vllm_args = [*arguments.without(settings.vllm_args, *arguments.flags(given)), *given]
     require_model(settings.model, vllm_args)
     opened.folder.create()
     raise Exit(job.serve(model or settings.model, vllm_args, options))
+
+
+def _pull_if_possible(store: Store, url: str, trust_settings: bool) -> None:
+    """An outage of the bundle's host must not keep down a server that has prompts to serve."""
+    from prefixstore.bundles.pull import pull
+
+    with ShownProgress() as progress:
+        try:
+            pulled = pull(store, url, trust_settings=trust_settings, progress=progress)
+        except PrefixStoreError as error:
+            with store.read() as txn:
+                if isinstance(error, UsageError) or not txn.names(limit=1):
+                    raise
+            progress.note(f"Warning: serving what the store holds, as the pull failed. {error}")
+            return
+        progress.note(f"Pulled version {pulled.version}.")
+        if pulled.replaced:
+            progress.note(f"Replaced the text of: {', '.join(pulled.replaced)}")
 
 
 def _flat(result: Registered) -> dict[str, object]:

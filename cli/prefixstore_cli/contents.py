@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Argument
 
 from prefixstore.display import count, format_size
+from prefixstore.store.bindings import Engine
 from prefixstore.store.store import require_prompt
-from prefixstore.store.summary import describe, summarise
+from prefixstore.store.summary import describe, describe_best, summarise
 from prefixstore_cli.options import (
     AsJson,
     DeviceBudget,
@@ -25,14 +26,14 @@ def list_prompts(store: StoreDir = None, as_json: AsJson = False) -> None:
 
     Example: prefixstore list --json
     """
-    with open_store(store).read() as txn:
-        prompts = summarise(txn, txn.prompts())
+    opened = open_store(store)
+    prompts = summarise(opened)
     if as_json:
         say_json(prompts)
     elif prompts:
         say_prompts((info, "" if info.tokens else "no state") for info in prompts)
     else:
-        warn(f"No prompts in {txn.folder.path}. Add one with `prefixstore register FILE`.")
+        warn(f"No prompts in {opened.path}. Add one with `prefixstore register FILE`.")
 
 
 def show(
@@ -46,7 +47,7 @@ def show(
     """
     with open_store(store).read() as txn:
         prompt, known = require_prompt(txn, name), txn.fingerprints()
-        (info,) = summarise(txn, [prompt])
+        info = describe_best(txn, prompt, Engine.of_last_build(txn.settings()), known)
         engines = [
             (known[binding.fingerprint], describe(txn, prompt, binding, known))
             for binding in txn.bindings(prompt.name)

@@ -11,7 +11,7 @@ import typer
 
 from prefixstore import __version__
 from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore_cli import benchmark, building, contents, maintenance, traffic
+from prefixstore_cli import benchmark, building, bundles, contents, maintenance, traffic
 from prefixstore_cli.output import warn
 
 _PASS_TO_VLLM = ("register", "serve", "bench")
@@ -30,7 +30,7 @@ app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),
     *(traffic.explain, traffic.suggest, benchmark.bench),
-    *(maintenance.verify, maintenance.gc, maintenance.push, maintenance.pull),
+    *(maintenance.verify, maintenance.gc, bundles.push, bundles.pull),
 ):
     app.command()(command)
 

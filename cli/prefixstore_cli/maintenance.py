@@ -1,22 +1,21 @@
-"""Looking after a store: verify, gc, push and pull."""
+"""Looking after a store: verify and gc."""
 
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
+from prefixstore.control import presence, tickets
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
-from prefixstore.store import repair as checks
+from prefixstore.store import repair as repairs
 from prefixstore.store.garbage import collect
 from prefixstore.store.store import Store
-from prefixstore.store.summary import summarise
 from prefixstore_cli.options import (
     ApiKey,
     AsJson,
     OwnEngine,
     StoreDir,
-    TrustSettings,
     Url,
     open_store,
 )
@@ -24,10 +23,7 @@ from prefixstore_cli.output import ShownProgress, say, say_json, say_table
 
 if TYPE_CHECKING:
     from prefixstore.build.answers import Agreement
-    from prefixstore.bundles.staging import Transferred
     from prefixstore.server.target import Target
-
-BundleUrl = Annotated[str, Argument(metavar="URL", help="A folder, or s3://, gs:// or az://.")]
 
 
 def verify(
@@ -55,7 +51,7 @@ def verify(
         raise UsageError("--url and --own-engine choose the engine for --answers. Add --answers.")
     opened = open_store(store)
     opened.folder.require()
-    found = (checks.repair if repair else checks.check)(opened, deep)
+    found = (repairs.repair if repair else repairs.find_damage)(opened, deep)
     damaged = bool(found.problems) and not repair
     remedy = opened.folder.command("verify --deep --repair") if damaged else None
     agreements = []
@@ -86,20 +82,15 @@ def _compare(store: Store, target: "Target", tolerance: float) -> "list[Agreemen
     from prefixstore.build.answers import compare_answers
     from prefixstore.server.target import own_server, running_server
 
-    with store.read() as txn:
-        prompts, settings = txn.prompts(), target.settings(txn.settings())
-        tokens = {info.name: info.tokens for info in summarise(txn, prompts)}
+    settings = target.settings(store.settings())
     with ShownProgress() as progress, ExitStack() as stack:
         client = running_server(store, target, same_engine=True)
         client = client or stack.enter_context(own_server(settings, store.path, progress))
-        return [
-            compare_answers(client, prompt, tokens[prompt.name], tolerance)
-            for prompt in progress.over("Comparing answers", prompts)
-        ]
+        return compare_answers(store, client, tolerance, progress)
 
 
 def _agreement_row(each: "Agreement") -> tuple[object, ...]:
-    verdict = "ok" if each.ok else "FAILED: register it again, and see `prefixstore explain`"
+    verdict = "ok" if each.ok else "FAILED: register it with --force, and see `prefixstore explain`"
     agreeing = f"{each.tokens_agreeing} of {each.tokens_compared}"
     return each.name, each.cached_tokens, agreeing, f"{each.max_logprob_difference:.4f}", verdict
 
@@ -117,7 +108,12 @@ def gc(
 
     Example: prefixstore gc --old --dry-run
     """
-    done = collect(open_store(store), old, dry_run)
+    opened = open_store(store)
+    running = [each.fingerprint.id for each in presence.servers(opened.folder) if each.fingerprint]
+    if not dry_run:
+        opened.folder.require()
+        tickets.clear_abandoned(opened.folder)
+    done = collect(opened, old, running, dry_run)
     if as_json:
         say_json(done)
         return
@@ -127,59 +123,3 @@ def gc(
     say(
         f"Would drop {dropped}, going {sizes}." if dry_run else f"Dropped {dropped}, going {sizes}."
     )
-
-
-def push(
-    url: BundleUrl,
-    store: StoreDir = None,
-    prune: Annotated[
-        bool, Option("--prune", help="Leave out prompts and states that this store lacks.")
-    ] = False,
-    repair: Annotated[
-        bool, Option("--repair", help="Check the objects already there, and replace bad ones.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Publish the store's prompts and states as a bundle's next version.
-
-    Example: prefixstore push s3://my-bucket/prompts
-    """
-    from prefixstore.bundles import push as job
-
-    with ShownProgress() as progress:
-        done = job.push(open_store(store), url, prune, repair, progress)
-    _report("Pushed", done, as_json)
-
-
-def pull(
-    url: BundleUrl,
-    store: StoreDir = None,
-    version: Annotated[
-        int | None, Option(min=1, metavar="N", help="An earlier version, to roll back.")
-    ] = None,
-    prune: Annotated[bool, Option("--prune", help="Remove prompts that the bundle lacks.")] = False,
-    trust_settings: TrustSettings = False,
-    as_json: AsJson = False,
-) -> None:
-    """Bring a bundle's prompts and states into the store. Running servers pick them up.
-
-    Example: prefixstore pull s3://my-bucket/prompts --version 3 --prune
-    """
-    from prefixstore.bundles import pull as job
-
-    with ShownProgress() as progress:
-        done = job.pull(open_store(store), url, version, prune, trust_settings, progress)
-    _report("Pulled", done, as_json)
-
-
-def _report(verb: str, done: "Transferred", as_json: bool) -> None:
-    if as_json:
-        say_json(done)
-        return
-    say(
-        f"{verb} version {done.version}, {count(done.prompts, 'prompt')}: copied "
-        f"{count(done.chunks_copied, 'chunk')} ({format_size(done.bytes_copied)}), "
-        f"{done.chunks_skipped:,} already there."
-    )
-    if done.replaced:
-        say(f"Replaced the text of: {', '.join(done.replaced)}")

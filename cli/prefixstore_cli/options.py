@@ -8,6 +8,7 @@ from prefixstore.display import parse_size
 from prefixstore.options import STORE_VARIABLE, ConnectorOptions, store_path
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
+from prefixstore_cli.output import ShownProgress
 
 StoreDir = Annotated[
     str | None,
@@ -54,7 +55,7 @@ TrustSettings = Annotated[
 
 
 def open_store(folder: str | None) -> Store:
-    return Store(store_path(folder))
+    return Store(store_path(folder), ShownProgress())
 
 
 def connector_options(

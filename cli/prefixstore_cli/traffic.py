@@ -89,7 +89,7 @@ def suggest(
 
     with open_store(store).read() as txn:
         remembered = txn.settings()
-        settings = Target(model=model).settings(remembered)
+        settings = Target(model=model).settings(remembered.without_secrets())
         built = txn.fingerprints().get(remembered.fingerprint)
     report.require_empty(Path(output))
     require_model(settings.model, settings.vllm_args)

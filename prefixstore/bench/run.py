@@ -4,24 +4,24 @@ import itertools
 import json
 import secrets
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 from prefixstore import arguments
 from prefixstore.bench import cases
 from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
 from prefixstore.bench.load import Burst, send
 from prefixstore.bench.results import CaseResult, Report, summarise
-from prefixstore.build.builder import Builder
+from prefixstore.build import service
+from prefixstore.build.capturing import Capturer
 from prefixstore.build.client import Client
 from prefixstore.errors import PrefixStoreError
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.guardians import private_folder
 from prefixstore.server.process import private_server
 from prefixstore.server.serve import gpu_memory, reserve_device_tier
 from prefixstore.server.target import connector_arguments
@@ -44,8 +44,8 @@ class Workload:
 
 
 def run(settings: Settings, work: Workload, progress: Progress) -> Report:
-    with tempfile.TemporaryDirectory(prefix="prefixstore-") as scratch, ExitStack() as stack:
-        store = Store(Path(scratch))
+    with private_folder() as scratch, ExitStack() as stack:
+        store = Store(scratch)
         store.folder.create()
         engines = {ARMS[arm] for arm in work.arms}
         shared = _shared_arguments(settings.vllm_args, len(engines))
@@ -61,8 +61,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
         start(
             "prefixstore", connector_arguments(*reserve_device_tier(options, shared, gpu_memory()))
         )
-        builder = Builder(store, servers["prefixstore"])
-        engine = builder.fingerprint
+        engine = Capturer(store.folder, servers["prefixstore"]).facts.fingerprint
         if engine.recurrent and not gpu_memory() and "--block-size" not in arguments.flags(shared):
             # Unless told, a CPU server splits prefills at the wrong places, and caches less.
             shared += ["--block-size", str(engine.block_size)] * bool(engine.block_size)
@@ -83,7 +82,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
             Prompt(f"case {i}", json.dumps({"prompt_token_ids": case.prefix}), common=True)
             for i, case in enumerate(todo)
         ]
-        builder.register(prompts, Settings())
+        service.register(store, prompts, Settings(), service.Running(client))
         filler = client.render({"prompt": "\n", "add_special_tokens": False})[-1]
         trials = [_Trial(case, servers, work, engine.block_size, filler) for case in todo]
         # Each pass visits every case, so a machine's drift cannot bend the plot's curves.

@@ -6,8 +6,11 @@ from typing import Any
 from prefixstore.build.client import Client, RefusedError
 from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import PrefixStoreError
+from prefixstore.progress import Progress
 from prefixstore.prompts.boundary import common_length, with_input
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.store import Store
+from prefixstore.store.summary import summarise
 
 QUESTION = "My order has not arrived yet. What can I do?"
 ANSWER_TOKENS = 16
@@ -23,7 +26,17 @@ class Agreement:
     ok: bool
 
 
-def compare_answers(client: Client, prompt: Prompt, tokens: int, tolerance: float) -> Agreement:
+def compare_answers(
+    store: Store, client: Client, tolerance: float, progress: Progress
+) -> list[Agreement]:
+    tokens = {info.name: info.tokens for info in summarise(store)}
+    return [
+        _compare(client, prompt, tokens.get(prompt.name, 0), tolerance)
+        for prompt in progress.over("Comparing answers", list(store.prompts()))
+    ]
+
+
+def _compare(client: Client, prompt: Prompt, tokens: int, tolerance: float) -> Agreement:
     """`tokens` is the length of the prompt's state, all of which must be served from cache."""
     body = prompt.request()
     if "prompt_token_ids" in body:

@@ -1,12 +1,14 @@
 """Talking to a vLLM server through its ordinary HTTP routes."""
 
 import functools
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import httpx
 
-from prefixstore.build.frontend import CANARIES
+from prefixstore.build.frontend import CANARIES, Prefill
 from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.prompt import Body
@@ -67,7 +69,25 @@ class Client:
     def decode(self, tokens: list[int]) -> str:
         return str(self.post("/detokenize", {"tokens": tokens})["prompt"])
 
-    def prefill(self, tokens: list[int], salt: str, adapter: str) -> None:
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
+        errors: list[PrefixStoreError] = []
+
+        def send(prefill: Prefill) -> None:
+            try:
+                self._prefill(*prefill)
+            except PrefixStoreError as error:
+                errors.append(error)
+
+        # Daemons, unlike an executor's threads, so that a signal ends the process at once.
+        threads = [threading.Thread(target=send, args=[each], daemon=True) for each in prefills]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if errors:
+            raise errors[0]
+
+    def _prefill(self, tokens: list[int], salt: str, adapter: str) -> None:
         body: Body = {"cache_salt": salt} | ({"model": adapter} if adapter else {})
         if self._generates:
             try:

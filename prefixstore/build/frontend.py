@@ -1,8 +1,12 @@
 """What building needs from an engine, whether it is a server or an `LLM` object."""
 
-from typing import Protocol
+import json
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
+from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import Body
+from prefixstore.store.records import digest
 
 # Fixed requests whose tokens show whether the tokenizer or chat template has changed.
 _TEXT = " Canary: café, 中文, 12345, “quotes”\r\n\ttabs  and ends. \n"
@@ -18,14 +22,30 @@ CANARIES: tuple[Body, ...] = (
 )
 
 
+class Prefill(NamedTuple):
+    tokens: list[int]
+    salt: str
+    adapter: str
+
+
 class Frontend(Protocol):
     def render(self, body: Body) -> list[int]:
         """The tokens that the engine would receive for this chat or completion request."""
 
     def decode(self, tokens: list[int]) -> str: ...
 
-    def prefill(self, tokens: list[int], salt: str, adapter: str) -> None:
-        """Run exactly these tokens through the model, with this `cache_salt`."""
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
+        """Run exactly these tokens through the model, all at once, each with its `cache_salt`."""
 
     def adapters(self) -> list[str]:
         """The names of the LoRA adapters on offer."""
+
+
+def renderer_digest(frontend: Frontend) -> str:
+    renders: list[list[int]] = []
+    for body in CANARIES:
+        try:
+            renders.append(frontend.render(body))
+        except PrefixStoreError:  # a base model has no chat template
+            renders.append([])
+    return digest(json.dumps(renders).encode())

@@ -6,8 +6,9 @@ from typing import Any
 from jinja2 import TemplateError
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMError
+from vllm.v1.engine.core_client import InprocClient
 
-from prefixstore.control.tickets import cold_salt
+from prefixstore.build.frontend import Prefill
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import Body
 
@@ -34,23 +35,23 @@ class OfflineFrontend:
     def decode(self, tokens: list[int]) -> str:
         return str(self._llm.get_tokenizer().decode(tokens))
 
-    def prefill(self, tokens: list[int], salt: str, adapter: str) -> None:
-        self._run(tokens, salt, adapter)
-        if self._llm.llm_engine.vllm_config.speculative_config is not None:
-            # With a drafter, a step's report leaves with the next step, so there must be one.
-            self._run(tokens[:1], cold_salt(), adapter)
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
+        prompts = [{"prompt_token_ids": each.tokens, "cache_salt": each.salt} for each in prefills]
+        loras = [self._loras.get(each.adapter) for each in prefills]
+        options = {"use_tqdm": False, "lora_request": loras if any(loras) else None}
+        try:
+            if self._llm.runner_type == "generate":
+                self._llm.generate(prompts, SamplingParams(max_tokens=1, temperature=0), **options)
+            else:
+                task = self._llm.model_config.get_pooling_task(self._llm.supported_tasks)
+                self._llm.encode(prompts, PoolingParams(), pooling_task=task, **options)
+        except (ValueError, VLLMError) as error:
+            raise PrefixStoreError(f"vLLM refused the request: {error}") from None
+        # States are saved during later steps, and an engine in our process takes none by itself.
+        engine = self._llm.llm_engine
+        if isinstance(engine.engine_core, InprocClient):
+            while engine.engine_core.engine_core.scheduler.has_finished_requests():
+                engine.step()
 
     def adapters(self) -> list[str]:
         return list(self._loras)
-
-    def _run(self, tokens: list[int], salt: str, adapter: str) -> None:
-        prompt = {"prompt_token_ids": tokens, "cache_salt": salt}
-        options = {"use_tqdm": False, "lora_request": self._loras.get(adapter)}
-        try:
-            if self._llm.runner_type == "generate":
-                self._llm.generate(prompt, SamplingParams(max_tokens=1, temperature=0), **options)
-            else:
-                task = self._llm.model_config.get_pooling_task(self._llm.supported_tasks)
-                self._llm.encode(prompt, PoolingParams(), pooling_task=task, **options)
-        except (ValueError, VLLMError) as error:
-            raise PrefixStoreError(f"vLLM refused the request: {error}") from None

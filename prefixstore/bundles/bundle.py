@@ -9,6 +9,7 @@ from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import (
     FORMAT,
     Binding,
+    Buffer,
     Count,
     Digest,
     Fingerprint,
@@ -21,6 +22,7 @@ from prefixstore.store.records import (
 
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_ITEMS = 200_000
+MAX_VERSION = 99_999_999
 _ENTRY_KEY = b"entry"
 
 
@@ -54,7 +56,7 @@ class Entry(msgspec.Struct, frozen=True):
         data = seal(_ENTRY_KEY, self)
         return self._item(data), data
 
-    def _item(self, data: bytes) -> Item:
+    def _item(self, data: Buffer) -> Item:
         engine = self.binding.engine if self.binding else ""
         return Item(self.prompt.name, self.prompt.source, engine, digest(data))
 
@@ -93,7 +95,7 @@ def encode_version(number: int, version: Version) -> bytes:
     return data
 
 
-def decode_version(number: int, data: bytes) -> Version:
+def decode_version(number: int, data: Buffer) -> Version:
     name = version_name(number).encode()
     if (found := unseal(name, data, _Header).format) != FORMAT:
         raise PrefixStoreError(
@@ -106,7 +108,7 @@ def decode_version(number: int, data: bytes) -> Version:
     return version
 
 
-def decode_entry(item: Item, data: bytes) -> Entry:
+def decode_entry(item: Item, data: Buffer) -> Entry:
     entry = unseal(_ENTRY_KEY, data, Entry)
     if entry._item(data) != item or not entry._is_consistent():
         raise DamageError(f"{object_name(item.entry)} is not the entry that the version lists.")

@@ -1,7 +1,9 @@
 """Publishing a store's prompts and states as a bundle's next version."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,8 +13,9 @@ from prefixstore.bundles.remote import Remote, in_parallel
 from prefixstore.bundles.staging import Staging, Transferred
 from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.progress import SILENT, Progress
-from prefixstore.store.records import FORMAT, PROMPTS, ChunkRef, Settings, digest
+from prefixstore.store.records import FORMAT, ChunkRef, Settings, digest
 from prefixstore.store.store import Store
+from prefixstore.store.transaction import Transaction
 
 
 def push(
@@ -50,26 +53,32 @@ def push(
             progress.update("Pushing chunks", done, staging.chunk_count)
         for done, _ in enumerate(in_parallel(send_entry, staging.encoded()), 1):
             progress.update("Pushing prompts", done, len(staging.items))
-        number, replaced = _publish(remote, staging.items, settings, prune)
+        number, replaced = _publish(remote, staging.items, settings, prune, progress)
         prompts = len({item.name for item in staging.items})
         return Transferred(number, prompts, copied, staging.chunk_count - copied, size, replaced)
 
 
 def _snapshot(store: Store, staging: Staging) -> Settings:
-    with store.read() as txn:
-        fingerprints = txn.fingerprints()
-        for key in txn.keys(PROMPTS):
-            if (prompt := txn.prompt(key[len(PROMPTS) :].decode(errors="replace"))) is None:
-                raise store.folder.damaged(f"the record {key[:80]!r} is unreadable")
-            entries = []
-            for binding in txn.bindings(prompt.name):
-                states = tuple(state for each in binding.states if (state := txn.state(each)))
-                if len(states) < len(binding.states) or binding.fingerprint not in fingerprints:
-                    raise store.folder.damaged(f"a state of {prompt.name!r} is incomplete")
-                entries.append(Entry(prompt, binding, fingerprints[binding.fingerprint], states))
-            for entry in entries or [Entry(prompt)]:
+    with store.locks.turn(exclusive=False):
+        for entries in store.in_batches(store.names(), _entries):
+            for entry in entries:
                 staging.add(*entry.encode())
-        return replace(txn.settings(), inputs="")
+        return replace(store.settings(), inputs="")
+
+
+def _entries(txn: Transaction, names: Sequence[str]) -> list[Entry]:
+    fingerprints, entries = txn.fingerprints(), []
+    for name in names:
+        if (prompt := txn.prompt(name)) is None:
+            raise txn.folder.damaged(f"the record of {name[:80]!r} is unreadable")
+        bindings = txn.bindings(name)
+        for binding in bindings:
+            states = tuple(state for each in binding.states if (state := txn.state(each)))
+            if len(states) < len(binding.states) or binding.fingerprint not in fingerprints:
+                raise txn.folder.damaged(f"a state of {name!r} is incomplete")
+            entries.append(Entry(prompt, binding, fingerprints[binding.fingerprint], states))
+        entries += [] if bindings else [Entry(prompt)]
+    return entries
 
 
 def _read(store: Store, ref: ChunkRef) -> bytes:
@@ -85,11 +94,11 @@ def _read(store: Store, ref: ChunkRef) -> bytes:
 
 
 def _publish(
-    remote: Remote, ours: list[Item], settings: Settings, prune: bool
+    remote: Remote, ours: list[Item], settings: Settings, prune: bool, progress: Progress
 ) -> tuple[int, list[str]]:
     """Returns the version, and the names of the prompts whose text it replaces."""
     while True:
-        number = max(remote.versions(), default=0)
+        number = max(remote.versions(progress), default=0)
         try:
             last = remote.version(number) if number else None
         except DamageError as error:
@@ -101,8 +110,16 @@ def _publish(
             last = None
         items = _merge(last.items if last and not prune else (), ours)
         shared = settings if settings.model or last is None else last.settings
+        shared = shared and shared.without_secrets()
+        if last is not None and last.settings and last.settings != last.settings.without_secrets():
+            progress.warn(f"Version {number} holds a key or token among its arguments. Revoke it.")
         if last is not None and (last.items, last.settings) == (items, shared):
             return number, []
+        if number == bundle.MAX_VERSION:
+            raise PrefixStoreError(
+                f"{remote.url} has a version {number}, and none can follow it. Delete the object "
+                f"{bundle.version_name(number)} if it is a stray one, or push to another URL."
+            )
         data = bundle.encode_version(number + 1, Version(FORMAT, int(time.time()), shared, items))
         if remote.create(bundle.version_name(number + 1), data):
             before = {item.name: item.source for item in last.items} if last else {}
@@ -115,6 +132,12 @@ def _merge(theirs: tuple[Item, ...], ours: list[Item]) -> tuple[Item, ...]:
     sources = {item.name: item.source for item in ours}
     kept = [item for item in theirs if sources.get(item.name, item.source) == item.source]
     merged = {(item.name, item.engine): item for item in (*kept, *ours)}
-    # The last item of a name gives the prompt's flags, so ours go last.
     mine = set(ours)
-    return tuple(sorted(merged.values(), key=lambda item: (item.name, item in mine, item.engine)))
+    return tuple(sorted(merged.values(), key=lambda i: _Place(i.name, i in mine, i.engine)))
+
+
+class _Place(NamedTuple):
+    name: str
+    ours: bool
+    """The last item of a name gives the prompt's flags, so ours go last."""
+    engine: str

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +16,23 @@ from obstore.store import LocalStore, from_url
 
 from prefixstore.bundles import bundle
 from prefixstore.errors import DamageError, PrefixStoreError, UsageError
+from prefixstore.progress import SILENT, Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 PARALLEL = 16
 SCHEMES = ("s3", "gs", "az", "abfs", "abfss")
-_RETRY: Any = {"max_retries": 6, "retry_timeout": timedelta(seconds=60)}
+# Waits of 1 to 10 seconds, with jitter, so that an outage of some seconds is ridden out.
+RETRY: Any = {
+    "max_retries": 7,
+    "retry_timeout": timedelta(seconds=60),
+    "backoff": {
+        "init_backoff": timedelta(seconds=1),
+        "max_backoff": timedelta(seconds=10),
+        "base": 3,
+    },
+}
 
 
 class Remote:
@@ -37,7 +47,7 @@ class Remote:
         self._store: Any
         with self._explained():
             if parts is not None and parts.scheme != "file":
-                self._store = from_url(url, retry_config=_RETRY)
+                self._store = from_url(url, retry_config=RETRY)
                 return
             folder = Path(unquote(parts.path) if parts else url).expanduser()
             if create:
@@ -46,17 +56,32 @@ class Remote:
                 raise self._empty()
             self._store = LocalStore(folder)
 
-    def versions(self) -> list[int]:
+    def versions(self, progress: Progress = SILENT) -> list[int]:
+        """In order. Unreadable objects after a gap in the numbers are strays, not damage."""
         with self._explained():
             names = [
                 each["path"] for page in obstore.list(self._store, "versions") for each in page
             ]
-        return sorted(
+        numbers = sorted(
             int(m[1]) for name in names if (m := re.fullmatch(r"versions/([0-9]{8})", name))
         )
+        while numbers and not self._ends_in_version(numbers):
+            stray = bundle.version_name(numbers.pop())
+            progress.note(f"Ignoring {stray} at {self.url}, which no push made. Delete it.")
+        return numbers
 
-    def choose(self, number: int | None) -> int:
-        numbers = self.versions()
+    def _ends_in_version(self, numbers: list[int]) -> bool:
+        """Whether the last unbroken run of numbers starts at 1, or has a readable end."""
+        first = len(numbers) - 1
+        while first and numbers[first - 1] == numbers[first] - 1:
+            first -= 1
+        for number in {numbers[first], numbers[-1]} if numbers[first] != 1 else ():
+            with suppress(DamageError):
+                return bool(self.version(number))
+        return numbers[first] == 1
+
+    def choose(self, number: int | None, progress: Progress = SILENT) -> int:
+        numbers = self.versions(progress)
         if not numbers:
             raise self._empty()
         if number is not None and number not in numbers:
@@ -76,7 +101,7 @@ class Remote:
             except FileNotFoundError:
                 return None
 
-    def get(self, name: str, limit: int) -> bytes:
+    def get(self, name: str, limit: int) -> memoryview:
         with self._explained():
             try:
                 response = obstore.get(self._store, name)
@@ -84,7 +109,7 @@ class Remote:
                 raise DamageError(f"{name} is missing.") from None
             if response.meta["size"] > limit:
                 raise DamageError(f"{name} is larger than it may be.")
-            return bytes(response.bytes())
+            return memoryview(response.bytes())
 
     def put(self, name: str, data: bytes) -> None:
         with self._explained():
@@ -116,14 +141,14 @@ class Remote:
             ) from None
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def in_parallel(work: Callable[[T], R], items: Iterable[T], ahead: int = PARALLEL) -> Iterator[R]:
     """Results in order, with few enough under way that memory stays bounded."""
     pool = ThreadPoolExecutor(PARALLEL)
     running: deque[Future[R]] = deque()
     try:
         for item in items:
             running.append(pool.submit(work, item))
-            if len(running) >= PARALLEL:
+            if len(running) >= ahead:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

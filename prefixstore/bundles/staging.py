@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prefixstore.bundles.bundle import Entry, Item, decode_entry
-from prefixstore.store.records import ChunkRef
+from prefixstore.store.records import Buffer, ChunkRef
 
 # Chunks that prompts share come close together, so a short memory of them catches most repeats.
 _REMEMBERED_CHUNKS = 2**16
@@ -29,7 +29,7 @@ class Staging:
         self.items: list[Item] = []
         self.chunk_count = 0
 
-    def add(self, item: Item, data: bytes) -> None:
+    def add(self, item: Item, data: Buffer) -> None:
         entry = decode_entry(item, data)
         self.chunk_count += sum(1 for state in entry.states for _ in state.refs())
         self._file.write(data)

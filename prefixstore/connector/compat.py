@@ -93,6 +93,12 @@ def only_attention_reaches(kv_cache_manager: Any, request: Any, tokens: int) -> 
     return bool(kv_cache_manager.get_computed_blocks(request)[1] < tokens)
 
 
+def forget_cached_blocks(kv_cache_manager: Any) -> None:
+    """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks."""
+    pool = kv_cache_manager.block_pool
+    pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+
+
 def loaded_modules(vllm_config: Any) -> list[torch.nn.Module]:
     """Every module of this engine's models. A connector is not handed the model, but vLLM lists
     modules for reloading, and the model is the one that holds this engine's cache layers."""

@@ -7,13 +7,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from prefixstore.connector import compat
-from prefixstore.connector.messages import Handshake, Orders, Report
+from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
 from prefixstore.connector.scheduler import SchedulerHalf
 from prefixstore.connector.support import check_alignment, check_supported
 from prefixstore.connector.worker import WorkerHalf
 from prefixstore.errors import UnsupportedError
 from prefixstore.options import ConnectorOptions
+from prefixstore.runtime.eligibility import Wait
 from prefixstore.store.folder import Folder
 
 
@@ -61,13 +62,13 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
             )
         return self._worker.handshake
 
-    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+    def handle_preemptions(self, kv_connector_metadata: ToWorkers) -> None:
         if self._worker is not None:
-            self._worker.before_forward(kv_connector_metadata)
+            self._worker.before_forward(kv_connector_metadata.orders)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker is not None:
-            self._worker.start_load(self._get_connector_metadata())
+            self._worker.inject(self._get_connector_metadata().orders)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Never called for Mamba layers or under full CUDA graphs, so nothing relies on it."""
@@ -77,10 +78,14 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         if self._worker is not None and self.has_connector_metadata():
-            self._worker.after_forward(self._get_connector_metadata())
+            self._worker.after_forward(self._get_connector_metadata().orders)
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return None if self._worker is None else self._worker.take_report()
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str] | None, None]:
+        return None if self._worker is None else self._worker.take_released(), None
+
+    def build_connector_worker_meta(self) -> FromWorkers | None:
+        report = None if self._worker is None else self._worker.take_report()
+        return None if report is None else FromWorkers(report)
 
     # Scheduler side
 
@@ -119,31 +124,32 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        return self._deciding.match(request, num_computed_tokens), False
+        offer = self._deciding.match(request, num_computed_tokens)
+        return None if isinstance(offer, Wait) else offer, False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._deciding.on_allocated(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._deciding.build_orders(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
+        return ToWorkers(self._deciding.build_orders(scheduler_output))
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if (report := connector_output.kv_connector_worker_meta) is not None:
-            self._deciding.on_report(report)
+        if (message := connector_output.kv_connector_worker_meta) is not None:
+            self._deciding.on_report(message.report)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._deciding.on_finished(request.request_id)
-        return False, None
+        return self.request_finished_all_groups(request, [block_ids])
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        return self.request_finished(request, block_ids)
+        return self._deciding.on_finished(request, block_ids), None
 
     def reset_cache(self) -> bool:
-        self._deciding.doubt_weights()
+        self._deciding.runtime.doubt_weights()
         return True
 
     def get_kv_connector_stats(self) -> Stats | None:
-        return None if self._scheduler is None else self._scheduler.observer.take_stats()
+        figures = self._scheduler and self._scheduler.runtime.telemetry.take_figures()
+        return Stats(figures) if figures else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

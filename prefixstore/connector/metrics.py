@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from prefixstore.runtime.eligibility import Miss
-from prefixstore.runtime.residency import TIERS
+from prefixstore.transfer.orders import TIERS
 
 # Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
 MAX_PROMPT_LABELS = 100
@@ -35,25 +35,16 @@ _BUCKETS = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 3)]
 
 @dataclass
 class Stats(KVConnectorStats):
-    def add(self, counter: str, label: str, amount: int) -> None:
-        counts = self.data.setdefault(counter, {})
-        counts[label] = counts.get(label, 0) + amount
-
-    def time(self, histogram: str, seconds: list[float]) -> None:
-        if seconds:
-            self.data.setdefault(histogram, []).extend(seconds)
-
     def aggregate(self, other: "Stats") -> "Stats":
         """A new object: the same data also goes to Prometheus. Timings go only there."""
-        total = Stats()
-        for stats in (self, other):
-            for name, values in stats.data.items():
-                if name in COUNTERS:
-                    for label, amount in values.items():
-                        total.add(name, label, amount)
-                elif name in GAUGES:
-                    total.data[name] = values
-        return total
+        total: dict[str, Any] = {}
+        for name, values in (*self.data.items(), *other.data.items()):
+            if name in COUNTERS:
+                counts = total.setdefault(name, {})
+                counts |= {label: counts.get(label, 0) + n for label, n in values.items()}
+            elif name in GAUGES:
+                total[name] = values
+        return Stats(total)
 
     def reduce(self) -> dict[str, int | float]:
         return {

@@ -6,7 +6,7 @@ from typing import Any
 
 from prefixstore.connector import compat
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
-from prefixstore.runtime.eligibility import Traits
+from prefixstore.runtime.eligibility import Adapter, Traits, Wait
 
 _WHOLE_SEQUENCE_TASKS = ("classify", "embed")
 
@@ -21,8 +21,11 @@ class RequestReader:
         self._paths: dict[int, str] = {}
         self._reused_ids: set[int] = set()
 
-    def traits(self, request: Any, identify_adapter: bool) -> Traits | None:
-        """None while the request's adapter is still being hashed."""
+    @staticmethod
+    def is_plain(request: Any) -> bool:
+        return request.prompt_embeds is None and not request.mm_features
+
+    def traits(self, request: Any, identify_adapter: bool) -> Traits | Wait:
         traits = Traits(
             salt=request.cache_salt,
             embeddings=request.prompt_embeds is not None or request.prompt_token_ids is None,
@@ -38,12 +41,14 @@ class RequestReader:
             # vLLM knows an adapter by its number, and may keep the weights it first had for it.
             if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
                 self._reused_ids.add(lora.lora_int_id)
-            traits.adapter = "unidentified"
+            traits.adapter = Adapter.WITHOUT_STATES
             if identify_adapter:
                 digest = None if lora.lora_int_id in self._reused_ids else self._digest(lora)
                 if digest is not None and not digest.done():
-                    return None
-                traits.adapter = None if digest is None or digest.exception() else digest.result()
+                    return Wait.ADAPTER
+                traits.adapter = Adapter.IN_DOUBT
+                if digest is not None and digest.exception() is None:
+                    traits.adapter = digest.result()
         return traits
 
     def close(self) -> None:

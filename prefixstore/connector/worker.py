@@ -8,21 +8,23 @@ from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 
 from prefixstore.connector import compat
 from prefixstore.connector.fingerprint import cache_layers, make_fingerprint
-from prefixstore.connector.log import log
-from prefixstore.connector.messages import Handshake, Orders, Report
+from prefixstore.connector.messages import Handshake
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError
 from prefixstore.options import ConnectorOptions
-from prefixstore.runtime.catalog import read_catalog
+from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.listings import Reader
 from prefixstore.runtime.residency import Residency
 from prefixstore.store.store import Store
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout
 from prefixstore.transfer.loader import Loader
+from prefixstore.transfer.orders import Orders, Outcome, Report, Started
+from prefixstore.transfer.saver import Saver
 from prefixstore.transfer.tiers import Tiers, default_host_budget
 
-# A step with no forward pass waits this long for loads, instead of spinning against them.
-IDLE_WAIT_SECONDS = 0.02
+# A step with no forward pass waits this long for copies, instead of spinning against them.
+IDLE_WAIT_SECONDS = 0.01
 # Weights can only change between steps, and not in less time than this.
 WEIGHT_GAP_SECONDS = 0.002
 _NOTHING = Report()
@@ -46,28 +48,27 @@ class WorkerHalf:
         host_budget = options.host_budget
         if host_budget is None:
             host_budget = default_host_budget(config.parallel_config.world_size_across_dp)
-        self._tiers = Tiers(self._layout.device, options.device_budget or 0, host_budget, log)
+        self._tiers = Tiers(self._layout.device, options.device_budget or 0, host_budget)
         self._copy = make_copier(self._layout, self._tiers.slabs)
         store = Store(options.store)
         self._loader = Loader(store, self._tiers, self._rank)
+        self._saver = Saver(store.folder, self._layout, self._rank)
         self._report = Report()
+        self._released: set[str] = set()
         self._last_step = 0.0
 
         try:
-            with store.read() as txn:
-                entries = read_catalog(txn, fingerprint).entries
+            with store.read(walk=True):
+                pass
+            entries = Catalog(Reader(store, fingerprint).updates(store.names())).by_priority()
         except PrefixStoreError:  # the scheduler half says why
-            entries = {}
-        slots = Residency(self._tiers.capacity).fill(entries.values())
-        self._loader.start(slots)
-        failed = {each.state: each for each in self._loader.finished(None) if each.error}
-        self.handshake = Handshake(
-            fingerprint,
-            self._tiers.capacity,
-            [slot for slot in slots if slot.state not in failed],
-            list(failed.values()),
-            str(self._weights.alarm),
-        )
+            entries = []
+        slots = Residency(self._tiers.capacity).fill(entries)
+        self._loader.start(Orders(load=slots))
+        failed = {e.revision: e for e in self._loader.finished(None) if e.outcome != Outcome.DONE}
+        resident = [slot for slot in slots if slot.revision not in failed]
+        started = Started(fingerprint, self._tiers.capacity, resident, list(failed.values()))
+        self.handshake = Handshake(started, str(self._weights.alarm))
 
     def before_forward(self, orders: Orders) -> None:
         if orders.check_weights or orders.capture:
@@ -75,9 +76,11 @@ class WorkerHalf:
             self._report.weights_checked += orders.check_weights
         elif not orders.idle and perf_counter() - self._last_step > WEIGHT_GAP_SECONDS:
             self._weights.check(thorough=False)
+        self._loader.start(orders)
+        self._released.update(orders.release)
         self._layout.zero(orders.zero)
 
-    def start_load(self, orders: Orders) -> None:
+    def inject(self, orders: Orders) -> None:
         """vLLM calls this before the forward pass in every step that has something to inject."""
         if orders.inject:
             if self._weights.changed:
@@ -92,15 +95,19 @@ class WorkerHalf:
                 self._tiers.promote(source, target)
             self._copy(orders.inject)
             self._report.inject_seconds.append(perf_counter() - started)
-        if orders.load:
-            self._loader.start(orders.load)
 
     def after_forward(self, orders: Orders) -> None:
-        for request, pages in orders.capture.items():
-            self._report.captured.append((request, self._rank, self._layout.read(pages)))
-        self._report.loaded += self._loader.finished(IDLE_WAIT_SECONDS if orders.idle else 0)
+        for capture in orders.capture:
+            self._saver.start(capture)
+        patience = IDLE_WAIT_SECONDS if orders.idle else 0
+        self._report.loaded += self._loader.finished(patience if orders.awaited else 0)
+        self._report.captured += self._saver.finished(patience)
         if not orders.idle:
             self._last_step = perf_counter()
+
+    def take_released(self) -> set[str]:
+        released, self._released = self._released, set()
+        return released
 
     def take_report(self) -> Report | None:
         self._report.weights_changed = self._weights.changed
@@ -111,5 +118,6 @@ class WorkerHalf:
 
     def close(self) -> None:
         self._loader.close()
+        self._saver.close()
         self._weights.close()
         self._tiers.close()

@@ -1,17 +1,20 @@
-"""What running processes tell each other through the store's `run` folder."""
+"""Which servers are running on a store."""
 
-import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
 
 import msgspec
 
+from prefixstore.control import tickets
 from prefixstore.errors import DamageError
-from prefixstore.store.folder import Folder
+from prefixstore.store.folder import RUN, Folder
+from prefixstore.store.locks import Lock
 from prefixstore.store.records import Fingerprint, seal, unseal
+
+_LOOK_SECONDS = 0.2
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -23,60 +26,74 @@ class Server(msgspec.Struct, frozen=True):
 
 
 class Presence:
-    """Tells others of this server until it is closed or the process dies, however it dies."""
+    """Tells others of this server until it is closed or the process dies, however it dies.
+
+    It tells them again if the folder is restored from a backup, and tidies up after killed builds.
+    """
 
     def __init__(self, folder: Folder, url: str = "", fingerprint: Fingerprint | None = None):
-        self._path = folder.path / "run" / f"{secrets.token_hex(8)}.server"
-        self._file: BinaryIO | None = None
-        with suppress(OSError):  # nobody can register into a read-only store anyway
-            draft = folder.draft(folder.subfolder("run") / "server")
-            self._file = draft.open("xb", buffering=0)
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-            self._file.write(seal(b"server", Server(os.getpid(), url, fingerprint)))
-            folder.install(draft, self._path, durable=False)
+        self._folder = folder
+        self._path = folder.path / RUN / f"{secrets.token_hex(8)}.server"
+        self._record = seal(b"server", Server(os.getpid(), url, fingerprint))
+        self._lock: Lock | None = None
+        self._closed = threading.Event()
+        self._announce()
+        self._thread = threading.Thread(target=self._keep, name="prefixstore-presence", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        if self._file is not None:
+        self._closed.set()
+        self._thread.join()
+        self._withdraw()
+
+    def _keep(self) -> None:
+        while not self._closed.wait(_LOOK_SECONDS):
+            # Not into a folder that is being deleted, or is half restored.
+            whole = all(map(os.path.exists, (self._folder.marker, self._folder.data)))
+            if whole and not self._is_seen():
+                self._withdraw()
+                self._announce()
+            tickets.clear_abandoned(self._folder)
+
+    def _is_seen(self) -> bool:
+        with suppress(OSError):
+            if self._lock is not None:
+                return os.path.samestat(self._path.stat(), os.fstat(self._lock.descriptor))
+        return False
+
+    def _announce(self) -> None:
+        # Nobody can register into a read-only store anyway.
+        with suppress(OSError):
+            self._folder.subfolder(RUN)
+            with self._folder.drafted(self._path, self._record) as draft:
+                self._lock = Lock(draft)
+                self._lock.attempt(exclusive=True)
+                self._folder.install(draft, self._path, durable=False)
+
+    def _withdraw(self) -> None:
+        if self._lock is not None:
             with suppress(OSError):
                 self._path.unlink()
-            self._file.close()
+            self._lock.close()
+            self._lock = None
 
 
 def servers(folder: Folder) -> list[Server]:
     found = []
-    for path in folder.path.glob("run/*.server"):
-        with suppress(OSError, DamageError), path.open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                found.append(unseal(b"server", file.read(), Server))
-            else:
+    for path in folder.path.glob(f"{RUN}/*.server"):
+        with suppress(OSError, DamageError), Lock(path) as lock:
+            if lock.attempt(exclusive=False):
                 path.unlink()
+            else:
+                found.append(unseal(b"server", path.read_bytes(), Server))
     return found
 
 
 @contextmanager
-def sole_builder(folder: Folder) -> Iterator[None]:
+def sole_builder(folder: Folder, waiting: Callable[[str], None]) -> Iterator[None]:
     """Servers that start together take turns, so that each state is built once."""
     with folder.explained():
-        held = os.open(folder.subfolder("run"), os.O_RDONLY)
-    try:
-        fcntl.flock(held, fcntl.LOCK_EX)
+        lock = Lock(folder.subfolder(RUN))
+    with lock:
+        lock.take(True, lambda holder: waiting(f"Waiting for {holder} to finish its builds."))
         yield
-    finally:
-        os.close(held)
-
-
-def report_suspect(folder: Folder, state_id: str) -> None:
-    """Note a state that failed to load, so that the next build reads it through."""
-    with suppress(OSError):
-        folder.write(folder.subfolder("run") / f"{state_id}.suspect")
-
-
-def suspects(folder: Folder) -> set[str]:
-    return {path.stem for path in folder.path.glob("run/*.suspect")}
-
-
-def clear_suspect(folder: Folder, state_id: str) -> None:
-    with suppress(OSError):
-        (folder.path / "run" / f"{state_id}.suspect").unlink()

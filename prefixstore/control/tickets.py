@@ -1,29 +1,34 @@
 """How a builder asks an engine for a state.
 
-The builder files a ticket under a random nonce and sends the prefix with that nonce in its
-`cache_salt`. The engine takes the ticket and files an answer. Only someone who can write the store
-can file a ticket, and only the builder commits anything.
+The builder files a ticket under a random nonce, in a mailbox of its own, and sends the prefix with
+that nonce in its `cache_salt`. The engine takes the ticket, each worker writes its shard there,
+and the engine files an answer. Only someone who can write the store can file a ticket, and only
+the builder commits anything.
 """
 
-import mmap
 import re
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
+from xxhash import xxh3_128
 
+from prefixstore.control import scratch
 from prefixstore.errors import DamageError, PrefixStoreError
-from prefixstore.store.folder import Folder
-from prefixstore.store.records import Fingerprint, Shard, seal, unseal
+from prefixstore.store.folder import RUN, Folder
+from prefixstore.store.records import CHUNK_BYTES, Buffer, Fingerprint, Shard, seal, unseal
 
 # A request whose salt starts like this is never offered a state, with or without a ticket.
 SALT_PREFIX = "prefixstore-"
+# The first half names the mailbox, and the second is the nonce.
 _SALT = re.compile(SALT_PREFIX + "[0-9a-f]{32}")
+_MAILBOX_PREFIX = "build-"
 _ANSWER_SECONDS = 300
-_LENGTH_BYTES = 8
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -31,34 +36,96 @@ class Ticket(msgspec.Struct, frozen=True):
     capture: bool
 
 
-class Answer(msgspec.Struct, frozen=True):
+class EngineFacts(msgspec.Struct, frozen=True):
     fingerprint: Fingerprint
     max_model_len: int
+    step_tokens: int
+    """The most tokens that one step computes."""
+
+
+class Answer(msgspec.Struct, frozen=True):
+    engine: EngineFacts
     adapter: str = ""
     error: str = ""
     retry: bool = False
-    shards: tuple[Shard, ...] = ()
+    checksums: tuple[bytes, ...] = ()
+    """Of each rank's shard."""
+
+
+class Saved(NamedTuple):
+    """One worker's shard."""
+
+    checksum: bytes = b""
+    shard: bytes | None = None
+    """The bytes themselves, only from a worker that cannot reach the builder's mailbox."""
 
 
 def cold_salt() -> str:
     return SALT_PREFIX + secrets.token_hex(16)
 
 
-def _path(folder: Folder, salt: str, suffix: str) -> Path:
-    return folder.path / "run" / f"{salt}.{suffix}"
+class Mailbox:
+    """The builder's side."""
+
+    def __init__(self, folder: Folder, path: Path) -> None:
+        self._folder, self._path = folder, path
+
+    def file(self, ticket: Ticket) -> str:
+        """Returns the salt to send the tokens with."""
+        salt = SALT_PREFIX + self._path.name.removeprefix(_MAILBOX_PREFIX) + secrets.token_hex(8)
+        with self._folder.explained():
+            self._folder.write(_path(self._folder, salt, "ticket"), seal(salt.encode(), ticket))
+        return salt
+
+    def answer(self, salt: str) -> Answer:
+        """Call once the request has returned."""
+        if _path(self._folder, salt, "ticket").exists():
+            raise PrefixStoreError(
+                f"That server does not share the store at {self._folder.path}: it runs without "
+                "the connector, on another store, as a user who cannot write this one, or on an "
+                "earlier prefixstore. Give the server's own store with --store, on the server's "
+                "machine, and restart a server after an upgrade."
+            )
+        path = _path(self._folder, salt, "answer")
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not path.exists():
+            if time.monotonic() > deadline or not self._path.exists():
+                raise PrefixStoreError(
+                    "The engine never delivered the state. See its log, and check that the disk "
+                    f"that holds {self._folder.path} has room."
+                )
+            time.sleep(0.002)
+        with self._folder.explained():
+            return unseal(salt.encode(), path.read_bytes(), Answer)
+
+    def shards(self, salt: str, answer: Answer) -> tuple[Shard, ...]:
+        found = []
+        for rank, checksum in enumerate(answer.checksums):
+            whole = xxh3_128()
+            found.append(Shard.of(_passing(self.chunks(salt, rank), whole)))
+            if whole.digest() != checksum:
+                raise PrefixStoreError(
+                    f"A state was damaged on its way through {self._path}. Try again."
+                )
+        return tuple(found)
+
+    def chunks(self, salt: str, rank: int) -> Iterator[bytes]:
+        with self._folder.explained(), _path(self._folder, salt, str(rank)).open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
 
 
-def file_ticket(folder: Folder, ticket: Ticket) -> str:
-    salt = cold_salt()
-    with folder.explained():
-        folder.subfolder("run")
-        folder.write(_path(folder, salt, "ticket"), seal(salt.encode(), ticket))
-    return salt
+@contextmanager
+def open_mailbox(folder: Folder) -> Iterator[Mailbox]:
+    with ExitStack() as stack:
+        with folder.explained():
+            made = scratch.scratch_folder(folder.subfolder(RUN), _MAILBOX_PREFIX)
+            folder.adopt(path := stack.enter_context(made))
+        yield Mailbox(folder, path)
 
 
-def withdraw(folder: Folder, salt: str) -> None:
-    for suffix in ("ticket", "answer"):
-        _path(folder, salt, suffix).unlink(missing_ok=True)
+def clear_abandoned(folder: Folder) -> None:
+    scratch.clear_abandoned(folder.path / RUN, _MAILBOX_PREFIX)
 
 
 def take_ticket(folder: Folder, salt: str, tokens: bytes) -> Ticket | None:
@@ -73,36 +140,45 @@ def take_ticket(folder: Folder, salt: str, tokens: bytes) -> Ticket | None:
     return None
 
 
-def file_answer(folder: Folder, salt: str, answer: Answer, shards: Sequence[bytes] = ()) -> None:
-    head = seal(salt.encode(), msgspec.structs.replace(answer, shards=tuple(map(Shard.of, shards))))
+def can_reach(folder: Folder, salt: str) -> bool:
+    """A worker on another machine cannot."""
+    return _path(folder, salt, "").parent.is_dir()
+
+
+def file_shard(folder: Folder, salt: str, rank: int, pieces: Iterable[Buffer]) -> bytes:
+    """Returns its checksum."""
+    path, whole = _path(folder, salt, str(rank)), xxh3_128()
     with folder.explained():
-        folder.write(
-            _path(folder, salt, "answer"), len(head).to_bytes(_LENGTH_BYTES), head, *shards
-        )
+        try:
+            with path.open("wb") as file:
+                folder.adopt(path)
+                file.writelines(_passing(pieces, whole))
+        except OSError:
+            path.unlink(missing_ok=True)  # leave room for the answer that says so
+            raise
+    return whole.digest()
 
 
-def await_answer(folder: Folder, salt: str) -> tuple[Answer, list[memoryview]]:
-    """Call once the request has returned."""
-    if _path(folder, salt, "ticket").exists():
-        raise PrefixStoreError(
-            f"That server does not share the store at {folder.path}: it runs without the "
-            "connector, on another store, or as a user who cannot write this one. Give the "
-            "server's own store with --store, on the server's machine."
+def deliver(folder: Folder, salt: str, answer: Answer, shards: Sequence[Saved]) -> None:
+    """File the answer, after any shards that their workers could not file themselves."""
+    try:
+        checksums = tuple(
+            each.checksum if each.shard is None else file_shard(folder, salt, rank, [each.shard])
+            for rank, each in enumerate(shards)
         )
-    path = _path(folder, salt, "answer")
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while not path.exists():
-        if time.monotonic() > deadline:
-            raise PrefixStoreError("The engine never delivered the state. See its log.")
-        time.sleep(0.002)
-    with folder.explained(), path.open("rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    at = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
-    answer = unseal(salt.encode(), data[_LENGTH_BYTES:at], Answer)
-    shards = []
-    for shard in answer.shards:
-        shards.append(data[at : at + shard.size])
-        at += shard.size
-        if not all(r.matches(shards[-1][r.offset : r.offset + r.size]) for r in shard.refs()):
-            raise DamageError(f"A state was damaged on its way through {path.parent}. Try again.")
-    return answer, shards
+        answer = replace(answer, checksums=checksums)
+    except PrefixStoreError as error:
+        answer = replace(answer, error=str(error))
+    with suppress(OSError):  # the builder has gone, or will say that no answer came
+        folder.write(_path(folder, salt, "answer"), seal(salt.encode(), answer))
+
+
+def _path(folder: Folder, salt: str, suffix: str) -> Path:
+    mailbox = salt.removeprefix(SALT_PREFIX)[: scratch.ID_DIGITS]
+    return folder.path / RUN / f"{_MAILBOX_PREFIX}{mailbox}" / f"{salt}.{suffix}"
+
+
+def _passing(pieces: Iterable[Buffer], checksum: xxh3_128) -> Iterator[Buffer]:
+    for piece in pieces:
+        checksum.update(piece)
+        yield piece

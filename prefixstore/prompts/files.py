@@ -1,53 +1,91 @@
 """Prompt files, folders of them and standard input."""
 
 import os
-from collections.abc import Iterable, Sequence
+import stat
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore.prompts.prompt import Prompt, make_prompt
-from prefixstore.prompts.text import STDIN, label, parse_json, read_text
+from prefixstore.prompts.prompt import Prompt, make_prompt, normal_name
+from prefixstore.prompts.text import MAX_FILE_BYTES, STDIN, label, parse_json, read_text
 
 MAX_PROMPTS = 100_000
+MAX_TOTAL_BYTES = 512 * 2**20
 FOLDER_SUFFIXES = (".txt", ".md", ".json", ".prompt")
+
+
+class Selection(NamedTuple):
+    """Files to read, and how."""
+
+    paths: Sequence[str]
+    name: str | None = None
+    raw: bool = False
+    flags: Mapping[str, Any] = {}
 
 
 def read_prompts(
     paths: Sequence[str], *, name: str | None = None, raw: bool = False, **flags: Any
 ) -> list[Prompt]:
-    files = [file for path in paths for file in _expand(path)]
-    check_count(len(files))
-    if name is not None and len(files) != 1:
-        raise UsageError(f"One name cannot serve {len(files)} files. Leave it out, or give one.")
-    if name is None and STDIN in files:
-        raise UsageError("A prompt from standard input needs a name. Add --name NAME.")
-    prompts = [
-        make_prompt(
-            Path(file).stem if name is None else name, _body(file, raw), label(file), **flags
-        )
-        for file in files
+    return read_all([Selection(paths, name, raw, flags)], pipes=True)
+
+
+def read_all(selections: Iterable[Selection], pipes: bool) -> list[Prompt]:
+    """Every limit is checked before any file is read. `pipes` allows those named one by one."""
+    chosen: dict[str, tuple[str, Selection]] = {}
+    total = 0
+    for selection in selections:
+        named = set(selection.paths)
+        for name, file in _named(selection):
+            if name in chosen:
+                raise PrefixStoreError(
+                    f"{label(chosen[name][0])} and {label(file)} would both be called {name!r}. "
+                    "Rename one of them."
+                )
+            chosen[name] = (file, selection)
+            check_count(len(chosen))
+            total += _size(file, pipes and file in named)
+            if total > MAX_TOTAL_BYTES:
+                raise PrefixStoreError(
+                    f"The prompt files come to over the limit of {format_size(MAX_TOTAL_BYTES)} "
+                    f"for one command, at {file}. Check that they are the files you meant."
+                )
+    return [
+        make_prompt(name, _body(file, selection.raw), label(file), **selection.flags)
+        for name, (file, selection) in chosen.items()
     ]
-    check_distinct(zip(prompts, files, strict=True))
-    return prompts
 
 
 def check_count(number: int) -> None:
     if number > MAX_PROMPTS:
         raise PrefixStoreError(
-            f"{number:,} prompts are over the limit of {MAX_PROMPTS:,}. Use several stores."
+            f"The prompts are over the limit of {MAX_PROMPTS:,}. Use several stores."
         )
 
 
-def check_distinct(prompts: Iterable[tuple[Prompt, str]]) -> None:
-    origins: dict[str, str] = {}
-    for prompt, origin in prompts:
-        if prompt.name in origins:
-            raise PrefixStoreError(
-                f"{origins[prompt.name]} and {origin} would both be called {prompt.name!r}. "
-                "Rename one of them."
-            )
-        origins[prompt.name] = origin
+def _named(selection: Selection) -> list[tuple[str, str]]:
+    files = [file for path in selection.paths for file in _expand(path)]
+    if selection.name is None and STDIN in files:
+        raise UsageError("A prompt from standard input needs a name. Add --name NAME.")
+    if selection.name is None:
+        return [(normal_name(Path(file).stem), file) for file in files]
+    if len(files) != 1:
+        raise UsageError(f"One name cannot serve {len(files)} files. Leave it out, or give one.")
+    return [(normal_name(selection.name), files[0])]
+
+
+def _size(file: str, may_be_pipe: bool) -> int:
+    try:
+        status = os.fstat(0) if file == STDIN else Path(file).stat()
+    except (OSError, ValueError):  # reading it says why
+        return 0
+    if not (stat.S_ISREG(status.st_mode) or may_be_pipe):
+        raise PrefixStoreError(
+            f"{file} is a pipe, socket or device, and reading it might never end. Put an ordinary "
+            "file in its place, or remove it."
+        )
+    return min(status.st_size, MAX_FILE_BYTES)
 
 
 def _expand(path: str) -> list[str]:

@@ -1,18 +1,27 @@
 """prefixstore.toml: a store's whole contents, as code."""
 
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from prefixstore.display import parse_size
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.files import check_count, check_distinct, read_prompts
+from prefixstore.prompts.files import Selection, check_count, read_all
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.text import read_text
 
 MANIFEST_NAME = "prefixstore.toml"
+MAX_DOTS = 1000
+MAX_VALUES = 1_000_000
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|#[^\n]*+|'
+    r"'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?",
+    re.DOTALL,
+)
 
 
 class _PromptTable(msgspec.Struct, forbid_unknown_fields=True):
@@ -44,36 +53,41 @@ class Manifest:
 def read_manifest(path: str) -> Manifest:
     """Prompt files are found relative to the manifest."""
     try:
-        document = msgspec.convert(tomllib.loads(read_text(path)), _Document)
+        document = msgspec.convert(_parse(read_text(path)), _Document)
     except (ValueError, RecursionError) as error:
         raise PrefixStoreError(
-            f"{path} is not a valid manifest: {error}. See `prefixstore apply --help`."
+            f"{path} is not a valid manifest: {str(error)[:300]}. See `prefixstore apply --help`."
         ) from None
+    vllm_args = tuple(map(str, document.vllm_args))
+    if any("\0" in word for word in (document.model, *vllm_args)):
+        raise PrefixStoreError(f"{path} has a zero byte in model or vllm_args. Remove it.")
     check_count(len(document.prompt))
     base = Path(path).parent
-    found = [
-        (prompt, table.file)
-        for table in document.prompt
-        for prompt in read_prompts(
+    selections = (
+        Selection(
             [str((base / table.file).absolute())],
-            name=table.name,
-            raw=table.raw,
-            pin=table.pin,
-            common=table.common,
-            adapter=table.adapter,
+            table.name,
+            table.raw,
+            {"pin": table.pin, "common": table.common, "adapter": table.adapter},
         )
-    ]
-    check_distinct(found)
+        for table in document.prompt
+    )
+    prompts = read_all(selections, pipes=False)
     device, host = (
         None if value is None else parse_size(value, f"A budget in {path}")
         for value in (document.device_budget, document.host_budget)
     )
     if not document.model.strip():
         raise PrefixStoreError(f"{path} names no model. Set model to a hub name or a folder.")
-    return Manifest(
-        document.model,
-        tuple(map(str, document.vllm_args)),
-        device,
-        host,
-        [prompt for prompt, _ in found],
-    )
+    return Manifest(document.model, vllm_args, device, host, prompts)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    """tomllib's time and memory grow with the square of a dotted key's length, and no manifest
+    needs such keys. So the punctuation outside strings is counted first."""
+    bare = _STRING_OR_COMMENT.sub("", text)
+    if bare.count(".") > MAX_DOTS:
+        raise ValueError(f"it has over {MAX_DOTS:,} dots outside strings. Put text in quotes")
+    if sum(map(bare.count, "=,[")) > MAX_VALUES:
+        raise ValueError(f"it has over the limit of {MAX_VALUES:,} keys and values")
+    return tomllib.loads(text)

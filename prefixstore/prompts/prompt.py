@@ -42,6 +42,11 @@ class Prompt(msgspec.Struct, frozen=True):
         """A digest of everything in the prompt that decides its states."""
         return blake3(f"{self.adapter}\0{self.body}".encode()).hexdigest()
 
+    @property
+    def is_token_ids(self) -> bool:
+        """If so, no tokenizer or chat template has a say in its prefix."""
+        return self.body.startswith('{"prompt_token_ids"')
+
     def request(self) -> Body:
         body: Body = json.loads(self.body)
         return body

@@ -95,6 +95,8 @@ def _not_binary(text: str, path: str) -> str:
 
 @contextmanager
 def _opened(path: str) -> Iterator[TextIO]:
+    if "\0" in path:
+        raise PrefixStoreError(f"{path!r} holds a zero byte, as no file's name can. Correct it.")
     try:
         source = sys.stdin.fileno() if path == STDIN else path
         with open(source, "rb", closefd=path != STDIN) as raw:

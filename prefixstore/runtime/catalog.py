@@ -1,22 +1,33 @@
-"""The states that one engine may serve, as of one moment in the store."""
+"""The states that one engine may serve. An update costs what it changes, in any size of catalog."""
 
-from collections import defaultdict
+import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from prefixstore.runtime.eligibility import Miss, Traits, refusal
+import msgspec
+
+from prefixstore.runtime.eligibility import Miss, Traits, bar, refusal
 from prefixstore.runtime.index import PrefixIndex
-from prefixstore.store.records import TOKEN_BYTES, Fingerprint, pack_tokens
-from prefixstore.store.transaction import Transaction
-from prefixstore.transfer.pages import shard_bytes
+from prefixstore.runtime.listings import Listing, Stored, Update
+from prefixstore.store.bindings import Standing
+from prefixstore.store.records import TOKEN_BYTES, Fingerprint, pack_tokens, revised_state
 
 # A request that agrees with all but this many of a prefix's last tokens is a near miss.
 NEAR_TOKENS = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    id: str
+class Priority(NamedTuple):
+    """The lowest comes first to memory at start-up, and names a state that prompts share."""
+
+    unpinned: bool
+    spelling: int
+    age: int
+    name: str
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    revision: str
     name: str
     tokens: bytes
     length: int
@@ -27,96 +38,186 @@ class Entry:
     adapter: str = ""
 
 
+class Census(NamedTuple):
+    ready: int
+    stale: int
+    """Prompts with no state for this engine, and those counted next."""
+    other_renderer: int
+    other_engines: frozenset[str]
+    """The fingerprints that stale prompts have states for."""
+    bytes: int
+    pinned_bytes: int
+
+
 class Catalog:
-    def __init__(
-        self,
-        entries: Iterable[Entry] = (),
-        ready: int = 0,
-        stale: Sequence[str] = (),
-        difference: str = "",
-    ) -> None:
-        self.entries = {entry.id: entry for entry in entries}
-        """In the order in which they deserve memory at start-up."""
-        self.size = sum(entry.size for entry in self.entries.values())
-        self.ready = ready
-        """How many prompts they serve."""
-        self.stale = stale
-        """Names of prompts with no state for this engine."""
-        self.difference = difference
-        """How this engine differs from the nearest one that has states for them."""
-        by_tokens = defaultdict(list)
-        for entry in self.entries.values():
-            by_tokens[entry.tokens].append(entry)
-        self._index = PrefixIndex(by_tokens)
-        self._longest = max((entry.length for entry in self.entries.values()), default=0)
-        self.has_adapters = any(entry.adapter for entry in self.entries.values())
+    """One thread may update it while another looks requests up."""
+
+    def __init__(self, updates: Iterable[Update] = ()) -> None:
+        self._lock = threading.Lock()
+        self._listings: dict[str, Listing] = {}
+        self._owners: dict[str, set[str]] = {}
+        self._entries: dict[str, Entry] = {}
+        self._by_tokens: dict[bytes, tuple[Entry, ...]] = {}
+        self._index = PrefixIndex()
+        self._longest = 0
+        self._standings: Counter[Standing] = Counter()
+        self._other_engines: Counter[str] = Counter()
+        self._bytes = self._pinned_bytes = self._with_adapters = 0
+        self._touched: set[str] = set()
+        self.version = 0
+        self.census = self._take_census()
+        for update in updates:
+            self.apply(update)
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._with_adapters > 0
 
     def lookup(self, tokens: Sequence[int], length: int, traits: Traits) -> list[Entry] | Miss:
         """The states that a request may use, longest first, or why there is none.
 
         `length` counts all the request's tokens, with those generated before a preemption.
         """
-        if barred := refusal(traits, 0, True, traits.adapter or ""):  # from any state at all
+        if barred := bar(traits):
             return barred
-        if not self.entries:
-            return Miss.NO_STATES
-        query = self._query(tokens)
-        usable, reason = [], None
-        for entries in self._index.matches(query):
-            for entry in entries:
-                why = refusal(traits, entry.length, entry.common, entry.adapter)
-                if why is None and entry.length < length:
-                    usable.append(entry)
-                elif reason in (None, Miss.ADAPTER):
-                    reason = why or Miss.NO_NEW_TOKEN
-        return usable or reason or self._mismatch(query)
+        with self._lock:
+            if not self._entries:
+                return Miss.NO_STATES
+            query = self._query(tokens)
+            usable, reason = [], None
+            for key in self._index.matches(query):
+                for entry in self._by_tokens[key]:
+                    why = refusal(traits, entry.length, entry.common, entry.adapter)
+                    if why is None and entry.length < length:
+                        usable.append(entry)
+                    elif reason in (None, Miss.ADAPTER):
+                        reason = why or Miss.NO_NEW_TOKEN
+            return usable or reason or self._mismatch(query)
 
     def nearest(self, tokens: Sequence[int]) -> list[Entry]:
-        return [entries[0] for entries in self._index.neighbours(self._query(tokens))]
+        with self._lock:
+            return [self._by_tokens[key][0] for key in self._index.neighbours(self._query(tokens))]
+
+    def entry(self, revision: str) -> Entry | None:
+        entry = self._entries.get(revised_state(revision))
+        return entry if entry is not None and entry.revision == revision else None
+
+    def by_priority(self) -> list[Entry]:
+        with self._lock:
+            return [self._entries[each] for each in sorted(self._entries, key=self._priority)]
+
+    def listings(self) -> dict[str, Listing]:
+        with self._lock:
+            return dict(self._listings)
+
+    def take_touched(self) -> set[str]:
+        """The revisions that have gone, or been pinned or unpinned, since the last call."""
+        with self._lock:
+            touched, self._touched = self._touched, set()
+        return touched
+
+    def apply(self, update: Update) -> None:
+        with self._lock:
+            states = set(update.states)
+            for name, listing in update.listings.items():
+                if (old := self._listings.pop(name, None)) is not None:
+                    self._count(old, -1)
+                    states.update(old.states)
+                    for state in old.states:
+                        self._owners[state].remove(name)
+                if listing is not None:
+                    self._listings[name] = listing
+                    self._count(listing, 1)
+                    for state in listing.states:
+                        self._owners.setdefault(state, set()).add(name)
+            for state in states:
+                old_entry = self._entries.get(state)
+                self._replace(state, self._entry(state, update.states.get(state, old_entry)))
+            self.census = self._take_census()
+            self.version += 1
+
+    def _entry(self, state: str, stored: Stored | Entry | None) -> Entry | None:
+        if not self._owners.get(state):
+            self._owners.pop(state, None)
+            return None
+        if stored is None:
+            return None
+        sharing = [self._listings[name] for name in self._owners[state]]
+        return Entry(
+            stored.revision,
+            self._priority(state).name,
+            stored.tokens,
+            len(stored.tokens) // TOKEN_BYTES,
+            stored.size,
+            any(each.pin for each in sharing),
+            any(each.common for each in sharing),
+            stored.adapter,
+        )
+
+    def _priority(self, state: str) -> Priority:
+        def of(name: str) -> Priority:
+            listing = self._listings[name]
+            spelling = listing.states.index(state)
+            return Priority(not (listing.pin and not spelling), spelling, -listing.created, name)
+
+        return min(map(of, self._owners[state]))
+
+    def _replace(self, state: str, new: Entry | None) -> None:
+        old = self._entries.get(state)
+        if (either := new or old) is None or old == new:
+            return
+        tokens = either.tokens
+        alike = tuple(each for each in self._by_tokens.pop(tokens, ()) if each is not old)
+        indexed = bool(alike or old)
+        if old is not None:
+            self._weigh(old, -1)
+            self._touched.add(old.revision)
+        if new is None:
+            del self._entries[state]
+        else:
+            self._entries[state], alike = new, (*alike, new)
+            self._weigh(new, 1)
+            self._longest = max(self._longest, new.length)
+            if new.pin:
+                self._touched.add(new.revision)
+        if alike:
+            self._by_tokens[tokens] = alike
+        if bool(alike) != indexed:
+            (self._index.remove if indexed else self._index.add)(tokens)
+
+    def _count(self, listing: Listing, sign: int) -> None:
+        self._standings[listing.standing] += sign
+        for fingerprint in listing.other_engines:
+            self._other_engines[fingerprint] += sign
+
+    def _weigh(self, entry: Entry, sign: int) -> None:
+        self._bytes += sign * entry.size
+        self._pinned_bytes += sign * entry.size * entry.pin
+        self._with_adapters += sign * bool(entry.adapter)
+
+    def _take_census(self) -> Census:
+        ready = self._standings[Standing.CURRENT]
+        return Census(
+            ready,
+            len(self._listings) - ready,
+            self._standings[Standing.OTHER_RENDERER],
+            frozenset(+self._other_engines),
+            self._bytes,
+            self._pinned_bytes,
+        )
 
     def _query(self, tokens: Sequence[int]) -> bytes:
         # Tokens past the longest prefix change nothing, but cutting them off has a cost too.
         return pack_tokens(tokens[: self._longest] if len(tokens) > 2 * self._longest else tokens)
 
     def _mismatch(self, query: bytes) -> Miss:
-        for entry, *_ in self._index.neighbours(query):
-            shared = entry.length - min(NEAR_TOKENS, entry.length // 4)
-            if query.startswith(entry.tokens[: shared * TOKEN_BYTES]):
+        for key in self._index.neighbours(query):
+            length = len(key) // TOKEN_BYTES
+            if query.startswith(key[: (length - min(NEAR_TOKENS, length // 4)) * TOKEN_BYTES]):
                 return Miss.NEAR_MISS
         return Miss.NO_MATCH
 
 
-def read_catalog(txn: Transaction, fingerprint: Fingerprint) -> Catalog:
-    prompts = {prompt.name: prompt for prompt in txn.intact_prompts()}
-    bindings = [b for b in txn.bindings() if b.name in prompts]
-    uses = sorted(
-        (not (prompts[b.name].pin and not place), place, -b.created, b.name, state_id)
-        for b in bindings
-        if b.fingerprint == fingerprint.id and b.source == prompts[b.name].source
-        for place, state_id in enumerate(b.states)
-    )
-    owners = defaultdict(list)
-    for *_, name, state_id in uses:
-        owners[state_id].append(prompts[name])
-    entries = []
-    served: set[str] = set()
-    for state_id, sharing in owners.items():
-        state = txn.state(state_id)
-        if state is None or state.id != state_id or state.fingerprint != fingerprint.id:
-            continue
-        size = shard_bytes(fingerprint.groups, state.length)
-        if [shard.size for shard in state.shards] == [size] * fingerprint.ranks:
-            served.update(prompt.name for prompt in sharing)
-            pin, common = any(p.pin for p in sharing), any(p.common for p in sharing)
-            name, length = sharing[0].name, state.length
-            entries.append(
-                Entry(state_id, name, state.tokens, length, size, pin, common, state.adapter)
-            )
-    stale = [name for name in prompts if name not in served]
-    others = {b.fingerprint for b in bindings if b.name not in served} - {fingerprint.id}
-    differences = (
-        fingerprint.differences(f) for f in txn.fingerprints().values() if f.id in others
-    )
-    return Catalog(
-        entries, len(served), stale, "; ".join(min(differences, key=len, default=[])[:5])
-    )
+def nearest_difference(engine: Fingerprint, others: Iterable[Fingerprint]) -> str:
+    """How an engine differs from the most similar of some others."""
+    return "; ".join(min(map(engine.differences, others), key=len, default=[])[:5])

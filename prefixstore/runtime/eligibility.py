@@ -1,7 +1,7 @@
 """Whether a request may use a stored state at all, and every reason for a miss."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from prefixstore.control.tickets import SALT_PREFIX
 
@@ -57,13 +57,34 @@ ADVICE = {
 }
 
 
+class Wait(Enum):
+    """Why a request is to be asked about again in the next step."""
+
+    LOAD = auto()
+    ADAPTER = auto()
+    """Its adapter's files are still being hashed."""
+    WEIGHTS = auto()
+    """The workers are checking that the weights are unchanged."""
+    SHARING = auto()
+    """It must be looked up in the engine's own cache again, without sharing attention blocks."""
+    FLUSH = auto()
+    """The engine's own cache must be emptied, as it may hold what came from a replaced state."""
+
+
+class Adapter(Enum):
+    """What is known of a request's LoRA adapter, where that is not the digest of its files."""
+
+    NONE = auto()
+    WITHOUT_STATES = auto()
+    IN_DOUBT = auto()
+
+
 @dataclass(slots=True)
 class Traits:
     """What matters about a request besides its tokens."""
 
     salt: str | None = None
-    adapter: str | None = ""
-    """The digest of its adapter's files: empty for the base model, None if in doubt."""
+    adapter: str | Adapter = Adapter.NONE
     embeddings: bool = False
     first_media_token: int | None = None
     prompt_logprobs: bool = False
@@ -71,8 +92,8 @@ class Traits:
     skips_cache: bool = False
 
 
-def refusal(traits: Traits, tokens: int, common: bool, adapter: str) -> Miss | None:
-    """Why a request that starts with a state's `tokens` tokens may not use it, if it may not."""
+def bar(traits: Traits) -> Miss | None:
+    """Why a request may use no state at all, if it may not."""
     if traits.embeddings:
         return Miss.EMBEDDINGS
     if traits.prompt_logprobs:
@@ -81,9 +102,16 @@ def refusal(traits: Traits, tokens: int, common: bool, adapter: str) -> Miss | N
         return Miss.POOLING
     if traits.skips_cache or (traits.salt or "").startswith(SALT_PREFIX):
         return Miss.OPTED_OUT
-    if traits.adapter is None:
+    if traits.adapter is Adapter.IN_DOUBT:
         return Miss.ADAPTER_CHANGED
-    if traits.adapter != adapter:
+    return None
+
+
+def refusal(traits: Traits, tokens: int, common: bool, adapter: str) -> Miss | None:
+    """Why a request that starts with a state's `tokens` tokens may not use it, if it may not."""
+    if barred := bar(traits):
+        return barred
+    if traits.adapter != (adapter or Adapter.NONE):
         return Miss.ADAPTER
     if traits.salt and not common:
         return Miss.SALTED

@@ -1,38 +1,62 @@
 """Longest-prefix match over packed token ids. It compares the tokens themselves, never a hash."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 
 
-class PrefixIndex(Generic[T]):
-    """Sorted prefixes, each linked to the longest other prefix that it starts with.
+class PrefixIndex:
+    """Sorted prefixes. A change costs a bisection, whatever their number.
 
     Every prefix of a query is also a prefix of the last key that sorts at or before the query, so
-    one bisection and a walk up that key's links finds them all.
+    one bisection and a walk up that key's parents finds them all. Parents are found on first use.
     """
 
-    def __init__(self, values: Mapping[bytes, T]) -> None:
-        self._keys = sorted(values)
-        self._values = [values[key] for key in self._keys]
-        self._parents: list[int] = []
-        for i, key in enumerate(self._keys):
-            parent = i - 1
-            while parent >= 0 and not key.startswith(self._keys[parent]):
-                parent = self._parents[parent]
-            self._parents.append(parent)
+    def __init__(self) -> None:
+        self._keys: list[bytes] = []
+        self._parents: dict[bytes, bytes] = {}
+        """The longest other key that each starts with, or nothing."""
 
-    def matches(self, query: bytes) -> Iterator[T]:
-        """The values of the keys that `query` starts with, longest first."""
-        at = bisect_right(self._keys, query) - 1
-        while at >= 0:
-            if query.startswith(self._keys[at]):
-                yield self._values[at]
-            at = self._parents[at]
+    def add(self, key: bytes) -> None:
+        at = bisect_left(self._keys, key)
+        self._keys.insert(at, key)
+        self._forget_children(at)
 
-    def neighbours(self, query: bytes) -> list[T]:
-        """At most two values, one of whose keys shares the longest start with `query`."""
+    def remove(self, key: bytes) -> None:
+        at = bisect_left(self._keys, key)
+        self._forget_children(at)
+        self._parents.pop(key, None)
+        del self._keys[at]
+
+    def matches(self, query: bytes) -> Iterator[bytes]:
+        """The keys that `query` starts with, longest first."""
+        key = self._at_or_before(query)
+        while key:
+            if query.startswith(key):
+                yield key
+            parent = self._parents.get(key)
+            key = self._parents.setdefault(key, self._parent(key)) if parent is None else parent
+
+    def neighbours(self, query: bytes) -> list[bytes]:
+        """At most two keys, one of which shares the longest start with `query`."""
         at = bisect_right(self._keys, query)
-        return self._values[max(at - 1, 0) : at + 1]
+        return self._keys[max(at - 1, 0) : at + 1]
+
+    def _at_or_before(self, query: bytes) -> bytes:
+        at = bisect_right(self._keys, query)
+        return self._keys[at - 1] if at else b""
+
+    def _parent(self, key: bytes) -> bytes:
+        start = key[:-1]
+        while not start.startswith(found := self._at_or_before(start)):
+            start = _common_start(start, found)
+        return found
+
+    def _forget_children(self, at: int) -> None:
+        if at + 1 < len(self._keys) and self._keys[at + 1].startswith(self._keys[at]):
+            self._parents.clear()
+
+
+def _common_start(a: bytes, b: bytes) -> bytes:
+    size = min(len(a), len(b))
+    differing = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
+    return a[: size - (differing.bit_length() + 7) // 8]

@@ -1,33 +1,18 @@
-"""Which states are in which memory tier, and where. Bookkeeping only: no bytes move here."""
+"""Which states are in which memory tier, and where. Bookkeeping only: no bytes move here.
+
+A state is known by its revision.
+"""
 
 import math
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import Literal, NamedTuple
 
 from prefixstore.runtime.catalog import Entry
+from prefixstore.transfer.orders import TIERS, Slot, Tier, footprint
 
-Tier = Literal["device", "host"]
-TIERS: tuple[Tier, ...] = ("device", "host")
-ALIGNMENT = 256
 # A use counts half as much after this many further uses of any state.
 HALF_LIFE = 2000
-
-
-class Slot(NamedTuple):
-    tier: Tier
-    offset: int
-    size: int
-    state: str
-
-    @property
-    def end(self) -> int:
-        return self.offset + footprint(self.size)
-
-
-def footprint(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class Residency:
@@ -35,7 +20,7 @@ class Residency:
         self.capacity = capacity
         self.used: Counter[Tier] = Counter()
         self.evictions: Counter[Tier] = Counter()
-        self.pinned: Collection[str] = ()
+        self._pinned: set[str] = set()
         self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in TIERS}
         self._gaps = {tier: [(0, capacity[tier])] for tier in TIERS}
         self._loading: dict[str, Slot] = {}
@@ -54,18 +39,22 @@ class Residency:
         now, old = self._uses / HALF_LIFE, self._score(state)
         self._scores[state] = max(now, old) + math.log2(1 + 2 ** -abs(now - old))
 
+    def pin(self, state: str, pinned: bool) -> None:
+        (self._pinned.add if pinned else self._pinned.discard)(state)
+
     def fill(self, entries: Iterable[Entry]) -> list[Slot]:
         """Reserve free space, the device's first, for as many entries as fit."""
-        slots = []
-        for entry in entries:
-            for tier in TIERS:
-                if (offset := _first_fit(self._gaps[tier], footprint(entry.size))) is not None:
-                    slots.append(self.reserve(Slot(tier, offset, entry.size, entry.id)))
-                    break
-        return slots
+        return [slot for entry in entries if (slot := self.take_free(entry, TIERS)) is not None]
+
+    def take_free(self, entry: Entry, tiers: Iterable[Tier] = TIERS[::-1]) -> Slot | None:
+        """Reserve room for a load, if that evicts nothing."""
+        for tier in tiers:
+            if (offset := _first_fit(self._gaps[tier], footprint(entry.size))) is not None:
+                return self.reserve(Slot(tier, offset, entry.size, entry.revision))
+        return None
 
     def admit(self, entry: Entry, busy: Collection[str]) -> Slot | None:
-        """Reserve room for a load from disk, evicting states that are not `busy`."""
+        """Reserve room for a load, evicting states that are not `busy`."""
         for tier in reversed(TIERS):
             if (slot := self._make_room(tier, entry, busy, math.inf)) is not None:
                 return self.reserve(slot)
@@ -74,6 +63,8 @@ class Residency:
     def could_admit(self, entry: Entry) -> bool:
         """Whether waiting can help: the entry fits somewhere between the pinned states."""
         for tier in TIERS:
+            if not self._pinned and footprint(entry.size) <= self.capacity[tier]:
+                return True
             gaps = list(self._gaps[tier])
             for slot in self._slots[tier].values():
                 if not self._held(slot):
@@ -84,14 +75,14 @@ class Residency:
 
     def promote(self, entry: Entry, busy: Collection[str]) -> Slot | None:
         """A device slot for a host state, if it displaces only states that are used less."""
-        slot = self._make_room("device", entry, busy, self._score(entry.id))
+        slot = self._make_room("device", entry, busy, self._score(entry.revision))
         if slot is not None:
             self._occupy(slot)
         return slot
 
     def reserve(self, slot: Slot) -> Slot:
         self._occupy(slot)
-        self._loading[slot.state] = slot
+        self._loading[slot.revision] = slot
         return slot
 
     def finish_load(self, state: str, ok: bool) -> None:
@@ -99,21 +90,21 @@ class Residency:
         if not ok:
             self._vacate(slot)
 
-    def retain(self, states: Collection[str]) -> None:
-        """Forget every other state. One that is loading keeps its slot until it has finished."""
-        self._scores = {state: score for state, score in self._scores.items() if state in states}
+    def drop(self, state: str) -> None:
+        """Forget a state. One that is loading keeps its slot until it has finished."""
+        self._scores.pop(state, None)
+        self._pinned.discard(state)
         for tier in TIERS:
-            for slot in list(self._slots[tier].values()):
-                if slot.state not in states and slot.state not in self._loading:
-                    self._vacate(slot)
+            if state in self._slots[tier] and state not in self._loading:
+                self._vacate(self._slots[tier][state])
 
     def _score(self, state: str) -> float:
         return self._scores.get(state, -math.inf)
 
     def _held(self, slot: Slot) -> bool:
         """A pinned state never loses its fastest copy."""
-        fastest = slot.tier == "device" or slot.state not in self._slots["device"]
-        return fastest and slot.state in self.pinned
+        fastest = slot.tier == "device" or slot.revision not in self._slots["device"]
+        return fastest and slot.revision in self._pinned
 
     def _make_room(
         self, tier: Tier, entry: Entry, busy: Collection[str], below: float
@@ -141,7 +132,7 @@ class Residency:
                 if slot.offset < offset + need and slot.end > offset:
                     self._vacate(slot)
                     self.evictions[tier] += 1
-        return Slot(tier, offset, entry.size, entry.id)
+        return Slot(tier, offset, entry.size, entry.revision)
 
     def _occupy(self, slot: Slot) -> None:
         gaps = self._gaps[slot.tier]
@@ -149,11 +140,11 @@ class Residency:
         for gap in ((start, slot.offset), (slot.end, end)):
             if gap[0] < gap[1]:
                 insort(gaps, gap)
-        self._slots[slot.tier][slot.state] = slot
+        self._slots[slot.tier][slot.revision] = slot
         self.used[slot.tier] += footprint(slot.size)
 
     def _vacate(self, slot: Slot) -> None:
-        del self._slots[slot.tier][slot.state]
+        del self._slots[slot.tier][slot.revision]
         _release(self._gaps[slot.tier], slot)
         self.used[slot.tier] -= footprint(slot.size)
 

@@ -1,7 +1,6 @@
 """Building missing states inside vLLM's API server, before it accepts a connection."""
 
 import asyncio
-import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -10,22 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from msgspec.structs import replace
 
 from prefixstore import arguments
-from prefixstore.build.builder import Builder
+from prefixstore.build import service
 from prefixstore.build.client import TIMEOUT, Client, bearer
-from prefixstore.control import presence
-from prefixstore.display import count, printable
+from prefixstore.build.frontend import renderer_digest
+from prefixstore.control import renderer
+from prefixstore.display import printable
 from prefixstore.errors import PrefixStoreError
+from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
-from prefixstore.store.garbage import tidy
+from prefixstore.progress import Progress
 from prefixstore.store.store import Store
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
-
-log = logging.getLogger("vllm.prefixstore")
 
 
 class BuildBeforeServing:
@@ -69,6 +67,7 @@ async def _build_in_thread(app: Any) -> None:
     keys = app.state.args.api_key or [os.environ.get("VLLM_API_KEY")]
 
     def build() -> None:
+        digest = None
         try:
             http = httpx.Client(
                 transport=_OwnRoutes(app, loop),
@@ -76,10 +75,17 @@ async def _build_in_thread(app: Any) -> None:
                 headers=bearer(keys[0]),
                 timeout=TIMEOUT,
             )
-            _build_missing(Store(options.store), Client(http), app.state.args.model)
+            client, store = Client(http), Store(options.store, _Logged())
+            digest = renderer_digest(client)
+            if store.folder.writable():
+                model = arguments.located(app.state.args.model, Path.cwd())
+                service.rebuild(store, client, model, store.progress)
+            else:
+                log.info("prefixstore: the store is read-only, so no states are built.")
         except PrefixStoreError as error:
             log.warning("prefixstore: cannot build states. %s", printable(str(error)))
         finally:
+            renderer.tell(digest)
             with suppress(RuntimeError):  # the server was stopped meanwhile
                 loop.call_soon_threadsafe(done.set)
 
@@ -88,34 +94,9 @@ async def _build_in_thread(app: Any) -> None:
     await done.wait()
 
 
-def _build_missing(store: Store, client: Client, model: str) -> None:
-    if not store.folder.writable():
-        log.info("prefixstore: the store is read-only, so no states are built.")
-        return
-    with presence.sole_builder(store.folder):
-        builder = Builder(store, client)
-        missing = builder.missing()
-        for number, prompt in enumerate(missing, 1):
-            try:
-                result = builder.rebuild(prompt)
-            except PrefixStoreError as error:
-                log.warning("prefixstore: %s", printable(str(error)))
-                continue
-            tokens = count(result.prompt.tokens, "token")
-            log.info(
-                "prefixstore: built %r, %s (%d of %d).", prompt.name, tokens, number, len(missing)
-            )
-            for warning in result.warnings:
-                log.warning("prefixstore: %r: %s", prompt.name, warning)
-        if missing:
-            tidy(store)
-        _note_engine(store, builder, model)
+class _Logged(Progress):
+    def note(self, message: str) -> None:
+        log.info("prefixstore: %s", printable(message))
 
-
-def _note_engine(store: Store, builder: Builder, model: str) -> None:
-    """After an upgrade, `list` and `gc --old` should take this engine for the current one."""
-    with store.write() as txn:
-        settings = txn.settings()
-        current = replace(settings, fingerprint=builder.fingerprint.id, renderer=builder.renderer)
-        if current != settings and settings.model in ("", arguments.located(model, Path.cwd())):
-            txn.put_settings(replace(current, inputs=""))
+    def warn(self, message: str) -> None:
+        log.warning("prefixstore: %s", printable(message))

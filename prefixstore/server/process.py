@@ -18,6 +18,7 @@ import httpx
 from prefixstore import arguments
 from prefixstore.build.client import TIMEOUT, Client
 from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.server.guardians import guarded_group, private_folder
 
 _PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 15
@@ -41,17 +42,18 @@ def vllm_process(
         start_new_session=True,
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
     )
-    try:
-        yield child
-    finally:
+    with guarded_group(child.pid):
         try:
-            child.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(GRACE_SECONDS)
+            yield child
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            try:
+                child.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(GRACE_SECONDS)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
 
 
 @contextmanager
@@ -59,8 +61,8 @@ def private_server(
     command: Sequence[str], model: str, vllm_args: Sequence[str]
 ) -> Iterator[Client]:
     """A vLLM server for this process alone, on a Unix socket in a private folder."""
-    with tempfile.TemporaryDirectory(prefix="prefixstore-") as folder:
-        socket, log = f"{folder}/socket", Path(folder, "log")
+    with private_folder() as folder:
+        socket, log = f"{folder}/socket", folder / "log"
         words = [
             *command,
             model,

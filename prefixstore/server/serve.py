@@ -4,14 +4,16 @@ import os
 import signal
 import subprocess
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import FrameType
 
 from prefixstore import arguments
+from prefixstore.control import renderer
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UsageError
 from prefixstore.options import ConnectorOptions
+from prefixstore.server.guardians import private_folder
 from prefixstore.server.process import GRACE_SECONDS, vllm_process
 from prefixstore.server.target import connector_arguments
 from prefixstore.store.folder import Folder
@@ -31,7 +33,10 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> in
     presence = Presence(Folder(options.store), local_url(vllm_args))
     stops = 0
 
-    with closing(presence), vllm_process(words) as child:
+    with closing(presence), private_folder() as folder, ExitStack() as stack:
+        headless = "--headless" in arguments.flags(vllm_args)
+        told = {} if headless else {renderer.FOLDER_VARIABLE: str(folder)}
+        child = stack.enter_context(vllm_process(words, env=os.environ | told))
 
         def stop(number: int, frame: FrameType | None) -> None:
             nonlocal stops

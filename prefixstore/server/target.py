@@ -1,7 +1,6 @@
 """Choosing the engine for a command: a running server, or one started for the occasion."""
 
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,13 +9,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from prefixstore import arguments
-from prefixstore.build.builder import Builder
+from prefixstore.build.capturing import Capturer
 from prefixstore.build.client import Client, connect
+from prefixstore.build.service import EngineSource, Running
 from prefixstore.control import presence
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
-from prefixstore.server.models import require_model
+from prefixstore.server.guardians import private_folder
+from prefixstore.server.models import inputs_digest, require_model
 from prefixstore.server.process import private_server
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import Settings
@@ -87,14 +88,31 @@ def own_server(settings: Settings, store: Path, progress: Progress) -> Iterator[
         yield client
 
 
-@contextmanager
-def own_builder(store: Store, settings: Settings, progress: Progress) -> Iterator[Builder]:
-    """The engine runs on a scratch store, so the real one is untouched until a commit."""
-    with tempfile.TemporaryDirectory(prefix="prefixstore-") as scratch:
-        desk = Folder(Path(scratch))
-        desk.create()
-        with own_server(settings, desk.path, progress) as client:
-            yield Builder(store, client, progress, desk)
+def engine_source(
+    store: Store, wanted: Settings, target: Target, progress: Progress
+) -> EngineSource:
+    kept, remembered = wanted.without_secrets(), store.settings().without_secrets()
+    same = (kept.model, kept.vllm_args) == (remembered.model, remembered.vllm_args)
+    server = running_server(store, target, same or not remembered.model)
+    return _Temporary(wanted, installed_vllm(), progress) if server is None else Running(server)
+
+
+@dataclass(frozen=True)
+class _Temporary:
+    settings: Settings
+    vllm_version: str
+    progress: Progress
+
+    def inputs(self) -> str:
+        return inputs_digest(self.settings.without_secrets(), self.vllm_version)
+
+    @contextmanager
+    def connect(self, store: Store) -> Iterator[Capturer]:
+        """The engine runs on a scratch store, so the real one is untouched until a commit."""
+        with private_folder() as path:
+            (scratch := Folder(path)).create()
+            with own_server(self.settings, path, self.progress) as client:
+                yield Capturer(scratch, client)
 
 
 @contextmanager

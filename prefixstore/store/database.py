@@ -1,30 +1,32 @@
-"""The LMDB file, opened for one transaction at a time under the folder's lock.
+"""The LMDB file, opened for one transaction at a time.
 
 No handle outlives its transaction. So no reader can make the file grow, mapped pages never pile up
 in a server's memory, forks are safe, and the file can be swapped for a compacted copy at any time.
 """
 
 import errno
-import json
 import os
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lmdb
-from lmdb import verify as lmdb_verify
-from xxhash import xxh3_64_intdigest
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.store.folder import Folder
+from prefixstore.progress import SILENT, Progress
+from prefixstore.store import changes, space, spares
+from prefixstore.store.changes import Change
+from prefixstore.store.folder import Folder, sync
+from prefixstore.store.locks import Locks, leased
+from prefixstore.store.stamp import Stamp
 from prefixstore.store.transaction import Transaction
 
-# Walking the tree costs time in proportion to the file. A larger file is walked only when
-# something other than prefixstore has touched it, or when asked.
-ALWAYS_WALK_BYTES = 256 * 2**20
-_HEADER_BYTES = 8192
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Long jobs read this many records in one transaction, which bounds their memory and others' waits.
+BATCH_RECORDS = 256
 # Room to grow, in the order tried. The smaller ones are for processes under `ulimit -v`.
 _HEADROOM = (2**40, 2**33, 2**31, 2**29, 2**27, 2**25)
 _DAMAGE = (
@@ -41,144 +43,142 @@ _SYSTEM_ERRORS = (
     *(errno.ENOMEM, errno.EROFS, errno.EACCES, errno.EPERM),
 )
 
-Identity = list[int]
-
 
 class Database:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self._stamp = folder.path / "stamp"
-        self._verdict: tuple[Identity, str | None] | None = None
+    def __init__(self, folder: Folder, progress: Progress = SILENT) -> None:
+        """`progress` hears of long waits."""
+        self.folder, self.progress = folder, progress
+        self.locks = Locks(folder, progress)
+        self.stamp = Stamp(folder, self.locks)
 
     @contextmanager
     def read(self, walk: bool = False) -> Iterator[Transaction]:
-        """`walk` checks the file's structure even if nothing seems to have touched it."""
+        """For short reads. `walk` checks the tree even if nothing seems to have touched it."""
         if not self.folder.exists():
             yield Transaction(self.folder, None)
             return
-        with self.folder.locked(exclusive=False):
-            if not self._check(walk):
+        with self.locks.data(exclusive=False), leased(self.folder.data):
+            if not self.stamp.check(walk):
                 yield Transaction(self.folder, None)
                 return
             with self._open(self.folder.data, write=False) as env, env.begin(buffers=True) as txn:
                 yield Transaction(self.folder, txn)
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
-        self.folder.require_writable()
-        self.folder.create()
-        with self.folder.locked(exclusive=True):
-            if not self._check(walk=False):
-                with self.replacement():
-                    pass
-            with (
-                self._open(self.folder.data, write=True) as env,
-                env.begin(write=True, buffers=True) as txn,
-            ):
-                transaction = Transaction(self.folder, txn)
-                yield transaction
-                self._before_commit(transaction.changed)
-            with suppress(OSError):  # the commit stands; `gc` and repair restore what is lost here
-                transaction.write_spares()
-                self._write_stamp()
+    def long_read(self, walk: bool = False) -> Iterator[Transaction]:
+        with self.locks.turn(exclusive=False), self.read(walk) as txn:
+            yield txn
+
+    def in_batches(
+        self, items: Sequence[T], read: Callable[[Transaction, Sequence[T]], R]
+    ) -> Iterator[R]:
+        """No lock is held between batches, so each sees the latest commit."""
+        for at in range(0, len(items), BATCH_RECORDS):
+            with self.read() as txn:
+                result = read(txn, items[at : at + BATCH_RECORDS])
+            yield result
 
     @contextmanager
-    def replacement(self) -> Iterator[Transaction]:
-        """Fill a new file, which then takes the old one's place. Needs the exclusive lock."""
-        draft = self.folder.draft(self.folder.data)
-        try:
+    def write(self) -> Iterator[Transaction]:
+        """Servers see the commit soon after. `await_servers` waits for that."""
+        self.folder.require_writable()
+        self.folder.create()
+        with self.locks.turn(exclusive=True):
+            if not self.folder.data.exists():
+                with self.locks.data(exclusive=True):
+                    if not self.stamp.check():
+                        with self.replacement(Change()):
+                            pass
+            with self._preparing() as publishing, self._open(self.folder.data, write=True) as env:
+                txn = env.begin(write=True, buffers=True)  # closing the file aborts it
+                transaction = Transaction(self.folder, txn)
+                spares.settle(self.folder, transaction.raw)
+                yield transaction
+                if transaction.dirty:
+                    spares.expect(self.folder, transaction.spares)
+                    with publishing(transaction.change):
+                        txn.commit()
+            with suppress(OSError):  # the commit stands, and the next one settles the spares
+                spares.write(self.folder, transaction.spares)
+                space.add_garbage(self.folder, transaction.garbage_bytes)
+
+    def await_servers(self) -> None:
+        changes.await_servers(self.folder, self.progress)
+
+    @contextmanager
+    def replacement(self, change: Change) -> Iterator[Transaction]:
+        """Fill a new file, which then takes the old one's place. Needs both exclusive locks."""
+        with self.folder.drafted(self.folder.data) as draft:
             with self._open(draft, write=True) as env, env.begin(write=True) as txn:
                 yield Transaction(self.folder, txn)
-            self._swap(draft)
-        finally:
-            draft.unlink(missing_ok=True)
+            changes.announce(self.folder, change)
+            self.stamp.remove()
+            self.folder.install(draft, self.folder.data, durable=True)
+            self.stamp.renew()
 
     @contextmanager
     def salvage(self) -> Iterator[Transaction]:
         """The file whatever its stamp says, or nothing if LMDB could crash on it. Needs a lock."""
-        if not self.folder.data.exists() or self._find_fault(header=None):
+        if not self.folder.data.exists() or self.stamp.walk():
             yield Transaction(self.folder, None)
             return
         with self._open(self.folder.data, write=False) as env, env.begin() as txn:
             yield Transaction(self.folder, txn)
 
     def compact(self) -> None:
-        """Give free pages back to the file system."""
-        with self.folder.locked(exclusive=True):
-            if not self._check(walk=True):
-                return
-            draft = self.folder.draft(self.folder.data)
-            try:
-                draft.touch(mode=0o600)
-                with self._open(self.folder.data, write=False) as env, draft.open("wb") as file:
-                    env.copyfd(file.fileno(), compact=True)
-                self._swap(draft)
-            finally:
-                draft.unlink(missing_ok=True)
+        """Give free pages back to the file system, by swapping in a copy without them."""
+        with (
+            self.locks.turn(exclusive=True),
+            self.folder.explained(),
+            self.folder.data.open("rb"),  # so that the old file is freed after readers are let in
+            self._preparing(walk=True) as publishing,
+            self.folder.drafted(self.folder.data) as draft,
+        ):
+            with self._open(self.folder.data, write=False) as env, draft.open("wb") as file:
+                env.copyfd(file.fileno(), compact=True)
+            sync(draft)
+            with publishing(None):
+                self.folder.install(draft, self.folder.data, durable=True)
 
-    def file_bytes(self) -> int:
-        return self.folder.data.stat().st_size if self.folder.data.exists() else 0
+    def punch_free_pages(self) -> None:
+        """Give free pages back where there is no room for a copy. The file keeps its length."""
+        with self.locks.turn(exclusive=True), self._preparing(walk=True) as publishing:
+            holes = space.free_ranges(self.folder.data)
+            with publishing(None):
+                space.punch(self.folder.data, holes)
 
-    def _before_commit(self, changed: bool) -> None:
-        """So that a kill can neither hide the change from servers nor make it look like damage."""
-        if changed:
-            self.folder.announce_change()
-        self.folder.remove(self._stamp)
+    @contextmanager
+    def _preparing(self, walk: bool = False) -> Iterator[Callable[[Change | None], Any]]:
+        """Work beside the readers. Yields the context in which the file may then be changed."""
+        with self.locks.data(exclusive=False) as shut_out_readers:
+            self.stamp.check(walk)
+            self.stamp.renew()
+            before, header = self.stamp.identity(), self.stamp.header()
 
-    def _swap(self, draft: Path) -> None:
-        self._before_commit(changed=True)
-        self.folder.install(draft, self.folder.data, durable=True)
-        self._write_stamp()
+            def unchanged() -> bool:
+                return (self.stamp.identity().inode, self.stamp.header()) == (before.inode, header)
 
-    def _identity(self) -> Identity:
-        status = self.folder.data.stat()
-        return [status.st_ino, status.st_size, status.st_ctime_ns]
+            @contextmanager
+            def publishing(change: Change | None) -> Iterator[None]:
+                shut_out_readers()
+                if not unchanged():
+                    raise PrefixStoreError(
+                        f"Another program, or an earlier prefixstore, wrote to {self.folder.path} "
+                        "at the same moment. Nothing was lost. Run the command again."
+                    )
+                if change is not None:
+                    changes.announce(self.folder, change)
+                self.stamp.remove()
+                try:
+                    yield
+                except (OSError, lmdb.Error):
+                    if unchanged():  # give back what the failed commit took of a full disk
+                        os.truncate(self.folder.data, before.size)
+                        self.stamp.renew()
+                    raise
+                self.stamp.renew()
 
-    def _header(self) -> int:
-        with self.folder.data.open("rb") as file:
-            return xxh3_64_intdigest(file.read(_HEADER_BYTES))
-
-    def _write_stamp(self) -> None:
-        identity = self._identity()
-        self._verdict = (identity, None)
-        self.folder.write(self._stamp, json.dumps([*identity, self._header()]).encode())
-
-    def _read_stamp(self) -> tuple[Identity, int | None]:
-        try:
-            *identity, header = map(int, json.loads(self._stamp.read_bytes()))
-        except (OSError, ValueError, TypeError, OverflowError):
-            return [], None
-        return identity, header
-
-    def _check(self, walk: bool) -> bool:
-        """Whether there is a file. Raises if LMDB could crash on it or has lost commits."""
-        if not self.folder.data.exists():
-            if any(self.folder.path.glob("spare/[0-9a-f]*")):
-                raise self.folder.damaged("data.mdb is missing")
-            return False
-        identity = self._identity()
-        if walk or self._verdict is None or self._verdict[0] != identity:
-            stamped, header = self._read_stamp()
-            first_look = self._verdict is None and identity[1] <= ALWAYS_WALK_BYTES
-            trusted = stamped == identity and not (walk or first_look)
-            self._verdict = (identity, None if trusted else self._find_fault(header))
-        if fault := self._verdict[1]:
-            raise self.folder.damaged(f"data.mdb: {fault}")
-        return True
-
-    def _find_fault(self, header: int | None) -> str | None:
-        # A damaged header can point LMDB at an earlier commit, which then looks perfectly sound.
-        if header not in (None, self._header()):
-            return "its header is not that of the last commit"
-        try:
-            if faults := lmdb_verify.verify(str(self.folder.data), subdir=False):
-                return str(faults[0])
-        # The walker trusts the header's numbers, so a damaged header can derail it.
-        except (lmdb_verify.VerifyError, struct.error, ValueError, OverflowError) as error:
-            return str(error)
-        except (MemoryError, IndexError, RecursionError):
-            return "its header or tree is malformed"
-        return None
+            yield publishing
 
     @contextmanager
     def _open(self, path: Path, write: bool) -> Iterator[Any]:

@@ -1,31 +1,23 @@
-"""A store's folder: recognising it, creating it, locking it, and writing small files in it."""
+"""A store's folder: recognising it, creating it, and writing small files in it."""
 
 import errno
-import fcntl
 import os
 import re
 import secrets
 import shlex
 import shutil
 import stat
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prefixstore.display import format_size
-from prefixstore.errors import DamageError, PrefixStoreError
+from prefixstore.errors import DamageError, DiskFullError, PrefixStoreError
 from prefixstore.store.records import FORMAT
 
 DRAFT_PREFIX = ".draft-"
-
-# LMDB allows a process one handle to a file, and a forked child must inherit none.
-_in_use = threading.RLock()
-os.register_at_fork(
-    before=_in_use.acquire,
-    after_in_parent=_in_use.release,
-    after_in_child=_in_use._at_fork_reinit,  # type: ignore[attr-defined]
-)
+SPARES, CHANGES, RUN = "spare", "changes", "run"
+GENERATION_BYTES = 16
 
 
 class Folder:
@@ -33,7 +25,7 @@ class Folder:
         self.path = path
         self.marker = path / "FORMAT"
         self.data = path / "data.mdb"
-        self._generation = str(path / "generation")
+        self.generation = path / "generation"
 
     def exists(self) -> bool:
         """Whether there is a store here. Raises if there is something else."""
@@ -51,7 +43,7 @@ class Folder:
                 text = b""
         match = re.fullmatch(rb"prefixstore (\d{1,9})\r?\n?", text)
         if match is None:
-            if self.data.exists() and (self.path / "spare").is_dir():
+            if self.data.exists() and (self.path / SPARES).is_dir():
                 marker = shlex.quote(str(self.marker))
                 raise PrefixStoreError(
                     f"The FORMAT file of the store at {self.path} is damaged. If this release "
@@ -80,6 +72,10 @@ class Folder:
             with suppress(PermissionError):  # a mounted volume may belong to someone else
                 self.path.chmod(0o700)
             self.write(self.marker, b"prefixstore %d\n" % FORMAT, durable=True)
+            # Servers lock this file, so it must be there before the first commit.
+            with suppress(FileExistsError), self.generation.open("xb") as file:
+                file.write(secrets.token_bytes(GENERATION_BYTES))
+                self.adopt(self.generation)
 
     def writable(self) -> bool:
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
@@ -89,18 +85,6 @@ class Folder:
         self.exists()
         if not self.writable():
             raise self._read_only()
-
-    @contextmanager
-    def locked(self, exclusive: bool) -> Iterator[None]:
-        with _in_use, self.explained():
-            held = os.open(self.path, os.O_RDONLY)
-            try:
-                with self.marker.open("rb") as gate:
-                    fcntl.flock(gate, fcntl.LOCK_EX)
-                    fcntl.flock(held, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-                yield
-            finally:
-                os.close(held)
 
     @property
     def file_mode(self) -> int:
@@ -113,53 +97,48 @@ class Folder:
         path = self.path / name
         with suppress(FileExistsError):
             path.mkdir(mode=0o700)
-            mode = self.file_mode
-            path.chmod(mode | (mode & 0o444) >> 2 | self.path.stat().st_mode & stat.S_ISGID)
+            self.adopt(path)
         return path
 
-    def draft(self, beside: Path) -> Path:
-        return beside.with_name(DRAFT_PREFIX + secrets.token_hex(8))
+    def adopt(self, path: Path) -> None:
+        """Give a new file or folder the store's permissions and owner."""
+        mode = self.file_mode
+        if path.is_dir():
+            mode |= (mode & 0o444) >> 2 | self.path.stat().st_mode & stat.S_ISGID
+        if os.geteuid() == 0:  # root tidying a user's store must not lock the user out
+            with suppress(OSError):
+                owner = self.marker.stat()
+                os.chown(path, owner.st_uid, owner.st_gid)
+        path.chmod(mode)
 
-    def write(self, path: Path, *parts: bytes, durable: bool = False) -> None:
-        """Replace a file in one step."""
-        draft = self.draft(path)
+    @contextmanager
+    def drafted(self, beside: Path, *parts: bytes) -> Iterator[Path]:
+        """A private new file, which is removed unless it is installed."""
+        draft = beside.with_name(DRAFT_PREFIX + secrets.token_hex(8))
         try:
             with open(draft, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                 file.writelines(parts)
-            self.install(draft, path, durable)
+            yield draft
         finally:
             draft.unlink(missing_ok=True)
 
+    def write(self, path: Path, *parts: bytes, durable: bool = False) -> None:
+        """Replace a file in one step."""
+        with self.drafted(path, *parts) as draft:
+            self.install(draft, path, durable)
+
     def install(self, draft: Path, path: Path, durable: bool) -> None:
-        draft.chmod(self.file_mode)
-        if os.geteuid() == 0:  # root tidying a user's store must not lock the user out
-            owner = (self.marker if self.marker.exists() else draft).stat()
-            with suppress(OSError):
-                os.chown(draft, owner.st_uid, owner.st_gid)
+        self.adopt(draft)
         if durable:
-            _sync(draft)
+            sync(draft)
         draft.replace(path)
         if durable:
-            _sync(path.parent)
+            sync(path.parent)
 
     def remove(self, path: Path) -> None:
         """Remove a file for good, even if the power fails next."""
         path.unlink(missing_ok=True)
-        _sync(path.parent)
-
-    def generation(self) -> bytes:
-        """Changes whenever prompts or states do. Cheap enough to ask at every engine step."""
-        try:
-            file = os.open(self._generation, os.O_RDONLY)
-            try:
-                return os.read(file, 16)
-            finally:
-                os.close(file)
-        except OSError:
-            return b""
-
-    def announce_change(self) -> None:
-        self.write(Path(self._generation), secrets.token_bytes(16))
+        sync(path.parent)
 
     def damaged(self, what: str) -> DamageError:
         return DamageError(
@@ -195,9 +174,10 @@ class Folder:
             )
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             free = _free_space(self.path)
-            return PrefixStoreError(
+            return DiskFullError(
                 f"The disk or quota that holds {self.path} is full ({format_size(free)} free). "
-                "Nothing stored was lost. Free some space and try again."
+                "Nothing stored was lost. Free some space, as `prefixstore remove` and then "
+                "`prefixstore gc` do, and try again."
             )
         return PrefixStoreError(
             f"Cannot use the store at {self.path}: {detail}. Check its disk, quota and file-size "
@@ -228,7 +208,7 @@ def _free_space(path: Path) -> int:
     return 0
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     file = os.open(path, os.O_RDONLY)
     try:
         os.fsync(file)

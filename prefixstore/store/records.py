@@ -5,13 +5,15 @@ import json
 import struct
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from blake3 import blake3
 from xxhash import xxh3_128_digest
 
+from prefixstore import arguments
 from prefixstore.errors import DamageError
 
 FORMAT = 1
@@ -62,6 +64,9 @@ class Settings(msgspec.Struct, frozen=True):
     fingerprint: OptionalDigest = ""
     renderer: OptionalDigest = ""
     inputs: str = ""
+
+    def without_secrets(self) -> "Settings":
+        return msgspec.structs.replace(self, vllm_args=arguments.without_secrets(self.vllm_args))
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -126,14 +131,16 @@ class Shard(msgspec.Struct, frozen=True):
             raise ValueError("the chunk list does not fit the shard's size")
 
     @classmethod
-    def of(cls, data: Buffer) -> "Shard":
-        view = memoryview(data)
-        pieces = (view[at : at + CHUNK_BYTES] for at in range(0, len(view), CHUNK_BYTES))
-        return cls(len(view), b"".join(blake3(p).digest() + xxh3_128_digest(p) for p in pieces))
+    def of(cls, chunks: Iterable[Buffer]) -> "Shard":
+        size, references = 0, []
+        for chunk in chunks:
+            size += len(chunk)
+            references.append(blake3(chunk).digest() + xxh3_128_digest(chunk))
+        return cls(size, b"".join(references))
 
-    def refs(self) -> Iterator[ChunkRef]:
-        for index, at in enumerate(range(0, len(self.chunks), _REFERENCE_BYTES)):
-            offset = index * CHUNK_BYTES
+    def refs(self, first: int = 0, count: int = sys.maxsize) -> Iterator[ChunkRef]:
+        for index in range(len(self.chunks) // _REFERENCE_BYTES)[first:][:count]:
+            at, offset = index * _REFERENCE_BYTES, index * CHUNK_BYTES
             yield ChunkRef(
                 self.chunks[at : at + _DIGEST_BYTES].hex(),
                 self.chunks[at + _DIGEST_BYTES : at + _REFERENCE_BYTES],
@@ -144,6 +151,11 @@ class Shard(msgspec.Struct, frozen=True):
 
 def state_id(fingerprint: str, adapter: str, tokens: bytes) -> str:
     return digest(f"{fingerprint}/{adapter}/".encode() + tokens)
+
+
+def revised_state(revision: str) -> str:
+    """The id of the state that this is a revision of."""
+    return revision.partition("/")[0]
 
 
 class State(msgspec.Struct, frozen=True):
@@ -159,6 +171,11 @@ class State(msgspec.Struct, frozen=True):
     @property
     def id(self) -> str:
         return state_id(self.fingerprint, self.adapter, self.tokens)
+
+    @property
+    def revision(self) -> str:
+        """The id and a digest of the bytes, which a rebuild or a pull can change under one id."""
+        return f"{self.id}/{digest(b''.join(shard.chunks for shard in self.shards))[:32]}"
 
     @property
     def length(self) -> int:
@@ -191,6 +208,15 @@ class Binding(msgspec.Struct, frozen=True):
         return bindings_key(self.name) + self.engine.encode()
 
 
+class Built(msgspec.Struct, frozen=True):
+    """What serves a prompt on one engine."""
+
+    binding: Binding
+    fingerprint: Fingerprint
+    states: tuple[State, ...]
+    """Those of the binding's states that the store may lack."""
+
+
 def key(kind: bytes, name: str) -> bytes:
     return kind + name.encode(errors="replace")
 
@@ -205,12 +231,23 @@ def seal(key: bytes, record: object) -> bytes:
     return xxh3_128_digest(key + payload) + payload
 
 
+def is_sealed(key: bytes, data: Buffer) -> bool:
+    return xxh3_128_digest(key + data[_CHECKSUM_BYTES:]) == data[:_CHECKSUM_BYTES]
+
+
+def holds(data: Buffer, kind: type) -> bool:
+    """Whether these are the bytes that a record of this kind would be sealed as, under some key."""
+    with suppress(ValueError, RecursionError):
+        payload = data[_CHECKSUM_BYTES:]
+        return msgspec.msgpack.encode(_decoder(kind).decode(payload)) == payload
+    return False
+
+
 def unseal(key: bytes, data: Buffer, kind: type[T]) -> T:
-    payload = bytes(data[_CHECKSUM_BYTES:])
-    if xxh3_128_digest(key + payload) != data[:_CHECKSUM_BYTES]:
+    if not is_sealed(key, data):
         raise DamageError(f"The record {key[:80]!r} fails its checksum.")
     try:
-        record: T = _decoder(kind).decode(payload)  # type: ignore[arg-type]
+        record: T = _decoder(kind).decode(data[_CHECKSUM_BYTES:])  # type: ignore[arg-type]
     except (ValueError, RecursionError) as error:
         raise DamageError(f"The record {key[:80]!r} is malformed: {error}.") from None
     return record

@@ -1,89 +1,125 @@
-"""A store's everyday operations."""
+"""A store's everyday operations. None of those on given prompts depends on the store's size."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
-from prefixstore.errors import DamageError, PrefixStoreError
+from prefixstore.errors import DamageError, DiskFullError, PrefixStoreError, SupersededError
+from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt, normal_name
-from prefixstore.store.database import Database
+from prefixstore.store import space
+from prefixstore.store.database import BATCH_RECORDS, Database
 from prefixstore.store.folder import Folder
-from prefixstore.store.garbage import sweep
-from prefixstore.store.records import Binding, Buffer, Fingerprint, Settings, Shard, State
+from prefixstore.store.garbage import collect_if_due
+from prefixstore.store.records import (
+    CHUNK_BYTES,
+    STATES,
+    Buffer,
+    ChunkRef,
+    Settings,
+    Shard,
+    key,
+    revised_state,
+)
 from prefixstore.store.transaction import Transaction
+
+# Chunks in one transaction. That bounds memory, others' waits, and what an interruption loses.
+BATCH_CHUNKS = 32
+
+Chunks = Iterable[tuple[ChunkRef, Buffer]]
 
 
 class Store(Database):
-    def __init__(self, path: Path) -> None:
-        super().__init__(Folder(path))
+    def __init__(self, path: Path, progress: Progress = SILENT) -> None:
+        super().__init__(Folder(path), progress)
         self.path = path
 
     def settings(self) -> Settings:
         with self.read() as txn:
             return txn.settings()
 
-    def prompts(self) -> list[Prompt]:
-        with self.read() as txn:
-            return txn.prompts()
+    def names(self) -> list[str]:
+        names: list[str] = []
+        while True:
+            with self.read() as txn:
+                more = txn.names(names[-1] if names else "", 8 * BATCH_RECORDS)
+            if not more or (names and more[-1] <= names[-1]):  # a damaged key may not decode
+                return names
+            names += more
 
-    def commit(
-        self,
-        prompt: Prompt,
-        binding: Binding,
-        fingerprint: Fingerprint,
-        captured: Mapping[bytes, Sequence[Buffer]],
-        settings: Settings | None = None,
-        only_if_present: bool = False,
-    ) -> None:
-        """Make a prompt and its states visible in one step.
+    def prompts(self) -> Iterator[Prompt]:
+        for batch in self.in_batches(self.names(), Transaction.prompts):
+            yield from batch
 
-        `captured` maps packed tokens to one shard per rank, for states not yet stored.
-        `only_if_present` keeps a rebuild from undoing a removal or edit made meanwhile.
-        """
-        states = [
-            (State(fingerprint.id, binding.adapter, tokens, tuple(map(Shard.of, shards))), shards)
-            for tokens, shards in captured.items()
-        ]
-        with self.write() as txn:
-            if not only_if_present:
-                txn.put_prompt(prompt)
-            elif (current := txn.prompt(prompt.name)) is None or current.source != prompt.source:
-                return
-            for state, shards in states:
-                for shard, data in zip(state.shards, shards, strict=True):
-                    for ref in shard.refs():
-                        txn.put_chunk(ref, memoryview(data)[ref.offset : ref.offset + ref.size])
-                txn.put_state(state)
-                txn.changed = True
-            if not all(txn.is_whole(each, deep=False) for each in binding.states):
-                raise PrefixStoreError(
-                    f"Another command removed a state of {prompt.name!r} while it was being "
-                    "registered. Register it again."
-                )
-            txn.put_binding(binding, fingerprint)
-            if settings is not None:
-                txn.put_settings(settings)
+    @contextmanager
+    def filling(self) -> Iterator[Callable[[Chunks], None]]:
+        """Yields a function that adds chunks. Commit the records that use them before leaving."""
+        self.folder.require_writable()
+        self.folder.create()
+        with self.locks.filling():
+            yield self._put_chunks
 
     def remove(self, names: Iterable[str]) -> None:
-        """Remove all of these prompts, or none."""
+        """Remove all of these prompts, or none. Running servers have let go of them on return."""
         self.folder.require()
+        names = list(names)
+        try:
+            self._remove(names)
+        except DiskFullError:
+            if not space.spend_reserve(self.folder):
+                raise
+            self._remove(names)
+        self.await_servers()
+        collect_if_due(self, quickly=True)
+
+    def read_shard(
+        self, revision: str, rank: int, size: int, sink: Callable[[int, Buffer], None]
+    ) -> None:
+        """Hand each verified chunk, with its offset, to `sink`, which must copy it."""
+        for start in range(0, size, BATCH_CHUNKS * CHUNK_BYTES):
+            with self.read() as txn:
+                shard = _shard(txn, revision, rank, size)
+                for ref in shard.refs(start // CHUNK_BYTES, BATCH_CHUNKS):
+                    if (data := txn.chunk(ref)) is None:
+                        raise DamageError(
+                            f"chunk {ref.digest[:12]} is missing or fails its checksum"
+                        )
+                    sink(ref.offset, data)
+
+    def damaged_chunks(self, state_id: str) -> list[ChunkRef]:
+        """Reads every byte of a state."""
+        with self.read() as txn:
+            state = txn.state(state_id)
+        refs, damaged = iter(state.refs() if state else ()), []
+        while batch := list(islice(refs, BATCH_CHUNKS)):
+            with self.read() as txn:
+                damaged += [ref for ref in batch if txn.chunk(ref, deep=True) is None]
+        return damaged
+
+    def _put_chunks(self, chunks: Chunks) -> None:
+        chunks = iter(chunks)
+        while batch := list(islice(chunks, BATCH_CHUNKS)):
+            space.keep_reserve(self.folder)
+            with self.write() as txn:
+                while batch:
+                    txn.put_chunk(*batch.pop())
+
+    def _remove(self, names: Sequence[str]) -> None:
         with self.write() as txn:
             for name in {require_prompt(txn, name).name for name in names}:
                 txn.delete_prompt(name)
-            sweep(txn)
 
-    def read_shard(
-        self, state_id: str, rank: int, size: int, sink: Callable[[int, Buffer], None]
-    ) -> None:
-        """Hand each verified chunk, with its offset, to `sink`, which must copy it."""
-        with self.read() as txn:
-            state = txn.state(state_id)
-            if state is None or rank >= len(state.shards) or state.shards[rank].size != size:
-                raise DamageError("its record is missing or damaged")
-            for ref in state.shards[rank].refs():
-                data = txn.chunk(ref)
-                if data is None:
-                    raise DamageError(f"chunk {ref.digest[:12]} is missing or fails its checksum")
-                sink(ref.offset, data)
+
+def _shard(txn: Transaction, revision: str, rank: int, size: int) -> Shard:
+    state = txn.state(revised_state(revision))
+    if state is None and txn.raw(key(STATES, revised_state(revision))) is not None:
+        raise DamageError("its record is damaged")
+    if state is None or state.revision != revision:
+        raise SupersededError("it was removed or replaced")
+    if rank >= len(state.shards) or state.shards[rank].size != size:
+        raise DamageError("it has another size than this engine's")
+    return state.shards[rank]
 
 
 def require_prompt(txn: Transaction, name: str) -> Prompt:

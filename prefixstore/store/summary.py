@@ -1,9 +1,12 @@
 """What a store holds, as reports show it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.bindings import Engine, ranked_bindings
 from prefixstore.store.records import Binding, Fingerprint
+from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
 
 
@@ -33,18 +36,25 @@ class Registered:
     warnings: tuple[str, ...] = ()
 
 
-def summarise(txn: Transaction, prompts: list[Prompt]) -> list[PromptInfo]:
-    """Each prompt on the engine of the last build, or else on the engine that built it last."""
-    settings, fingerprints = txn.settings(), txn.fingerprints()
+def summarise(store: Store, names: Sequence[str] | None = None) -> list[PromptInfo]:
+    """Each prompt, or those named, on the engine of the last build."""
+    with store.read() as txn:
+        engine = Engine.of_last_build(txn.settings())
 
-    def rank(binding: Binding) -> tuple[bool, bool, int]:
-        same_engine = binding.fingerprint == settings.fingerprint
-        return same_engine, binding.renderer == settings.renderer, binding.created
+    def read(txn: Transaction, batch: Sequence[str]) -> list[PromptInfo]:
+        fingerprints = txn.fingerprints()
+        return [describe_best(txn, prompt, engine, fingerprints) for prompt in txn.prompts(batch)]
 
-    return [
-        describe(txn, prompt, max(txn.bindings(prompt.name), key=rank, default=None), fingerprints)
-        for prompt in prompts
-    ]
+    batches = store.in_batches(store.names() if names is None else names, read)
+    return [info for batch in batches for info in batch]
+
+
+def describe_best(
+    txn: Transaction, prompt: Prompt, engine: Engine, fingerprints: dict[str, Fingerprint]
+) -> PromptInfo:
+    """The prompt on this engine, or else on the engine that built it last."""
+    best = next((each.binding for each in ranked_bindings(txn, prompt, engine)), None)
+    return describe(txn, prompt, best, fingerprints)
 
 
 def describe(

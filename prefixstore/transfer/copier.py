@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from prefixstore.runtime.residency import Tier
 from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.plan import PageCopy
+from prefixstore.transfer.orders import PageCopy, Tier
 
 Copier = Callable[[Sequence[PageCopy]], None]
 

@@ -7,9 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from prefixstore.runtime.residency import Tier
 from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.plan import PageCopy
+from prefixstore.transfer.orders import PageCopy, Tier
 
 TILE_BYTES = 16384
 WARPS = 8

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from prefixstore.transfer.orders import NULL_BLOCK, Pages
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -40,17 +42,17 @@ class CacheLayout:
         self.page_bytes = [sum(bank.size for bank in banks) for banks in self.banks]
         self.device: torch.device = groups[0][0].view.device
 
-    def read(self, pages: Sequence[tuple[int, int]]) -> bytes:
-        """The pages at these groups and blocks, one after another."""
-        shard = torch.empty(sum(self.page_bytes[group] for group, _ in pages), dtype=torch.uint8)
-        offset = 0
+    def read(self, pages: Pages) -> Iterator[memoryview]:
+        """The bytes of these pages, piece by piece. On CPU, a piece is the cache's own memory."""
         for group, block in pages:
+            if block == NULL_BLOCK:
+                yield memoryview(bytes(self.page_bytes[group]))
+                continue
             for bank in self.banks[group]:
-                bank.part(shard[offset:]).copy_(bank.memory[block])
-            offset += self.page_bytes[group]
-        return bytes(shard.numpy().data)
+                runs = bank.memory[block].cpu().numpy()
+                yield from (run.data for run in runs)
 
-    def zero(self, pages: Sequence[tuple[int, int]]) -> None:
+    def zero(self, pages: Pages) -> None:
         for group, block in pages:
             for bank in self.banks[group]:
                 bank.memory[block].zero_()

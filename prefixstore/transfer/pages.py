@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from prefixstore.store.records import Group
 
+_KINDS = ("attention", "window", "recurrent")
+
 
 class Page(NamedTuple):
     group: int
@@ -13,15 +15,24 @@ class Page(NamedTuple):
     offset: int
 
 
+class _Place(NamedTuple):
+    """Attention groups take turns, block by block. Each other group's pages lie together."""
+
+    kind: int
+    turn: int
+    group: int
+    block: int
+
+
 def pages(groups: Sequence[Group], tokens: int, skip: int = 0) -> list[Page]:
     """The pages of a state of `tokens` tokens, less those wholly inside the first `skip`."""
     order = sorted(
-        (group.kind != "attention", group.kind == "recurrent", block * (not group.window), i, block)
+        _Place(_KINDS.index(group.kind), block if group.kind == "attention" else 0, i, block)
         for i, group in enumerate(groups)
         for block in _blocks(group, tokens)
     )
     found, offset = [], 0
-    for *_, i, block in order:
+    for _, _, i, block in order:
         group = groups[i]
         if group.kind == "recurrent" or block >= skip // group.block_size:
             found.append(Page(i, block, offset))

@@ -3,26 +3,24 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import compress
 from typing import NamedTuple
 
-from prefixstore.runtime.residency import Slot, Tier
 from prefixstore.store.records import Group
+from prefixstore.transfer.orders import NULL_BLOCK, PageCopy, Pages, Slot, Tier
 from prefixstore.transfer.pages import pages
 
-NULL_BLOCK = 0
 BlockTables = Sequence[Sequence[int]]
 
 
-class PageCopy(NamedTuple):
-    """One stored page, read once and written to every block that needs it."""
+class Step(NamedTuple):
+    """What the engine has scheduled."""
 
-    tier: Tier
-    offset: int
-    group: int
-    blocks: list[int]
+    tokens: Mapping[str, int]
+    """How many each request computes."""
+    tables: Callable[[str], BlockTables]
 
 
 class Injection(NamedTuple):
@@ -39,6 +37,7 @@ class Planner:
     def __init__(self, groups: Sequence[Group], block_sizes: Sequence[int]) -> None:
         """`block_sizes` are the engine's own, which recurrent groups have too."""
         self._recurrent = [group.kind == "recurrent" for group in groups]
+        self._windows = [group.window for group in groups]
         self._block_sizes = block_sizes
         # Steps that end within one such span of tokens end in the same recurrent blocks.
         self._span = math.gcd(*compress(block_sizes, self._recurrent)) or sys.maxsize
@@ -63,16 +62,23 @@ class Planner:
                     ]
         return [PageCopy(*source, blocks) for source, blocks in targets.items() if blocks]
 
-    def capture(self, tokens: int, tables: BlockTables) -> list[tuple[int, int]]:
-        """The group and block of each page of the state after `tokens` tokens, in shard order."""
-        return [
-            (group, tables[group][self._last(group, tokens) if self._recurrent[group] else block])
-            for group, block, _ in self._pages(tokens, 0)
-        ]
+    def capture(self, tokens: int, tables: BlockTables) -> Pages | None:
+        """The pages of the state after `tokens` tokens in shard order, if the tables hold all."""
+        found = []
+        for group, block, _ in self._pages(tokens, 0):
+            window, place = self._windows[group], block
+            # No later token attends to such a page, and vLLM frees it when the request ends.
+            if window and block < (tokens - window + 1) // self._block_sizes[group]:
+                found.append((group, NULL_BLOCK))
+                continue
+            if self._recurrent[group]:
+                place = self._last(group, tokens)
+            if tables[group][place] == NULL_BLOCK:
+                return None
+            found.append((group, tables[group][place]))
+        return found
 
-    def fresh_blocks(
-        self, tables: BlockTables, before: Sequence[int] | None
-    ) -> list[tuple[int, int]]:
+    def fresh_blocks(self, tables: BlockTables, before: Sequence[int] | None) -> Pages:
         """Blocks to zero for a capture, given its tables' lengths a step ago.
 
         After the first step, vLLM fills a new recurrent block from the previous one.

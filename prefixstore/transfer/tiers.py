@@ -1,6 +1,5 @@
 """The device and host tiers' memory: two fixed slabs."""
 
-import logging
 import mmap
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,8 @@ import torch
 
 from prefixstore.display import format_size
 from prefixstore.errors import UnsupportedError
-from prefixstore.runtime.residency import Slot, Tier
+from prefixstore.log import log
+from prefixstore.transfer.orders import Slot, Tier
 
 MAX_DEFAULT_HOST_BYTES = 4 * 2**30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -26,9 +26,7 @@ def default_host_budget(workers: int) -> int:
 
 
 class Tiers:
-    def __init__(
-        self, device: torch.device, device_bytes: int, host_bytes: int, log: logging.Logger
-    ) -> None:
+    def __init__(self, device: torch.device, device_bytes: int, host_bytes: int) -> None:
         self.device = device
         self._pinned = False
         if host_bytes > psutil.virtual_memory().total:
@@ -38,7 +36,7 @@ class Tiers:
         # The loader thread writes to the slabs, which an inference tensor would forbid.
         with torch.inference_mode(False):
             self.slabs: dict[Tier, torch.Tensor] = {
-                "device": _device_slab(device, device_bytes, log),
+                "device": _device_slab(device, device_bytes),
                 "host": _host_slab(host_bytes),
             }
         if device.type == "cuda" and host_bytes:
@@ -59,12 +57,6 @@ class Tiers:
     def promote(self, source: Slot, target: Slot) -> None:
         self.memory(target).copy_(self.memory(source), non_blocking=True)
 
-    def fence(self) -> "torch.cuda.Event | None":
-        """An event that passes once all work queued so far has stopped using the slabs."""
-        if self.device.type != "cuda":
-            return None
-        return torch.cuda.current_stream(self.device).record_event()
-
     def close(self) -> None:
         if self._pinned:
             self._pinned = False
@@ -83,7 +75,7 @@ def _host_slab(size: int) -> torch.Tensor:
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
-def _device_slab(device: torch.device, size: int, log: logging.Logger) -> torch.Tensor:
+def _device_slab(device: torch.device, size: int) -> torch.Tensor:
     if device.type == "cpu":
         return _host_slab(size)
     try:

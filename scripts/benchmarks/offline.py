@@ -15,10 +15,13 @@ from functools import partial
 from pathlib import Path
 
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Traits
+from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
+from prefixstore.store.space import file_bytes
 from prefixstore.store.store import Store
+from synthetic import MadeUp, commit
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,7 +37,10 @@ def lookup() -> None:
 
     for size in (10, 10_000):
         prefixes = [start + rng.choices(range(50000), k=255) for _ in range(size)]
-        catalog = Catalog(Entry(str(i), "", pack_tokens(p), 455, 1) for i, p in enumerate(prefixes))
+        catalog = Catalog(
+            Update({f"{i}": Listing((f"{i}",))}, {f"{i}": Stored(f"{i}", pack_tokens(p), 1)})
+            for i, p in enumerate(prefixes)
+        )
         # Through JSON, so that each request has fresh integers, as it has in vLLM.
         hits = [json.loads(json.dumps(rng.choice(prefixes) + start[:24])) for _ in range(500)]
         misses = [rng.choices(range(50000), k=479) for _ in range(500)]
@@ -101,14 +107,14 @@ def store(folder: Path) -> None:
         binding = Binding(
             prompt.name, prompt.source, engine.id, digest(b""), "", (state,), False, 0
         )
-        commit = partial(source.commit, prompt, binding, engine, {tokens: [os.urandom(size)]})
-        commits.append(timeit.timeit(commit, number=1))
-        del commit
-        loads.append(timeit.timeit(partial(source.read_shard, state, 0, size, sink), number=1))
+        made = MadeUp(prompt, binding, engine, {tokens: [os.urandom(size)]})
+        commits.append(timeit.timeit(partial(commit, source, [made]), number=1))
+        load = partial(source.read_shard, made.states()[0].revision, 0, size, sink)
+        loads.append(timeit.timeit(load, number=1))
     for name, times in (("commit", commits), ("load and verify", loads)):
         median, low, high = (1000 * pick(times) for pick in (statistics.median, min, max))
         print(f"{name} one state: {median:.0f} ms ({low:.0f}-{high:.0f})")
-    print(f"file: {source.file_bytes() / (32 * size):.3f} x the states' bytes")
+    print(f"file: {file_bytes(source.folder) / (32 * size):.3f} x the states' bytes")
     for words in (["list"], ["verify"], ["verify", "--deep"], ["gc"]):
         run(" ".join(words), *words, "--store", source.path)
     for again in ("", " again"):

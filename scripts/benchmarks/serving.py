@@ -21,7 +21,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.bench.load import Burst, send
-from prefixstore.build.builder import Builder
+from prefixstore.build import service
+from prefixstore.build.capturing import Capturer
 from prefixstore.build.client import Client
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
@@ -86,7 +87,7 @@ def register(store: Store, server: Client, prefixes: dict[str, list[int]]) -> No
     prompts = [
         Prompt(n, json.dumps({"prompt_token_ids": p}), common=True) for n, p in prefixes.items()
     ]
-    Builder(store, server).register(prompts, Settings())
+    service.register(store, prompts, Settings(), service.Running(server))
 
 
 class Jobs:
@@ -113,11 +114,10 @@ class Jobs:
     @functools.cached_property
     def budget(self) -> int:
         """Memory for a tenth of the thousand prompts, which are built if need be."""
-        if len(self._store.prompts()) < PROMPTS:
+        if len(self._store.names()) < PROMPTS:
             with self.server(self._store) as server:
                 register(self._store, server, {f"{n:04}": tokens(455, n) for n in range(PROMPTS)})
-        with self._store.read() as txn:
-            return sum(each.bytes for each in summarise(txn, txn.prompts())) // 10
+        return sum(each.bytes for each in summarise(self._store)) // 10
 
     def compare(
         self, title: str, ours: Client, make: Callable[[], list[list[int]]], repeats: int
@@ -138,7 +138,7 @@ class Jobs:
     def lengths(self) -> None:
         """One token past a block is where stock vLLM has least to lose."""
         store, ours = self.scratch
-        block = Builder(store, ours).fingerprint.block_size
+        block = Capturer(store.folder, ours).facts.fingerprint.block_size
         for length in (16, block + 1, 2560 // block * block + 1, 7680 // block * block + 1, 8000):
             prefix = tokens(length, length)
             register(store, ours, {"p": prefix})
@@ -189,7 +189,7 @@ class Jobs:
         budget, folder = self.budget, Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         push(self._store, str(folder / "bundle"))
         pull(tenth := Store(folder / "tenth"), str(folder / "bundle"))
-        tenth.remove(prompt.name for prompt in tenth.prompts()[PROMPTS // 10 :])
+        tenth.remove(tenth.names()[PROMPTS // 10 :])
         collect(tenth)
         starts: list[float] = []
         firsts: list[float] = []

@@ -7,7 +7,6 @@ each layer of each request, and with one contiguous copy of the same bytes.
 """
 
 import argparse
-import logging
 import statistics
 import time
 import timeit
@@ -17,10 +16,10 @@ from functools import partial
 import psutil
 import torch
 
-from prefixstore.runtime.residency import TIERS, Slot
 from prefixstore.store.records import Group
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
+from prefixstore.transfer.orders import TIERS, Slot
 from prefixstore.transfer.plan import Injection, Planner
 from prefixstore.transfer.tiers import Tiers
 
@@ -68,7 +67,7 @@ def measure(model: str, requests: int) -> str:
     groups = [Group("recurrent", 0, size) for size in layout.page_bytes[:3]]
     groups.append(Group("attention", block, layout.page_bytes[3]))
     size = sum(layout.page_bytes)
-    tiers = Tiers(DEVICE, size, size, logging.getLogger())
+    tiers = Tiers(DEVICE, size, size)
     for slab in tiers.slabs.values():
         slab.fill_(7)
     copy, planner = make_copier(layout, tiers.slabs), Planner(groups, [block] * 4)

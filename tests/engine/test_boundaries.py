@@ -2,7 +2,8 @@
 
 import pytest
 
-from engines import FAULT, Engine, tokens
+from engines import FAULT, SHORTEST, Engine, tokens
+from prefixstore import PrefixStoreError
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 B = 640
@@ -16,7 +17,7 @@ def engine(request, tmp_path_factory):
         yield engine
 
 
-@pytest.mark.parametrize("length", [1, B - 1, B, B + 1, 2 * B])
+@pytest.mark.parametrize("length", [SHORTEST, B - 1, B, B + 1, 2 * B])
 def test_a_prefix_is_exact_with_one_new_token_and_across_a_block(engine, length):
     prefix = tokens(length, seed=length)
     stored = engine.register("p", prefix)
@@ -24,6 +25,12 @@ def test_a_prefix_is_exact_with_one_new_token_and_across_a_block(engine, length)
     for new in (1, B - stored % B + 5):
         engine.forget()
         engine.assert_exact_hit(prefix + tokens(new, "suffix"), stored, max_tokens=2)
+
+
+@pytest.mark.skipif(SHORTEST == 1, reason="this CPU runs a prompt of one token")
+def test_a_prefix_that_would_stop_the_engine_is_refused(engine):
+    with pytest.raises(PrefixStoreError, match="one fixed token"):
+        engine.register("p", [7])
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "attention"])

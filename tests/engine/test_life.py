@@ -1,10 +1,10 @@
 """Hits beside everything else that an engine does."""
 
-import time
+import json
 
 import pytest
 
-from engines import ROUNDING, Engine, tokens
+from engines import FAULT, ROUNDING, Engine, tokens
 
 pytestmark = pytest.mark.engine
 B = 640
@@ -85,7 +85,7 @@ def test_an_abort_while_the_state_is_loading(engine):
     prefix = tokens(50, "loading")
     engine.register("loading", prefix)
     engine.ask([7, 8])
-    with engine.store.folder.locked(exclusive=True):  # holds up the load
+    with engine.store.locks.data(exclusive=True):  # holds up the load
         doomed = engine.submit([*prefix, 7])
         engine.steps.step()
         assert not engine.scheduler.running
@@ -104,12 +104,35 @@ def test_hits_go_on_after_a_cache_reset_and_after_sleep(engine):
     assert engine.assert_exact_hit([*SHORT, 7], 100).same(right)
 
 
-def test_the_first_request_after_a_change_hits_however_long_the_engine_was_idle(engine):
-    engine.register("first", tokens(30, "first"))
-    engine.ask([7], max_tokens=1, skip_reading_prefix_cache=True)  # starts a read, and leaves it
-    engine.register("second", tokens(30, "second"))
-    time.sleep(0.5)
-    assert engine.ask([*tokens(30, "second"), 7]).cached == 30
+def test_the_first_request_after_a_change_sees_it(engine):
+    salted = {"prompt_token_ids": [*tokens(30, "change"), 7], "cache_salt": "tenant"}
+    engine.register("change", tokens(30, "change"), common=True)
+    assert engine.ask(salted).cached == 30
+    engine.api.remove("change")
+    with engine.missing("no_match"):
+        assert engine.ask(salted).cached == 0
+
+
+def test_corrected_bytes_replace_the_old_ones_in_memory_and_in_vllms_own_cache(engine):
+    request = LONG + tokens(5, "corrected")
+    right = engine.assert_exact_hit(request, len(LONG))
+    with engine.zeroed("long", "attention"):
+        assert engine.ask(request).distance(right) > FAULT  # and vLLM now caches two wrong blocks
+        assert engine.register("long", LONG) == len(LONG)
+        assert engine.ask(request).distance(right) > FAULT
+        engine.register("long", LONG, force=True)
+        again = engine.ask(request)
+    assert again.cached == len(LONG)
+    assert again.same(right)
+
+
+def test_prompts_that_are_built_in_one_step_are_exact(engine, tmp_path):
+    prefixes = [tokens(length, "together")[::-1] for length in (2, 17, 64, 131, 300)]
+    for prefix in prefixes:
+        (tmp_path / f"{len(prefix)}.json").write_text(json.dumps({"prompt_token_ids": prefix}))
+    assert all(each.built for each in engine.api.register(engine.llm, tmp_path))
+    for prefix in prefixes:
+        engine.assert_exact_hit([*prefix, 7, 8], len(prefix))
 
 
 def test_no_request_can_write_the_store(engine):

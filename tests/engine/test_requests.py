@@ -187,7 +187,7 @@ def test_only_last_token_pooling_hits(pooling, tmp_path):
         cached, hit = classify()
         assert cached == 100
         assert (hit - cold).abs().max() < ROUNDING
-        with zeroed(engine.store, "p", "recurrent", classify):
+        with zeroed(engine.store, "p", "recurrent"):
             cached, wrong = classify()
         assert cached == 100
         assert (wrong - cold).abs().max() > FAULT

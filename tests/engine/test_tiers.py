@@ -74,7 +74,7 @@ def test_a_pinned_state_is_never_evicted(built, assert_hits):
 def test_a_slow_disk_holds_up_only_those_who_need_it_and_not_for_ever(built, assert_hits):
     with Engine(MODEL, built, {"host_budget": 2 * ONE_STATE, "load_timeout": 3}) as engine:
         assert_hits(engine, "ab")
-        with engine.store.folder.locked(exclusive=True), engine.missing("load_timeout"):
+        with engine.store.locks.data(exclusive=True), engine.missing("load_timeout"):
             slow, quick = (engine.submit(REQUESTS[name], max_tokens=1) for name in "cb")
             (first,) = engine.steps.step()
             assert (first.request_id, first.num_cached_tokens) == (quick, 60)
@@ -104,7 +104,7 @@ def test_a_store_destroyed_under_the_engine_fails_no_request(built, assert_hits,
         else:
             shutil.rmtree(built)
         answers = engine.ask_all([REQUESTS[name] for name in "cbc"])
-        assert [answer.cached for answer in answers] == [0, 60 * (fault == "truncate"), 0]
+        assert [answer.cached for answer in answers] == [0, 60, 0]
 
 
 def test_prompts_with_a_common_start_share_chunks(tmp_path):

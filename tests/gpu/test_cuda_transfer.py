@@ -1,17 +1,14 @@
 """The copy path on a real GPU. Needs no vLLM."""
 
-import logging
-
 import pytest
 import torch
 
 from copies import ORDERS, check_copier
-from prefixstore.runtime.residency import Slot
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
 from prefixstore.transfer.loader import Loader
+from prefixstore.transfer.orders import Fetch, Orders, PageCopy, Slot
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import PageCopy
 from prefixstore.transfer.tiers import Tiers
 from stores import engine, made_up, put
 
@@ -31,16 +28,21 @@ def test_the_kernel_copies_unaligned_pages():
 
 
 @pytest.mark.parametrize("tier", ["device", "host"])
-def test_a_load_into_a_slot_waits_for_the_queued_copy_out_of_it(store, tier):
+@pytest.mark.parametrize("fetched", [False, True])
+def test_a_load_into_a_slot_waits_for_the_queued_copy_out_of_it(store, tier, fetched):
     cache = torch.zeros(3, 1, 1, SIZE, dtype=torch.uint8, device="cuda")
-    tiers = Tiers(cache.device, 2 * SIZE, 2 * SIZE, logging.getLogger())
+    tiers = Tiers(cache.device, 2 * SIZE, 2 * SIZE)
     copy, loader = make_copier(CacheLayout([[Layer(cache)]]), tiers.slabs), Loader(store, tiers, 0)
     expected = []
     for block, text in enumerate("ab", 1):
         put(store, text, text, ENGINE)
-        _, binding, _, captured = made_up(text, text, ENGINE)
-        expected += next(iter(captured.values()))
-        loader.start([Slot(tier, 0, SIZE, binding.states[0])])
+        made = made_up(text, text, ENGINE)
+        expected += next(iter(made.contents.values()))
+        revision = made.states()[0].revision
+        if fetched:
+            loader.start(Orders(fetch=[Fetch(revision, SIZE)]))
+            loader.finished(None)
+        loader.start(Orders(load=[Slot(tier, 0, SIZE, revision)]))
         assert [each.error for each in loader.finished(None)] == [""]
         torch.cuda._sleep(10**9)  # a forward pass that is still running when the next load starts
         cache[block].zero_()  # as vLLM zeroes new blocks, on the same stream

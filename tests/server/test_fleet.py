@@ -66,7 +66,7 @@ def test_tensor_parallel_two_builds_pushes_pulls_and_hits(store, tmp_path):
         assert hit.distance(cold) < ROUNDING
         first, second = stored(store, "p")[-1]
         assert first != second
-        with zeroed(store, "p", "recurrent", lambda: server.ask([7, 8])):
+        with zeroed(store, "p", "recurrent"):
             assert server.ask(REQUEST).distance(cold) > FAULT
 
         assert command("push", tmp_path / "bundle", "--store", store.path).code == 0

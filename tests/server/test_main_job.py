@@ -5,21 +5,20 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
 from commands import command
-from engines import FAULT, ROUNDING, Engine, tokens, zeroed
+from engines import FAULT, ROUNDING, SHORTEST, Engine, tokens, zeroed
 from miniatures import miniature
 from prefixstore.store.store import Store
-from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, conversation
+from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, conversation, engine_has_begun
 
 pytestmark = pytest.mark.engine
 MODEL, B = "qwen3.5", 640
 INTENT = Path(__file__).parent.parent.parent / "examples" / "intent.txt"
 # registered tokens: the tokens of the state
 LENGTHS = {455: 455, 528: 528, 573: 573, 955: 955}
-EDGES = {1: 1, B - 1: B - 1, B: B - 1, B + 1: B + 1, 2 * B: 2 * B - 1}
+EDGES = {SHORTEST: SHORTEST, B - 1: B - 1, B: B - 1, B + 1: B + 1, 2 * B: 2 * B - 1}
 CASES = [(length, 24) for length in LENGTHS]
 CASES += [(length, new) for length, state in EDGES.items() for new in (1, B - state % B + 5)]
 
@@ -107,7 +106,7 @@ class TestServe:
 
     @pytest.mark.parametrize("kind", ["recurrent", "attention"])
     def test_a_zeroed_state_fails_that_comparison(self, server, registered, oracle, kind):
-        with zeroed(registered[0], "455", kind, lambda: server.ask([7, 8])):
+        with zeroed(registered[0], "455", kind):
             answer = server.ask(request(455, 24))
         assert answer.cached == 455
         assert answer.distance(oracle[455, 24]) > FAULT
@@ -133,7 +132,7 @@ class TestServe:
 
     def test_verify_answers_passes_right_states_and_catches_a_wrong_one(self, server, registered):
         store, _ = registered
-        with zeroed(store, "528", "recurrent", lambda: server.ask([7, 8])):
+        with zeroed(store, "528", "recurrent"):
             result = command("verify", "--answers", "--json", "--store", store.path)
         found = {each["name"]: each for each in json.loads(result.out)["answers"]}
         assert result.code == 1
@@ -150,7 +149,7 @@ class TestServe:
 
 def test_sigterm_while_the_model_loads_leaves_no_process(registered, tmp_path):
     server = Server([*SERVE, "--store", registered[0].path], tmp_path / "log")
-    server.wait_for(lambda: len(psutil.Process(server.process.pid).children(recursive=True)) > 2)
+    server.wait_for(lambda: engine_has_begun(server.process))
     assert server.stop(signal.SIGTERM) == []
     assert server.process.returncode == 0
 

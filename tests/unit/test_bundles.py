@@ -16,7 +16,7 @@ from prefixstore.bundles import bundle
 from prefixstore.bundles.push import push
 from prefixstore.bundles.remote import Remote
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.records import Settings, Shard, State
+from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from s3 import seaweed
 from stores import contents, engine, made_up, put, texts
@@ -55,7 +55,7 @@ def test_a_transfer_copies_only_what_is_not_there(store, replica, move):
     pulled = move("pull", replica)
     assert pulled.json()["chunks_copied"] == 6
     assert "Pulling chunks: 6 of 6" in pulled.err
-    assert replica.prompts() == store.prompts()
+    assert list(replica.prompts()) == list(store.prompts())
     assert move("push", store).json()["version"] == 1
 
     put(store, "b", "two")
@@ -143,7 +143,7 @@ def test_a_damaged_object_is_refused_and_a_push_repairs_it(
     with store.read() as txn:
         chunk = txn.keys(b"c/")[0][2:].decode()
     name = bundle.object_name(chunk if victim == "chunk" else remote.version(1).items[0].entry)
-    data = remote.get(name, 2**20)
+    data = bytes(remote.get(name, 2**20))
     if fault == "missing":
         obstore.delete(remote._store, name)
     else:
@@ -165,9 +165,8 @@ def test_a_bundles_settings_are_taken_only_on_request(store, replica, move):
 
 
 def forged_entries():
-    prompt, binding, fingerprint, captured = made_up("p", "text", engine())
-    ((tokens, shards),) = captured.items()
-    state = State(fingerprint.id, "", tokens, tuple(map(Shard.of, shards)))
+    prompt, binding, fingerprint, _ = made = made_up("p", "text", engine())
+    (state,) = made.states()
     image = '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}'
     template = '{"messages": [{"role": "user"}], "chat_template_kwargs": {"chat_template": "x"}}'
     return {

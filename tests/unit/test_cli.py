@@ -189,7 +189,7 @@ def test_secrets_are_not_remembered_and_paths_are_made_absolute(tmp_path):
         "--seed",
         "-1",
     ]
-    kept = arguments.without_secrets(Settings(vllm_args=arguments.anchored(given, tmp_path)))
+    kept = Settings(vllm_args=arguments.anchored(given, tmp_path)).without_secrets()
     assert kept.vllm_args == ("-tp", "2", "--lora-modules", f"x={tmp_path}/lora", "--seed", "-1")
     assert local_url(["--port=9", "--host", "::"]) == "http://[::1]:9"
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from prefixstore.bundles.push import push
-from prefixstore.store.repair import check
+from prefixstore.store.repair import find_damage
 from prefixstore.store.store import Store
 from stores import engine, put, texts
 
@@ -18,7 +18,7 @@ ENGINE = engine(size=1_200_000, ranks=2)
 START = """
 import sys; sys.path[:0] = sys.argv[3:]
 import itertools, pathlib
-from prefixstore.store.garbage import collect, tidy
+from prefixstore.store.garbage import collect, collect_if_due
 from prefixstore.bundles.pull import pull
 from prefixstore.store.store import Store
 from stores import engine, put, texts
@@ -31,7 +31,10 @@ KEPT = {"kept": "kept"}
 V1, V2 = KEPT | {"a": "a1", "b": "b1"}, KEPT | {"a": "a2", "c": "c2"}
 # operation: (the loop's body, every whole state that it passes through)
 LOOPS = {
-    "register": ("put(store, 'a', f'a{n % 2 + 1}', ENGINE); tidy(store)", [V1, V1 | {"a": "a2"}]),
+    "register": (
+        "put(store, 'a', f'a{n % 2 + 1}', ENGINE); collect_if_due(store)",
+        [V1, V1 | {"a": "a2"}],
+    ),
     "remove": (
         "put(store, 'a', 'a1', ENGINE); put(store, 'b', 'b1', ENGINE); store.remove('ab')",
         [V1, KEPT, KEPT | {"a": "a1"}],
@@ -67,7 +70,7 @@ def test_thirteen_kills_of_each_operation_lose_nothing(store, tmp_path, operatio
             assert writer.wait() == -signal.SIGKILL
             fresh = Store(store.path)
             assert texts(fresh) in whole
-            assert not check(fresh, deep=True).problems
+            assert not find_damage(fresh, deep=True).problems
         assert [reader.poll() for reader in readers] == [None, None]
     finally:
         for reader in readers:

@@ -14,10 +14,11 @@ from msgspec import Raw
 from prefixstore.bundles import bundle
 from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.catalog import read_catalog
+from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.listings import Reader
 from prefixstore.store import records
 from prefixstore.store.records import Settings
-from prefixstore.store.repair import check, repair
+from prefixstore.store.repair import find_damage, repair
 from prefixstore.store.store import Store
 from stores import engine, made_up, put, read_state, texts
 
@@ -56,11 +57,9 @@ def served(store):
     """The prompts that a server would hit, after checking each byte that it would inject."""
     names = set()
     with suppress(DamageError):
-        with store.read() as txn:
-            catalog = read_catalog(txn, ENGINE)
-        for entry in catalog.entries.values():
+        for entry in Catalog(Reader(store, ENGINE).updates(store.names())).by_priority():
             with suppress(DamageError):
-                data = read_state(store, entry.id, 0, entry.size)
+                data = read_state(store, entry.revision, 0, entry.size)
                 assert {entry.tokens: [data]} == made_up(entry.name, TEXTS[entry.name], ENGINE)[3]
                 names.add(entry.name)
     return names
@@ -76,9 +75,9 @@ def test_five_hundred_corruptions(tmp_path):
         kind = corrupt(Store(path), random.Random(seed))
         if served(store) != set(TEXTS):
             harmful[kind] += 1
-            assert check(Store(path), deep=True).problems, seed
+            assert find_damage(Store(path), deep=True).problems, seed
         repair(store, deep=True)
-        assert not check(store, deep=True).problems, seed
+        assert not find_damage(store, deep=True).problems, seed
         assert {p.name: p.request()["prompt"] for p in store.prompts()} == TEXTS, seed
         assert store.settings() == SETTINGS, seed
         for name in set(TEXTS) - served(store):
@@ -146,9 +145,8 @@ def test_a_prompt_that_cannot_be_recovered_is_reported(store):
 
 
 def examples():
-    prompt, binding, fingerprint, captured = made_up("p", "text", ENGINE)
-    ((tokens, shards),) = captured.items()
-    state = records.State(fingerprint.id, "", tokens, tuple(map(records.Shard.of, shards)))
+    prompt, binding, fingerprint, _ = made = made_up("p", "text", ENGINE)
+    (state,) = made.states()
     entry = bundle.Entry(prompt, binding, fingerprint, (state,))
     version = bundle.Version(1, 1, SETTINGS, (entry.encode()[0],))
     return [

@@ -8,20 +8,25 @@ from hypothesis import strategies as st
 
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.index import PrefixIndex
-from prefixstore.runtime.residency import HALF_LIFE, TIERS, Residency, Slot
+from prefixstore.runtime.residency import HALF_LIFE, Residency
 from prefixstore.store.records import Group
+from prefixstore.transfer.orders import NULL_BLOCK, TIERS, PageCopy, Slot
 from prefixstore.transfer.pages import Page, pages, shard_bytes
-from prefixstore.transfer.plan import Injection, PageCopy, Planner
+from prefixstore.transfer.plan import Injection, Planner
 
-words = st.text("ab", max_size=7).map(str.encode)
+words = st.text("ab", min_size=1, max_size=6).map(str.encode)
 GROUPS = (Group("recurrent", 0, 1000), Group("window", 4, 100, 6), Group("attention", 4, 10))
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
-@given(st.sets(words), words)
-def test_the_index_finds_what_a_scan_finds(keys, query):
-    expected = sorted((key for key in keys if query.startswith(key)), key=len, reverse=True)
-    assert list(PrefixIndex({key: key for key in keys}).matches(query)) == expected
+@given(st.lists(st.tuples(words, words), max_size=40))
+def test_the_index_finds_what_a_scan_finds_as_keys_come_and_go(steps):
+    index, keys = PrefixIndex(), set()
+    for key, query in steps:
+        (index.remove if key in keys else index.add)(key)
+        keys ^= {key}
+        expected = sorted((key for key in keys if query.startswith(key)), key=len, reverse=True)
+        assert list(index.matches(query)) == expected
 
 
 def test_pages_are_in_the_order_of_the_format():
@@ -43,6 +48,12 @@ def test_a_plan_reads_each_page_once_and_spares_shared_and_null_blocks():
         PageCopy("host", 5130, 1, [2, 8]),
         PageCopy("host", 5230, 0, [1, 6, 7]),  # 7 is the block that the step runs in
     ]
+
+
+def test_a_capture_leaves_out_a_page_that_the_window_has_just_left():
+    planner, tables = Planner(GROUPS, (4, 4, 4)), ([0, 0, 1], [2, 3, 4], [5, 6, 7])
+    assert planner.capture(9, tables)[3:] == [(1, NULL_BLOCK), (1, 3), (1, 4), (0, 1)]
+    assert planner.capture(9, ([0, 0, 0], *tables[1:])) is None
 
 
 def entry(name, size=1024):
@@ -90,7 +101,7 @@ def test_slots_never_overlap_and_pinned_or_busy_states_never_go(seed):
     rng = random.Random(seed)
     sizes = {str(number): rng.randrange(1, 6000) for number in range(30)}
     residency = Residency({"device": rng.choice([0, 9000]), "host": 20_480})
-    residency.pinned = {"0"}
+    residency.pin("0", True)
     use(residency, "0", sizes["0"])
     for _ in range(500):
         busy = {
@@ -105,5 +116,6 @@ def test_slots_never_overlap_and_pinned_or_busy_states_never_go(seed):
             edges = [0, *(edge for slot in slots for edge in (slot.offset, slot.end))]
             assert [*edges, residency.capacity[tier]] == sorted([*edges, residency.capacity[tier]])
             assert residency.used[tier] == sum(slot.end - slot.offset for slot in slots)
-    residency.retain(())
+    for name in sizes:
+        residency.drop(name)
     assert residency.admit(entry("whole", 20_480), ()) is not None

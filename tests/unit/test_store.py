@@ -21,11 +21,13 @@ from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
 from prefixstore.control import presence, tickets
 from prefixstore.errors import PrefixStoreError
-from prefixstore.store.garbage import collect, tidy
+from prefixstore.store.garbage import collect, collect_if_due
 from prefixstore.store.records import Settings, digest
-from prefixstore.store.repair import check
+from prefixstore.store.repair import find_damage
+from prefixstore.store.space import file_bytes
 from prefixstore.store.store import Store
 from stores import contents, engine, made_up, put, texts
+from synthetic import commit
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "format-1"
 BIG = engine(size=2_500_000)
@@ -49,26 +51,20 @@ def test_the_store_behaves_like_a_dictionary(store, seed):
             with pytest.raises(PrefixStoreError, match="no prompt called"):
                 store.remove([*model, name])
         else:
-            rng.choice([tidy, collect])(store)
+            rng.choice([collect_if_due, collect])(store)
         assert contents(Store(store.path)) == model
-    assert not check(store, deep=True).problems
+    assert not find_damage(store, deep=True).problems
     store.remove(model)
     collect(store)
     with store.read() as txn:
         assert txn.key_count() == 0
 
 
-def test_a_rebuild_does_not_undo_an_edit_or_removal(store):
-    put(store, "edited", "new")
-    for name in ("edited", "removed"):
-        store.commit(*made_up(name, "old", engine()), only_if_present=True)
-    assert texts(store) == {"edited": "new"}
-
-
 def test_a_dated_binding_gives_way_to_the_next_days(store):
-    prompt, binding, *rest = made_up("p", "text", engine())
+    made = made_up("p", "text", engine())
     for day in (b"monday", b"tuesday"):
-        store.commit(prompt, replace(binding, renderer=digest(day), dated=True), *rest)
+        binding = replace(made.binding, renderer=digest(day), dated=True)
+        commit(store, [made._replace(binding=binding)])
     with store.read() as txn:
         assert [each.renderer for each in txn.bindings()] == [digest(b"tuesday")]
 
@@ -83,10 +79,10 @@ def test_repeated_replacement_keeps_the_file_near_its_live_bytes(store, prompts)
             "x" * rng.randrange(1, 9000) + str(round_number),
             BIG,
         )
-        tidy(store)
+        collect_if_due(store)
         with store.read() as txn:
             live_bytes = sum(txn.state(b.states[0]).size for b in txn.bindings())
-        assert store.file_bytes() <= 1.3 * live_bytes
+        assert file_bytes(store.folder) <= 1.3 * live_bytes
 
 
 def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, cli):
@@ -97,7 +93,7 @@ def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, c
     store.remove(["gone"])
     assert cli("gc", "--store", store.path).code == 0
     assert contents(store) == {"p": ("text", {"new", "old", "running"})}
-    assert store.file_bytes() < 6_200_000
+    assert file_bytes(store.folder) < 6_200_000
 
     server = presence.Presence(store.folder, fingerprint=running)
     before = store.folder.data.read_bytes()
@@ -106,7 +102,7 @@ def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, c
     done = cli("gc", "--old", "--json", "--store", store.path).json()
     assert (done["states"], done["chunks"]) == (planned["states"], planned["chunks"]) == (1, 2)
     assert contents(store) == {"p": ("text", {"new", "running"})}
-    assert done["bytes_after"] == store.file_bytes() < 4_200_000
+    assert done["bytes_after"] == file_bytes(store.folder) < 4_200_000
     server.close()
 
 
@@ -119,17 +115,10 @@ def test_a_new_store_is_private_and_stays_shared_once_shared(store):
     assert modes(store) == {0o600, 0o700}
     subprocess.run(["chmod", "-R", "g+rwX", store.path], check=True)
     put(store, "q", "text")
-    tickets.file_ticket(store.folder, tickets.Ticket(b"", False))
-    collect(store)
-    assert modes(store) == {0o660, 0o770}
-
-
-def test_a_ticket_is_good_once_and_only_for_its_tokens(store):
-    store.folder.create()
-    salt = tickets.file_ticket(store.folder, tickets.Ticket(b"abcd", True))
-    assert tickets.take_ticket(store.folder, salt, b"abce") is None
-    assert tickets.take_ticket(store.folder, salt, b"abcd").capture
-    assert tickets.take_ticket(store.folder, salt, b"abcd") is None
+    with tickets.open_mailbox(store.folder) as mailbox:
+        tickets.file_shard(store.folder, mailbox.file(tickets.Ticket(b"", False)), 0, [b"x"])
+        collect(store)
+        assert modes(store) == {0o660, 0o770}
 
 
 def test_threads_with_their_own_handles_and_forks_lose_nothing(store):
@@ -187,7 +176,7 @@ def test_a_full_disk_is_named_and_loses_nothing(store, bundle, tmp_path):
     assert "is full" in done.stderr
     assert "Traceback" not in done.stderr
     assert texts(store) == {"p": "text"}
-    assert not check(store, deep=True).problems
+    assert not find_damage(store, deep=True).problems
 
 
 def test_an_address_space_limit_works_until_the_store_cannot_fit(store):
@@ -217,7 +206,7 @@ def test_the_released_store_opens_whole_and_can_be_written(tmp_path):
     assert contents(store) == FIXTURE
     assert [(p.pin, p.common) for p in store.prompts()] == [(False, False), (True, True)]
     assert store.settings().vllm_args == ("--max-model-len", "2048")
-    assert not check(store, deep=True).problems
+    assert not find_damage(store, deep=True).problems
     put(store, "new", "new")
     assert contents(store) == FIXTURE | {"new": ("new", {"a"})}
 

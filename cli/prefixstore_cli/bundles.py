@@ -1,0 +1,70 @@
+"""Moving a store's contents: push and pull."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from prefixstore.display import count, format_size
+from prefixstore_cli.options import AsJson, StoreDir, TrustSettings, open_store
+from prefixstore_cli.output import ShownProgress, say, say_json
+
+if TYPE_CHECKING:
+    from prefixstore.bundles.staging import Transferred
+
+BundleUrl = Annotated[str, Argument(metavar="URL", help="A folder, or s3://, gs:// or az://.")]
+
+
+def push(
+    url: BundleUrl,
+    store: StoreDir = None,
+    prune: Annotated[
+        bool, Option("--prune", help="Leave out prompts and states that this store lacks.")
+    ] = False,
+    repair: Annotated[
+        bool, Option("--repair", help="Check the objects already there, and replace bad ones.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Publish the store's prompts and states as a bundle's next version.
+
+    Example: prefixstore push s3://my-bucket/prompts
+    """
+    from prefixstore.bundles import push as job
+
+    with ShownProgress() as progress:
+        done = job.push(open_store(store), url, prune, repair, progress)
+    _report("Pushed", done, as_json)
+
+
+def pull(
+    url: BundleUrl,
+    store: StoreDir = None,
+    version: Annotated[
+        int | None, Option(min=1, metavar="N", help="An earlier version, to roll back.")
+    ] = None,
+    prune: Annotated[bool, Option("--prune", help="Remove prompts that the bundle lacks.")] = False,
+    trust_settings: TrustSettings = False,
+    as_json: AsJson = False,
+) -> None:
+    """Bring a bundle's prompts and states into the store. Running servers pick them up.
+
+    Example: prefixstore pull s3://my-bucket/prompts --version 3 --prune
+    """
+    from prefixstore.bundles import pull as job
+
+    with ShownProgress() as progress:
+        done = job.pull(open_store(store), url, version, prune, trust_settings, progress)
+    _report("Pulled", done, as_json)
+
+
+def _report(verb: str, done: "Transferred", as_json: bool) -> None:
+    if as_json:
+        say_json(done)
+        return
+    say(
+        f"{verb} version {done.version}, {count(done.prompts, 'prompt')}: copied "
+        f"{count(done.chunks_copied, 'chunk')} ({format_size(done.bytes_copied)}), "
+        f"{done.chunks_skipped:,} already there."
+    )
+    if done.replaced:
+        say(f"Replaced the text of: {', '.join(done.replaced)}")

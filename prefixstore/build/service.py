@@ -1,0 +1,191 @@
+"""Every build goes through here: the commands', the Python API's, and a starting server's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from prefixstore.build.batches import Batches, Result
+from prefixstore.build.capturing import Capturer
+from prefixstore.build.frontend import Frontend
+from prefixstore.build.planning import Planner
+from prefixstore.control import presence, suspects
+from prefixstore.display import count
+from prefixstore.errors import PrefixStoreError
+from prefixstore.progress import SILENT, Progress
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.bindings import Engine, current_binding
+from prefixstore.store.garbage import collect_if_due, forget_secrets
+from prefixstore.store.records import Binding, Settings
+from prefixstore.store.repair import repair_if_in_the_way
+from prefixstore.store.store import Store
+from prefixstore.store.summary import Registered, summarise
+from prefixstore.store.transaction import Transaction
+
+
+class EngineSource(Protocol):
+    def inputs(self) -> str:
+        """A digest of all that the engine is started from, or nothing if that is unknown."""
+
+    def connect(self, store: Store) -> AbstractContextManager[Capturer]:
+        """Called only if there may be something to build."""
+
+
+@dataclass(frozen=True)
+class Running:
+    """An engine that is already running on the store."""
+
+    frontend: Frontend
+
+    def inputs(self) -> str:
+        return ""
+
+    @contextmanager
+    def connect(self, store: Store) -> Iterator[Capturer]:
+        store.folder.require()
+        yield Capturer(store.folder, self.frontend)
+
+
+def prepare(store: Store, prompts: Sequence[Prompt]) -> Settings:
+    """Make sure that these prompts can be stored, and return what the store remembers."""
+    store.folder.require_writable()
+    repair_if_in_the_way(store, [prompt.name for prompt in prompts])
+    return store.settings()
+
+
+def register(
+    store: Store,
+    prompts: Sequence[Prompt],
+    settings: Settings,
+    source: EngineSource,
+    force: bool = False,
+    remove: Sequence[str] = (),
+    progress: Progress = SILENT,
+) -> list[Registered]:
+    """Add or replace prompts, and then `remove` others. Running servers have seen it on return.
+
+    All are rendered and checked before any is committed.
+    """
+    forget_secrets(store)
+    if not force and _need_no_engine(store, prompts, source.inputs()):
+        with store.write() as txn:
+            for prompt in prompts:
+                txn.put_prompt(prompt)
+            txn.put_settings(settings)
+        results = [Registered(info, False) for info in summarise(store, [p.name for p in prompts])]
+    else:
+        with source.connect(store) as capturer:
+            results = _build(store, prompts, settings, source, capturer, force, progress)
+    if remove:
+        store.remove(remove)
+    store.await_servers()
+    if any(each.built for each in results):
+        collect_if_due(store)
+    return results
+
+
+def rebuild(store: Store, frontend: Frontend, model: str, progress: Progress) -> None:
+    """Build what the store's prompts lack on a starting engine. One failure stops no other."""
+    with presence.sole_builder(store.folder, progress.note):
+        capturer = Capturer(store.folder, frontend)
+        planner = Planner(capturer)
+        missing = list(_missing(store, capturer, planner.engine))
+        for number, result in enumerate(_rebuilt(store, capturer, planner, missing), 1):
+            if isinstance(result, PrefixStoreError):
+                progress.warn(str(result))
+                continue
+            name, tokens = result.prompt.name, count(result.prompt.tokens, "token")
+            progress.note(f"built {name!r}, {tokens} ({number} of {len(missing)}).")
+            for warning in result.warnings:
+                progress.warn(f"{name!r}: {warning}")
+        # After an upgrade, `list` and `gc --old` should take this engine for the current one.
+        with store.write() as txn:
+            old = txn.settings()
+            new = _built_by(old, planner)
+            # A key that the server may rely on is erased only by a command, which can say so.
+            if new != old and old.model in ("", model) and old == old.without_secrets():
+                txn.put_settings(replace(new, inputs=""))
+        store.await_servers()
+        if missing:
+            collect_if_due(store)
+
+
+def _build(
+    store: Store,
+    prompts: Sequence[Prompt],
+    settings: Settings,
+    source: EngineSource,
+    capturer: Capturer,
+    force: bool,
+    progress: Progress,
+) -> list[Registered]:
+    planner = Planner(capturer)
+    plans = [planner.plan(each) for each in progress.over("Finding boundaries", prompts)]
+    built_by = _built_by(settings, planner)
+    inputs = source.inputs() or (settings.inputs if built_by == settings else "")
+    results: list[Registered] = []
+    progress.update("Building states", 0, len(plans))
+    for result in Batches(store, capturer, replace(built_by, inputs=inputs), force).build(plans):
+        if isinstance(result, PrefixStoreError):
+            raise result
+        results.append(result)
+        progress.update("Building states", len(results), len(plans))
+    return results
+
+
+def _rebuilt(
+    store: Store, capturer: Capturer, planner: Planner, prompts: Sequence[Prompt]
+) -> Iterator[Result]:
+    plans = []
+    for prompt in prompts:
+        try:
+            plans.append(planner.plan(prompt))
+        except PrefixStoreError as error:
+            yield error
+    yield from Batches(store, capturer, settings=None).build(plans)
+
+
+def _built_by(settings: Settings, planner: Planner) -> Settings:
+    return replace(settings, fingerprint=planner.engine.fingerprint, renderer=planner.renderer)
+
+
+def _bound(
+    store: Store, names: Sequence[str], engine: Engine
+) -> Iterator[tuple[Prompt, Binding | None]]:
+    def read(txn: Transaction, batch: Sequence[str]) -> list[tuple[Prompt, Binding | None]]:
+        return [(prompt, current_binding(txn, prompt, engine)) for prompt in txn.prompts(batch)]
+
+    return (each for batch in store.in_batches(names, read) for each in batch)
+
+
+def _missing(store: Store, capturer: Capturer, engine: Engine) -> Iterator[Prompt]:
+    doubted, offered = suspects.reported(store.folder), ["", *capturer.frontend.adapters()]
+    for prompt, binding in _bound(store, store.names(), engine):
+        if (
+            binding is None
+            or prompt.adapter not in offered
+            or binding.adapter != capturer.adapter_digest(prompt.adapter)
+            or any(map(store.damaged_chunks, doubted.intersection(binding.states)))
+        ):
+            yield prompt
+
+
+def _need_no_engine(store: Store, prompts: Sequence[Prompt], inputs: str) -> bool:
+    remembered = store.settings()
+    if not inputs or inputs != remembered.inputs:
+        return False
+    engine = Engine.of_last_build(remembered)
+
+    def read(txn: Transaction, batch: Sequence[Prompt]) -> list[Binding | None]:
+        return [current_binding(txn, prompt, engine) for prompt in batch]
+
+    # A dated prefix may have changed overnight.
+    return all(
+        binding is not None
+        and not binding.dated
+        and not any(map(store.damaged_chunks, binding.states))
+        for batch in store.in_batches(prompts, read)
+        for binding in batch
+    )

@@ -1,0 +1,95 @@
+"""Reading from a store what one engine may serve, a few prompts at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.bindings import Engine, Ranked, Standing, ranked_bindings
+from prefixstore.store.records import Fingerprint
+from prefixstore.store.store import Store
+from prefixstore.store.transaction import Transaction
+from prefixstore.transfer.pages import shard_bytes
+
+
+class Stored(msgspec.Struct, frozen=True, gc=False):
+    """A state, without its bytes."""
+
+    revision: str
+    tokens: bytes
+    size: int
+    """Bytes on one rank."""
+    adapter: str = ""
+
+
+class Listing(msgspec.Struct, frozen=True, gc=False):
+    """A prompt, as one engine sees it."""
+
+    states: tuple[str, ...] = ()
+    """The first is that of the text as written."""
+    pin: bool = False
+    common: bool = False
+    created: int = 0
+    standing: Standing = Standing.CURRENT
+    renderer: str = ""
+    other_engines: tuple[str, ...] = ()
+    """If it has no state here, the fingerprints that it has states for."""
+
+
+@dataclass
+class Update:
+    """The latest on some prompts and states. None says that one is gone."""
+
+    listings: dict[str, Listing | None] = field(default_factory=dict)
+    states: dict[str, Stored | None] = field(default_factory=dict)
+
+
+class Reader:
+    def __init__(self, store: Store, fingerprint: Fingerprint, renderer: str | None = None) -> None:
+        self._store, self._fingerprint = store, fingerprint
+        self.engine = Engine(fingerprint.id, renderer)
+
+    def updates(self, names: Iterable[str], states: Iterable[str] = ()) -> Iterator[Update]:
+        yield from self._store.in_batches(sorted(states), self._read_states)
+        yield from self._store.in_batches(sorted(names), self._read_prompts)
+
+    def _read_states(self, txn: Transaction, states: Sequence[str]) -> Update:
+        return Update(states={each: self._stored(txn, each) for each in states})
+
+    def _read_prompts(self, txn: Transaction, names: Sequence[str]) -> Update:
+        update = Update()
+        for name in names:
+            update.listings[name] = None
+            if (prompt := txn.intact_prompt(name)) is not None:
+                update.listings[name] = self._listing(txn, prompt, update.states)
+        return update
+
+    def _listing(
+        self, txn: Transaction, prompt: Prompt, states: dict[str, Stored | None]
+    ) -> Listing:
+        """A state is right for its tokens under any renderer, so every one of them is served."""
+        ranked = ranked_bindings(txn, prompt, self.engine)
+        usable: dict[str, Ranked] = {}
+        for each in ranked:
+            for state in each.binding.states if each.standing >= Standing.OTHER_RENDERER else ():
+                if state not in states:
+                    states[state] = self._stored(txn, state)
+                if states[state] is not None:
+                    usable.setdefault(state, each)
+        if not usable:
+            others = {each.binding.fingerprint for each in ranked} - {self.engine.fingerprint}
+            return Listing(standing=Standing.OTHER_ENGINE, other_engines=tuple(sorted(others)))
+        standing, best = next(iter(usable.values()))
+        flags = (prompt.pin, prompt.common)
+        return Listing(tuple(usable), *flags, best.created, standing, best.renderer)
+
+    def _stored(self, txn: Transaction, state_id: str) -> Stored | None:
+        state = txn.state(state_id)
+        if state is None or state.fingerprint != self.engine.fingerprint:
+            return None
+        revision, size = state.revision, shard_bytes(self._fingerprint.groups, state.length)
+        fits = [shard.size for shard in state.shards] == [size] * self._fingerprint.ranks
+        if not (fits and revision.startswith(state_id)):
+            return None
+        return Stored(revision, state.tokens, size, state.adapter)

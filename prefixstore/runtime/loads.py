@@ -1,0 +1,210 @@
+"""Getting states into memory on every worker before they are offered.
+
+A failed load cannot be reported to vLLM, so a state is offered only once all workers have verified
+it, and its slot is not reused until the step that copies it has been ordered. Nothing is evicted
+for a state until it has been fetched, so a disk that stalls or fails costs nothing in memory.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from prefixstore.display import printable
+from prefixstore.log import log
+from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.eligibility import ADVICE, Miss, Wait
+from prefixstore.runtime.residency import Residency
+from prefixstore.transfer.orders import TIERS, Fetch, Loaded, Orders, Outcome, Slot, Started
+
+# A state that failed to load is tried again after this long, or when the store changes.
+RETRY_SECONDS = 60.0
+_CATCH_UP_SECONDS = 0.1
+# Fetched states may take this share of the budgets besides, or one state's size if that is more.
+BUFFER_SHARE = 1 / 16
+
+
+@dataclass
+class _Load:
+    entry: Entry
+    started: float
+    into_slot: bool
+    """False for a fetch."""
+    results: list[Loaded] = field(default_factory=list)
+
+
+class Loads:
+    def __init__(
+        self,
+        workers: Sequence[Started],
+        catalog: Catalog,
+        timeout: float,
+        clock: Callable[[], float],
+    ) -> None:
+        self._ranks, self._catalog = len(workers), catalog
+        self._timeout, self._clock = timeout, clock
+        self.residency = Residency({t: min(w.capacity[t] for w in workers) for t in TIERS})
+        self._running: dict[str, _Load] = {}
+        self._fetched: dict[str, Entry] = {}
+        self._buffers: dict[str, int] = {}
+        self._orders = Orders()
+        self._retry_at: dict[str, float] = {}
+        self._superseded: set[str] = set()
+        self._reported: set[str] = set()
+        self._claims: dict[str, str] = {}
+        self._claimed: Counter[str] = Counter()
+        self._deadlines: dict[str, float] = {}
+        self._could_fit: dict[int, bool] = {}
+        self._version = -1
+        self.follow_catalog()
+        for slot in set.intersection(*(set(w.resident) for w in workers)):
+            if slot.end <= self.residency.capacity[slot.tier]:
+                self.residency.reserve(slot)
+                self.residency.finish_load(slot.revision, bool(catalog.entry(slot.revision)))
+        for failure in (each for w in workers for each in w.failed):
+            self._fail(failure)
+
+    def follow_catalog(self) -> None:
+        """Call only between steps, when nothing is promised."""
+        if self._version != self._catalog.version:
+            self._version = self._catalog.version
+            self._retry_at.clear()
+            self._superseded.clear()
+            for revision in self._catalog.take_touched():
+                if (entry := self._catalog.entry(revision)) is not None:
+                    self.residency.pin(revision, entry.pin)
+                else:
+                    self.residency.drop(revision)
+                    self._reported.discard(revision)
+
+    def place_fetched(self) -> None:
+        """Call only between steps, when the only claims are those of requests that wait."""
+        for revision, entry in list(self._fetched.items()):
+            wanted = self._catalog.entry(revision) is not None
+            if wanted and (slot := self.residency.admit(entry, self._claimed)) is not None:
+                del self._fetched[revision]
+                self._start_load(entry, slot)
+            elif not (wanted and self.residency.could_admit(entry)):
+                del self._fetched[revision]
+                self._discard(revision)
+
+    def claim(self, request: str, candidates: Sequence[Entry]) -> Entry | Miss | Wait:
+        """The longest candidate that is in memory or is worth waiting for."""
+        reasons = []
+        for entry in candidates:
+            found = entry if self.residency.ready(entry.revision) else self._bring(request, entry)
+            if not isinstance(found, Miss):
+                self._unclaim(request)
+                self._claims[request] = entry.revision
+                self._claimed[entry.revision] += 1
+                return found
+            reasons.append(found)
+        self._unclaim(request)
+        return reasons[0]
+
+    def release(self, request: str) -> None:
+        """The request has been scheduled, or has gone."""
+        self._unclaim(request)
+        self._deadlines.pop(request, None)
+
+    def source(self, entry: Entry) -> Slot:
+        """Where this step copies a claimed state from, after any promotion to the device."""
+        slot = self.residency.ready(entry.revision)
+        assert slot is not None
+        if slot.tier == "host" and (promoted := self.residency.promote(entry, self._claimed)):
+            self._orders.promote.append((slot, promoted))
+            return promoted
+        return slot
+
+    def take_orders(self) -> Orders:
+        orders, self._orders = self._orders, Orders()
+        self._could_fit.clear()
+        return orders
+
+    def acknowledge(self, result: Loaded) -> None:
+        revision = result.revision
+        load = self._running[revision]
+        load.results.append(result)
+        if len(load.results) < self._ranks:
+            return
+        del self._running[revision]
+        failures = [each for each in load.results if each.outcome is not Outcome.DONE]
+        keep = not failures and self._catalog.entry(revision) is not None
+        if load.into_slot:
+            self._buffers.pop(revision, None)
+            self.residency.finish_load(revision, keep)
+        elif keep:
+            self._fetched[revision] = load.entry
+        else:
+            self._discard(revision)
+        if failures:
+            self._fail(failures[0])
+
+    def _unclaim(self, request: str) -> None:
+        if (revision := self._claims.pop(request, None)) is not None:
+            self._claimed[revision] -= 1
+            if not self._claimed[revision]:
+                del self._claimed[revision]
+
+    def _bring(self, request: str, entry: Entry) -> Miss | Wait:
+        """Set about loading a state, and say whether this request should wait for it."""
+        now, revision = self._clock(), entry.revision
+        if revision not in self._running and revision not in self._fetched:
+            if now >= self._retry_at.get(revision, now):
+                if not self._fits(entry):
+                    return Miss.OVER_BUDGET
+                self._start(entry)
+            elif revision not in self._superseded:
+                return Miss.DAMAGED
+        # A read that is overdue is a stalled disk, and all others are queued behind it.
+        oldest = next(iter(self._running.values()), None)
+        stalled = oldest is not None and now >= oldest.started + self._timeout
+        from_disk = revision not in self._fetched and not self._is_being_placed(revision)
+        if now >= self._deadlines.setdefault(request, now + self._timeout) or (
+            stalled and from_disk
+        ):
+            return Miss.LOAD_TIMEOUT
+        self._orders.awaited = True
+        return Wait.LOAD
+
+    def _is_being_placed(self, revision: str) -> bool:
+        load = self._running.get(revision)
+        return load is not None and load.into_slot and revision in self._buffers
+
+    def _fits(self, entry: Entry) -> bool:
+        if entry.size not in self._could_fit:  # asked once a step, however long the queue
+            self._could_fit[entry.size] = self.residency.could_admit(entry)
+        return self._could_fit[entry.size]
+
+    def _start(self, entry: Entry) -> None:
+        allowed = BUFFER_SHARE * sum(self.residency.capacity.values())
+        if (slot := self.residency.take_free(entry)) is not None:
+            self._start_load(entry, slot)
+        elif not self._buffers or sum(self._buffers.values()) + entry.size <= allowed:
+            self._buffers[entry.revision] = entry.size
+            self._running[entry.revision] = _Load(entry, self._clock(), into_slot=False)
+            self._orders.fetch.append(Fetch(entry.revision, entry.size))
+
+    def _start_load(self, entry: Entry, slot: Slot) -> None:
+        self._running[entry.revision] = _Load(entry, self._clock(), into_slot=True)
+        self._orders.load.append(slot)
+
+    def _discard(self, revision: str) -> None:
+        del self._buffers[revision]
+        self._orders.discard.append(revision)
+
+    def _fail(self, failure: Loaded) -> None:
+        revision = failure.revision
+        if failure.outcome is Outcome.SUPERSEDED:  # the catalog is about to say by what
+            self._retry_at[revision] = self._clock() + _CATCH_UP_SECONDS
+            self._superseded.add(revision)
+            return
+        self._retry_at[revision] = self._clock() + RETRY_SECONDS
+        self._superseded.discard(revision)
+        if (entry := self._catalog.entry(revision)) is not None and revision not in self._reported:
+            self._reported.add(revision)
+            log.warning(
+                "prefixstore: requests for %r will miss, as its state did not load: %s. %s",
+                entry.name,
+                printable(failure.error).rstrip("."),
+                ADVICE[Miss.DAMAGED],
+            )

@@ -1,0 +1,187 @@
+"""Deciding each request's hit, and turning a step's hits into one set of orders.
+
+In each step, the engine calls `match` for the requests that it considers, `admit` for those that it
+takes, and then `orders`. A step's `report` may come after later steps have been ordered.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from prefixstore.control.tickets import EngineFacts, Ticket
+from prefixstore.log import log
+from prefixstore.runtime.captures import Captures, Delivery
+from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait
+from prefixstore.runtime.loads import Loads
+from prefixstore.runtime.telemetry import Telemetry
+from prefixstore.store.records import revised_state
+from prefixstore.transfer.orders import Orders, Report, Slot, Started
+from prefixstore.transfer.plan import BlockTables, Injection, Planner, Step
+
+
+class Request(NamedTuple):
+    id: str
+    tokens: Sequence[int]
+    """Those of its prompt."""
+    length: int
+    """With the tokens generated before a preemption."""
+    traits: Traits
+    local: int = 0
+    """Tokens that the engine's own cache holds."""
+
+
+class _Offer(NamedTuple):
+    entry: Entry
+    local: int
+
+
+class Scheduler:
+    def __init__(
+        self,
+        catalog: Catalog,
+        engine: EngineFacts,
+        workers: Sequence[Started],
+        block_sizes: Sequence[int],
+        load_timeout: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._catalog, self._ranks = catalog, len(workers)
+        self._planner = Planner(engine.fingerprint.groups, block_sizes)
+        self._loads = Loads(workers, catalog, load_timeout, clock)
+        self._captures = Captures(self._planner, engine)
+        self.telemetry = Telemetry(catalog, self._loads.residency)
+        self._builders: set[str] = set()
+        self._verdicts: dict[str, _Offer | Miss] = {}
+        self._accepted: dict[str, _Offer] = {}
+        self._injected: dict[str, str] = {}
+        """The revision of each state that blocks in the engine's own cache may come from."""
+        self.step_begun = False
+        self._weights_changed = False
+        self._weights_in_doubt = False
+        self._checks_awaited = 0
+
+    def add_ticket(self, request: str, salt: str, ticket: Ticket) -> None:
+        self._builders.add(request)
+        self._captures.add(request, salt, ticket)
+
+    def needs_adapter(self, request: str) -> bool:
+        """Whether it is worth finding the digest of this request's adapter."""
+        return self._catalog.has_adapters or request in self._captures
+
+    def match(self, request: Request) -> Entry | Miss | Wait:
+        """The engine may ask many times and drop any offer, so nothing is counted here."""
+        if not self.step_begun:
+            self.step_begun = True
+            self._between_steps()
+        verdict = self._decide(request)
+        if isinstance(verdict, Entry):
+            self._verdicts[request.id] = _Offer(verdict, request.local)
+        elif isinstance(verdict, Miss):
+            self._verdicts[request.id] = verdict
+        else:
+            self._verdicts.pop(request.id, None)
+        return verdict
+
+    def admit(self, request: str, external: int, resumed: bool = False) -> None:
+        """The engine has given the request blocks, and takes `external` tokens from us."""
+        self._captures.admit(request)
+        verdict = self._verdicts.pop(request, None)
+        if isinstance(verdict, _Offer) and external:
+            if verdict.local + external != verdict.entry.length:
+                raise RuntimeError("vLLM took part of a state, which is valid only as a whole.")
+            self._accepted[request] = verdict
+        else:
+            self._loads.release(request)
+        if verdict is None or resumed or request in self._builders:
+            return
+        if isinstance(verdict, _Offer):
+            # With no external tokens, vLLM's cache or another connector held the whole prefix.
+            self.telemetry.hit(verdict.entry.name, external)
+        else:
+            self.telemetry.miss(verdict)
+
+    def orders(self, step: Step) -> Orders:
+        if not self.step_begun:
+            self._between_steps()
+        injections = self._injections(step)
+        orders = self._loads.take_orders()
+        orders.idle = not step.tokens
+        orders.inject = self._planner.injection(injections) if injections else []
+        self._captures.order(step, orders)
+        # Only once a request is looked up: until then a sleeping engine's weights may be unmapped.
+        if self._weights_in_doubt and self.step_begun:
+            orders.check_weights = True
+            self._weights_in_doubt = False
+            self._checks_awaited += self._ranks
+        self.step_begun = False
+        return orders
+
+    def report(self, report: Report) -> None:
+        self._checks_awaited -= report.weights_checked
+        if report.weights_changed:
+            self.stop_hits()
+        for loaded in report.loaded:
+            self._loads.acknowledge(loaded)
+        for captured in report.captured:
+            self._captures.receive(captured)
+        self.telemetry.timings(report)
+
+    def finish(self, request: str, tables: BlockTables) -> bool:
+        """Whether the request's blocks must be held until an order releases them."""
+        self._verdicts.pop(request, None)
+        self._builders.discard(request)
+        self._loads.release(request)
+        return self._captures.finish(request, tables)
+
+    def take_deliveries(self) -> list[Delivery]:
+        deliveries, self._captures.deliveries = self._captures.deliveries, []
+        return deliveries
+
+    def doubt_weights(self) -> None:
+        """Callers reset caches after changing weights, but also to sleep. So look, then go on."""
+        self._weights_in_doubt = True
+
+    def stop_hits(self) -> None:
+        if not self._weights_changed:
+            log.warning("prefixstore: no more hits. %s", ADVICE[Miss.WEIGHTS_CHANGED])
+        self._weights_changed = True
+        self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
+
+    def _between_steps(self) -> None:
+        self._loads.follow_catalog()
+        self._loads.place_fetched()
+
+    def _decide(self, request: Request) -> Entry | Miss | Wait:
+        if self._weights_changed:
+            self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
+            return Miss.WEIGHTS_CHANGED
+        if request.id in self._captures:  # a capture checks the weights itself
+            self._captures.begin(request.id, request.traits)
+            return Miss.OPTED_OUT
+        # vLLM never lets a request that skips caches wait.
+        if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
+            return Wait.WEIGHTS
+        found = self._catalog.lookup(request.tokens, request.length, request.traits)
+        if isinstance(found, Miss):
+            return found
+        for entry in found:
+            if self._injected.get(revised_state(entry.revision), entry.revision) != entry.revision:
+                self._injected.clear()
+                return Wait.FLUSH
+        return self._loads.claim(request.id, found)
+
+    def _injections(self, step: Step) -> list[Injection]:
+        injections: list[Injection] = []
+        sources: dict[str, Slot] = {}
+        for request, (entry, local) in self._accepted.items():
+            self._loads.residency.use(entry.revision)
+            if entry.revision not in sources:
+                sources[entry.revision] = self._loads.source(entry)
+                self._injected[revised_state(entry.revision)] = entry.revision
+            source, tables = sources[entry.revision], step.tables(request)
+            injections.append(Injection(source, entry.length, local, step.tokens[request], tables))
+        for request in self._accepted:
+            self._loads.release(request)
+        self._accepted.clear()
+        return injections

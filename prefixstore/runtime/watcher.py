@@ -1,0 +1,140 @@
+"""Keeping an engine's catalog up with the store. No step reads the store or waits for this thread.
+
+It is the commands that wait, until this has seen their change.
+"""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from prefixstore.control import renderer
+from prefixstore.display import count, format_size, printable
+from prefixstore.errors import PrefixStoreError
+from prefixstore.log import log
+from prefixstore.runtime.catalog import Catalog, Census, nearest_difference
+from prefixstore.runtime.listings import Reader, Update
+from prefixstore.store.changes import Position
+from prefixstore.store.records import Fingerprint
+from prefixstore.store.store import Store
+from prefixstore.transfer.orders import TIERS, Tier
+
+LOOK_SECONDS = 0.02
+RETRY_SECONDS = 5.0
+# A bulk registration gets one line in this time, and not one for each commit.
+ANNOUNCE_SECONDS = 5.0
+
+
+class Watcher:
+    def __init__(self, store: Store, fingerprint: Fingerprint, capacity: dict[Tier, int]) -> None:
+        self._store, self._fingerprint, self._capacity = store, fingerprint, capacity
+        self.catalog = Catalog()
+        self._position = Position(store.folder)
+        self._awaiting_renderer = renderer.is_awaited()
+        self._reader = Reader(store, fingerprint, renderer.told())
+        self._files: object = None
+        self._outside_changes = 0
+        self._fault, self._retry_at = "", 0.0
+        self._announced: tuple[int, int] | None = None
+        self._announce_at = 0.0
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="prefixstore-watch", daemon=True)
+        self.look()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.ident is None:
+            self._position.leave()
+        else:
+            self._thread.join(1)  # longer only behind a stopped writer
+
+    def look(self) -> None:
+        """Catch up, if anything has changed."""
+        files = [_signature(self._store.folder.generation), _signature(self._store.folder.data)]
+        told = self._awaiting_renderer and not renderer.is_awaited()
+        try:
+            if files != self._files or (self._fault and monotonic() > self._retry_at):
+                first, self._files = self._files is None, files
+                self._catch_up(walk=first)
+                self._fault = ""
+            if told:
+                self._awaiting_renderer = False
+                self._learn_renderer()
+            self._announce()
+        except Exception as fault:  # no fault of the store may stop the engine
+            self._position.leave()
+            if str(fault) != self._fault:
+                log.warning(
+                    "prefixstore: serving only what is in memory. %s", printable(str(fault))
+                )
+            self._fault, self._retry_at = str(fault) or "?", monotonic() + RETRY_SECONDS
+
+    def _run(self) -> None:
+        while not self._closed.wait(LOOK_SECONDS):
+            self.look()
+        self._position.leave()
+
+    def _catch_up(self, walk: bool) -> None:
+        self._store.folder.require()
+        with self._store.read(walk):
+            generation, change = self._position.look()
+        outside_changes = self._store.stamp.outside_changes
+        if change.everything or outside_changes != self._outside_changes:
+            change.names |= {*self._store.names(), *self.catalog.listings()}
+        for update in self._reader.updates(change.names, change.states):
+            self.catalog.apply(update)
+        if generation != self._position.generation:
+            self.catalog.apply(Update())  # even a repaired chunk is worth trying its state again
+        self._outside_changes = outside_changes
+        self._position.reach(generation)
+
+    def _learn_renderer(self) -> None:
+        told = renderer.told()
+        self._reader = Reader(self._store, self._fingerprint, told)
+        others = [name for name, each in self.catalog.listings().items() if each.renderer != told]
+        for update in self._reader.updates(others if told else ()):
+            self.catalog.apply(update)
+
+    def _announce(self) -> None:
+        census = self.catalog.census
+        due = not self._awaiting_renderer and monotonic() >= self._announce_at
+        if not due or self._announced == (census.ready, census.stale):
+            return
+        self._announced = (census.ready, census.stale)
+        self._announce_at = monotonic() + ANNOUNCE_SECONDS
+        line = printable(self._status(census), keep="")
+        (log.warning if census.stale else log.info)("prefixstore: %s.", line)
+        if census.pinned_bytes > sum(self._capacity.values()):
+            log.warning(
+                "prefixstore: pinned states need %s, more than the budgets. Raise host_budget.",
+                format_size(census.pinned_bytes),
+            )
+
+    def _status(self, census: Census) -> str:
+        prompts = count(census.ready, "prompt")
+        if self._reader.engine.renderer is None:
+            line = f"{prompts} built for this engine, {census.stale} not; chat template unchecked"
+        else:
+            line = f"{prompts} ready, {census.stale} stale"
+        line += f"; block size {self._fingerprint.block_size}; "
+        line += ", ".join(f"{tier} budget {format_size(self._capacity[tier])}" for tier in TIERS)
+        if census.other_renderer:
+            line += f". {census.other_renderer} had another tokenizer or chat template when built"
+        if census.other_engines:
+            with suppress(PrefixStoreError), self._store.read() as txn:
+                others = [f for f in txn.fingerprints().values() if f.id in census.other_engines]
+                difference = nearest_difference(self._fingerprint, others)
+                line += f". Stale states were made for an engine that differs in {difference}"
+        if census.stale:
+            line += ". `prefixstore serve` or `prefixstore register` builds them"
+        return line
+
+
+def _signature(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_ctime_ns
+    return None
