@@ -74,7 +74,7 @@ def without_secrets(arguments: Sequence[str]) -> tuple[str, ...]:
     key_comes_next = False
     for flag, given, words in _options(arguments):
         pieces = re.split(r"""[\s='"]+""", " ".join(words))
-        named = any(_spelt_out(piece.partition(".")[0]) in _SECRETS for piece in pieces)
+        named = any(_spelt_out(piece.partition(".")[0].rstrip("+")) in _SECRETS for piece in pieces)
         inner = any(map(_INNER_SECRET.search, (words[0] + "=", *given)))
         if not (named or inner or (key_comes_next and not flag.startswith("--"))):
             kept += words

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("commands", "copies", "engines", "servers", "stores")
+pytest.register_assert_rewrite("commands", "copies", "engines", "model_engine", "servers", "stores")
 
 # Before vLLM is imported. One thread everywhere keeps rounding the same in every engine.
 os.environ.update(

@@ -242,6 +242,7 @@ def connector_log():
     handler.emit = lambda record: lines.append(record.getMessage())
     logger = logging.getLogger("vllm.prefixstore")
     logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
         yield lines
     finally:

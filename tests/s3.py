@@ -26,6 +26,16 @@ def free_ports(number):
         return [each.getsockname()[1] for each in sockets]
 
 
+def credentials(endpoint):
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+    }
+
+
 @contextmanager
 def seaweed(folder):
     """Yields the environment that points a client at the server, and nowhere else."""
@@ -56,13 +66,7 @@ def seaweed(folder):
                 time.sleep(0.1)
         else:
             pytest.fail((folder / "log").read_text()[-2000:])
-        yield {
-            "AWS_ENDPOINT_URL": endpoint,
-            "AWS_ALLOW_HTTP": "true",
-            "AWS_REGION": "us-east-1",
-            "AWS_ACCESS_KEY_ID": "test",
-            "AWS_SECRET_ACCESS_KEY": "test",
-        }
+        yield credentials(endpoint)
     finally:
         server.send_signal(signal.SIGKILL)
         server.wait()

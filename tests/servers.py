@@ -64,9 +64,7 @@ class Server:
         self.process.send_signal(number)
         self.process.wait(120)
         _, alive = psutil.wait_procs(family, timeout=3)
-        return [
-            each for each in alive if each.is_running() and each.status() != psutil.STATUS_ZOMBIE
-        ]
+        return list(filter(is_alive, alive))
 
     def post(self, route, **body):
         response = self.http.post(route, json=body)
@@ -100,6 +98,11 @@ class Server:
     def _healthy(self):
         with suppress(httpx.TransportError):
             return self.http.get("/health").is_success
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def engine_has_begun(process):

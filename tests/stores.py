@@ -2,7 +2,12 @@
 
 import json
 import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 
+from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
 from prefixstore.transfer.pages import shard_bytes
@@ -61,3 +66,41 @@ def texts(store):
     found = contents(store)
     assert all(engines for _, engines in found.values())
     return {name: text for name, (text, _) in found.items()}
+
+
+class Notes(list, Progress):
+    note = list.append
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+STOP = """
+import os, pathlib, signal, sys
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.store import changes, store
+def stop(*_):
+    print(flush=True)
+    os.kill(os.getpid(), signal.SIGSTOP)
+changes.announce = stop
+with store.Store(pathlib.Path(sys.argv[1])).write() as txn:
+    txn.put_prompt(Prompt("never committed", '{"prompt": "x"}'))
+    if sys.argv[2] == "False":
+        stop()
+"""
+
+
+@contextmanager
+def stopped_writer(store, committing=True):
+    """A writer that was stopped, as by Ctrl-Z, in its commit or while it prepared one."""
+    words = [sys.executable, "-c", STOP, store.path, str(committing)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as writer:
+        try:
+            assert writer.stdout.readline()
+            yield writer
+        finally:
+            writer.kill()

@@ -45,7 +45,7 @@ class Workload:
 
 def run(settings: Settings, work: Workload, progress: Progress) -> Report:
     with private_folder() as scratch, ExitStack() as stack:
-        store = Store(scratch)
+        store = Store(scratch / "store")
         store.folder.create()
         engines = {ARMS[arm] for arm in work.arms}
         shared = _shared_arguments(settings.vllm_args, len(engines))

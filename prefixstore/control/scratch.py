@@ -13,7 +13,10 @@ ID_DIGITS = 16
 
 @contextmanager
 def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
-    """It is locked while in use. Making one clears away those that a kill left behind."""
+    """It is locked while in use, so it cannot itself be a store.
+
+    Making one clears away those that a kill left behind.
+    """
     clear_abandoned(parent, prefix)
     while True:
         path = parent / f"{prefix}{secrets.token_hex(ID_DIGITS // 2)}"

@@ -110,8 +110,8 @@ class _Temporary:
     def connect(self, store: Store) -> Iterator[Capturer]:
         """The engine runs on a scratch store, so the real one is untouched until a commit."""
         with private_folder() as path:
-            (scratch := Folder(path)).create()
-            with own_server(self.settings, path, self.progress) as client:
+            (scratch := Folder(path / "store")).create()
+            with own_server(self.settings, scratch.path, self.progress) as client:
                 yield Capturer(scratch, client)
 
 

@@ -14,8 +14,8 @@ from lmdb import verify as lmdb_verify
 
 from prefixstore.store.folder import Folder
 
-_RESERVE_STEP = 256 * 1024
-_MAX_RESERVE = 8 * 2**20
+_RESERVE_STEP = 512 * 1024
+_MAX_RESERVE = 16 * 2**20
 _PUNCH_HOLE_AND_KEEP_SIZE = 3
 
 
@@ -49,8 +49,8 @@ def clear_garbage(folder: Folder) -> None:
 
 
 def keep_reserve(folder: Folder) -> None:
-    """Grow the reserve to a sixty-fourth of the file, or as far as the disk allows."""
-    wanted = min(_MAX_RESERVE, (1 + file_bytes(folder) // 64 // _RESERVE_STEP) * _RESERVE_STEP)
+    """Grow the reserve to a sixteenth of the file, or as far as the disk allows."""
+    wanted = min(_MAX_RESERVE, (1 + file_bytes(folder) // 16 // _RESERVE_STEP) * _RESERVE_STEP)
     with suppress(OSError), (folder.path / "reserve").open("ab", buffering=0) as file:
         if (held := file.tell()) < wanted:
             folder.adopt(folder.path / "reserve")

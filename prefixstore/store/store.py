@@ -67,9 +67,12 @@ class Store(Database):
         try:
             self._remove(names)
         except DiskFullError:
-            if not space.spend_reserve(self.folder):
-                raise
-            self._remove(names)
+            space.spend_reserve(self.folder)
+            try:
+                self._remove(names)
+            except DiskFullError as error:
+                space.keep_reserve(self.folder)
+                raise DiskFullError(f"{error} Fewer prompts at a time need less.") from None
         self.await_servers()
         collect_if_due(self, quickly=True)
 

@@ -25,7 +25,8 @@ MAMBA2 = {"granite", "falcon-h1", "mamba"}
 def test_a_hit_is_exact_and_needs_every_kind_of_state(family, caching, tmp_path):
     blocks = {"mamba_block_size": 128} if family == "mamba" and caching else {}
     with Engine(family, tmp_path, enable_prefix_caching=caching, **blocks) as engine:
-        for length in (81,) if caching and family in MAMBA2 else (430, 81):
+        # At 287 tokens, Gemma's window has just left a block.
+        for length in (81,) if caching and family in MAMBA2 else (430, 287, 81):
             request = tokens(length + 40, length)
             assert engine.register("p", request[:length]) == length
             engine.assert_exact_hit(request, length)
@@ -39,3 +40,11 @@ def test_a_hit_is_exact_and_needs_every_kind_of_state(family, caching, tmp_path)
                 wrong = engine.ask(request)
             assert wrong.cached == length
             assert wrong.distance(right) > FAULT, kind
+
+
+@pytest.mark.xfail(strict=True, raises=IndexError, reason="if this passes, widen the test above")
+@pytest.mark.parametrize("family", sorted(MAMBA2))
+def test_stock_vllm_crosses_a_block_with_prefix_caching_on(family):
+    blocks = {"mamba_block_size": 128} if family == "mamba" else {}
+    with Engine(family, enable_prefix_caching=True, **blocks) as stock:
+        assert len(stock.cold(tokens(470, 430), 430).tokens) == 3

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.engine
 PREFIX = tokens(100, "prefix")
 REQUEST = PREFIX + tokens(9, "suffix")
 MODEL = "qwen3.5-small"
+MTP = {"method": "mtp", "num_speculative_tokens": 1}  # widens the convolution's state
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_changed_weights_miss(built, retrained):
     [
         ("config.rms_norm_eps", {"hf_overrides": {"rms_norm_eps": 1e-3}}),
         ("block_size", {"block_size": 1280}),
-        ("cache_layout", {"mamba_ssm_cache_dtype": "float32", "mamba_cache_dtype": "float32"}),
+        ("cache_layout", {"speculative_config": MTP, "enable_prefix_caching": False}),
     ],
 )
 def test_a_setting_that_changes_the_bytes_misses(built, field, options):

@@ -1,5 +1,7 @@
 """Behaviour that needs an engine set up for it."""
 
+from unittest import mock
+
 import pytest
 
 from engines import ROUNDING, Engine, stored, tokens
@@ -29,17 +31,30 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
     prefix = tokens(120, "prefix")
     prompts = [prefix + tokens(4, seed) for seed in range(3)]
     # Each request starts in one block and grows into a second, and the pool has five.
-    pool = {"num_gpu_blocks_override": 6, "max_model_len": 512}
+    pool = {"num_gpu_blocks_override": 6, "max_model_len": 512, "enable_prefix_caching": False}
     with Engine("llama", tmp_path, **pool) as engine:
+
+        def run(once_admitted=lambda: None):
+            """The answers, and the tokens that were computed when a request resumed."""
+            names = [engine.submit(prompt, max_tokens=12) for prompt in prompts]
+            requests = list(engine.scheduler.requests.values())
+            while engine.scheduler.waiting:
+                engine.steps.step()
+            once_admitted()
+            with mock.patch.object(engine.scheduler, "_update_after_schedule", wraps=update) as spy:
+                answers = engine.finish()
+            assert any(request.num_preemptions for request in requests)
+            steps = (call.args[0].num_scheduled_tokens for call in spy.call_args_list)
+            return [answers[name] for name in names], max(n for s in steps for n in s.values())
+
+        update = engine.scheduler._update_after_schedule
         engine.register("p", prefix)
-        names = [engine.submit(prompt, max_tokens=12) for prompt in prompts]
-        requests = list(engine.scheduler.requests.values())
-        answers = engine.finish()
-        assert any(request.num_preemptions for request in requests)
-        for name, prompt in zip(names, prompts, strict=True):
-            assert answers[name].cached == 120
-            assert answers[name].distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
-        assert engine.metric("hits", "prompt")["p"] >= 3
+        answers, recomputed = run()
+        assert 4 < recomputed <= 4 + 12
+        for answer, prompt in zip(answers, prompts, strict=True):
+            assert answer.cached == 120
+            assert answer.distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
+        assert run(lambda: engine.api.remove("p"))[1] > 120  # the negative control
         assert engine.blocks_in_use() == 0
 
 
@@ -47,7 +62,7 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
 def test_it_composes_with_another_connector_under_multiconnector(tmp_path):
     def wrap(ours):
         other = {"kv_connector": "OtherConnector", "kv_connector_module_path": "other_connector"}
-        both = {"connectors": [other | {"kv_role": "kv_both"}, ours]}
+        both = {"connectors": [ours, other | {"kv_role": "kv_both"}]}
         return {
             "kv_connector": "MultiConnector",
             "kv_role": "kv_both",

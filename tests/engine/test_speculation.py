@@ -1,11 +1,13 @@
 """Speculative decoding."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from engines import FAULT, Engine, tokens
+from engines import FAULT, ROUNDING, Engine, tokens
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(50, "prefix") * 2
@@ -19,7 +21,7 @@ def drafts(engine):
 
 def check(model, store, new_tokens, **options):
     request = PREFIX + PREFIX[:7]
-    with Engine(model, store, **options) as engine:
+    with Engine(model, Path(store), **options) as engine:
         engine.register("p", PREFIX)
         # Only the prompt's own tokens, so that the n-gram drafter always has a proposal.
         asked = {"max_tokens": new_tokens, "allowed_token_ids": PREFIX}
@@ -43,15 +45,36 @@ def test_mtp_with_prefix_caching(tmp_path):
     check("qwen3.5-small", tmp_path, 4, speculative_config=MTP)
 
 
+def apart(call):
+    """In a process of its own, because CPU vLLM cannot start another engine after this drafter."""
+    start = "import sys; sys.path[:0] = sys.argv[1:]; from test_speculation import *;"
+    words = [sys.executable, "-c", start + call, *sys.path]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode:
+        pytest.fail(done.stderr[-3000:])
+    return done.stdout
+
+
 @pytest.mark.parametrize("model", ["llama", "qwen3.5-small"])
 def test_ngram(model, tmp_path):
-    """In a process of its own, because CPU vLLM cannot start another engine after this drafter."""
     # With this drafter, stock CPU vLLM's own output for a hybrid is wrong from the third token on.
     new_tokens = 8 if model == "llama" else 2
-    call = (
-        "import sys; sys.path[:0] = sys.argv[1:]; import pathlib, test_speculation as t;"
-        f"t.check({model!r}, pathlib.Path({str(tmp_path)!r}), {new_tokens},"
-        f"speculative_config=t.NGRAM, enable_prefix_caching={model == 'llama'})"
+    apart(
+        f"check({model!r}, {str(tmp_path)!r}, {new_tokens}, speculative_config=NGRAM,"
+        f"enable_prefix_caching={model == 'llama'})"
     )
-    done = subprocess.run([sys.executable, "-c", call, *sys.path], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def stock_ngram_distance():
+    answers = []
+    for drafter in (None, NGRAM):
+        options = {"speculative_config": drafter, "enable_prefix_caching": False}
+        with Engine("qwen3.5-small", **options) as stock:
+            answers.append(stock.ask(PREFIX + PREFIX[:7], max_tokens=8, allowed_token_ids=PREFIX))
+    return answers[0].distance(answers[1])
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="if this passes, widen test_ngram")
+def test_stock_vllm_is_right_with_ngram_on_a_hybrid():
+    output = apart("print(f'<distance {stock_ngram_distance()}>')")
+    assert float(re.search(r"<distance (.+)>", output)[1]) < ROUNDING

@@ -6,11 +6,11 @@ import pytest
 
 from commands import AS_A_USER, command
 from engines import FAULT, ROUNDING, Engine, flip_state, stored, tokens, zeroed
-from miniatures import miniature
+from miniatures import TEMPLATE, miniature
 from prefixstore.prompts.prompt import make_prompt
 from prefixstore.store.store import Store
 from s3 import seaweed
-from servers import SERVE, VLLM_ARGS, Server
+from servers import SERVE, VLLM_ARGS, Server, cached
 
 pytestmark = pytest.mark.engine
 MODEL = "qwen3.5-small"
@@ -30,23 +30,35 @@ def test_one_push_feeds_two_replicas_and_a_later_pull_needs_no_restart(
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         engine.register("p", REQUEST[:100])
+        system = {"messages": [{"role": "system", "content": "Be brief."}]}
+        engine.api.register(engine.llm, system, name="chat")
         right = engine.cold(REQUEST, 100)
         assert command("push", url, "--store", store.path).code == 0
 
         # The second replica is set up as examples/kubernetes.yaml does it.
         assert command("pull", url, "--store", two.path).code == 0
         subprocess.run(["chmod", "-R", "a-w", two.path], check=True)
+        (template := tmp_path / "edited.jinja").write_text("Edited. " + TEMPLATE)
         words = [*SERVE, miniature(MODEL), *VLLM_ARGS, "--store"]
         with (
             Server([*words, one.path, "--pull", url], tmp_path / "one.log") as first,
-            Server([*AS_A_USER, *words, two.path], tmp_path / "two.log") as second,
+            Server(
+                [*AS_A_USER, *words, two.path, "--chat-template", template], tmp_path / "two.log"
+            ) as second,
         ):
             for replica in (first, second):
                 answer = replica.ask(REQUEST)
                 assert answer.cached == 100
                 assert answer.same(right)
-                assert "prefixstore: built" not in replica.log
+                assert "prefixstore: built 'p'" not in replica.log
             assert "read-only" in second.log
+            first.wait_for(lambda: "2 prompts ready, 0 stale" in first.log)
+            second.wait_for(lambda: " stale" in second.log)
+            assert "1 prompt ready, 1 stale" in second.log
+            assert [bool(cached(s.chat("Be brief.", "Hi"))) for s in (first, second)] == [
+                True,
+                False,
+            ]
 
             engine.register("later", LATER[:60])
             assert command("push", url, "--store", store.path).code == 0

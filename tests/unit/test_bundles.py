@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from subprocess import DEVNULL, Popen
 
 import obstore
@@ -18,7 +19,7 @@ from prefixstore.bundles.remote import Remote
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
-from s3 import seaweed
+from s3 import credentials, seaweed
 from stores import contents, engine, made_up, put, texts
 
 BIG = engine(size=2_500_000, ranks=2)
@@ -30,7 +31,7 @@ def s3(tmp_path_factory):
         yield environment
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def url(request, tmp_path, monkeypatch):
     if request.param == "folder":
         return str(tmp_path / "a bundle")
@@ -112,6 +113,7 @@ def kill_when(condition, *words):
     child.wait()
 
 
+@pytest.mark.slow
 def test_an_interrupted_transfer_shows_nothing_and_resumes(store, replica, url, move):
     put(store, "a", "one", engine(size=200 * 2**20 - 64))
     remote = Remote(url, create=True)
@@ -203,6 +205,7 @@ def test_a_newer_bundle_and_a_strange_url_are_refused(tmp_path, replica, cli):
     assert cli("pull", "ftp://127.0.0.1/x", "--store", replica.path).refused("s3://", code=2)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_store_and_neither_command_imports_torch(tmp_path):
     def peaks(states):
         source, url = Store(tmp_path / f"source{states}"), tmp_path / f"bundle{states}"
@@ -222,3 +225,48 @@ def test_memory_does_not_grow_with_the_store_and_neither_command_imports_torch(t
 
     for small, large in zip(peaks(5), peaks(25), strict=True):
         assert large - small < 60_000  # for 400 MiB more
+
+
+@pytest.mark.parametrize("stray", ["junk", "a copy", "forged"])
+def test_a_stray_version_never_makes_push_report_one_that_pull_ignores(
+    store, replica, tmp_path, cli, stray
+):
+    put(store, "a", "one")
+    push(store, url := str(tmp_path / "bundle"))
+    remote, last = Remote(url), bundle.MAX_VERSION
+    copy, forged = (
+        remote.get(bundle.version_name(1), 9999),
+        bundle.encode_version(last, remote.version(1)),
+    )
+    data = {"junk": b"junk", "a copy": bytes(copy), "forged": forged}[stray]
+    remote.put(bundle.version_name(last), data)
+    put(store, "a", "two")
+    pushed = cli("push", url, "--prune", "--json", "--store", store.path)
+    if stray == "forged":
+        assert pushed.refused("Delete the object versions/99999999")
+        return
+    pulled = cli("pull", url, "--json", "--store", replica.path)
+    assert pushed.json()["version"] == pulled.json()["version"] == 2
+    assert "Ignoring versions/99999999" in pulled.err
+    assert texts(replica) == {"a": "two"}
+
+
+def test_retries_are_spaced_out(monkeypatch, tmp_path, cli):
+    """The endpoint is unavailable for its first two seconds, and then has an empty bucket."""
+
+    class Starting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(time.monotonic())
+            self.send_response(200 if asked[-1] - asked[0] > 2 else 503)
+            self.end_headers()
+            self.wfile.write(b"<ListBucketResult></ListBucketResult>")
+
+    asked = []
+    with HTTPServer(("127.0.0.1", 0), Starting) as endpoint:
+        threading.Thread(target=endpoint.serve_forever, daemon=True).start()
+        for name, value in credentials(f"http://127.0.0.1:{endpoint.server_port}").items():
+            monkeypatch.setenv(name, value)
+        result = cli("pull", "s3://test/x", "--store", tmp_path / "store")
+        endpoint.shutdown()
+    assert result.refused("Nothing has been pushed")
+    assert len(asked) <= 4

@@ -143,6 +143,12 @@ def test_register_does_not_load_a_second_model_beside_a_server(filled, cli):
     presence.close()
 
 
+def test_serve_goes_on_after_a_failed_pull_only_if_it_has_something_to_serve(filled, cli, tmp_path):
+    words = ["serve", tmp_path, "--pull", tmp_path / "no bundle"]
+    assert cli(*words).refused("serving what the store holds", "no config.json")
+    assert "no config.json" not in cli(*words, "--store", tmp_path / "empty").err
+
+
 def test_apply_checks_without_changing_anything(filled, cli, tmp_path):
     (tmp_path / "a.txt").write_text("new")
     (manifest := tmp_path / "m.toml").write_text('model = "model"\n[[prompt]]\nfile = "a.txt"')

@@ -14,6 +14,7 @@ from prefixstore.store.repair import find_damage
 from prefixstore.store.store import Store
 from stores import engine, put, texts
 
+pytestmark = pytest.mark.slow
 ENGINE = engine(size=1_200_000, ranks=2)
 START = """
 import sys; sys.path[:0] = sys.argv[3:]

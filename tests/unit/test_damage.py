@@ -16,7 +16,7 @@ from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.listings import Reader
-from prefixstore.store import records
+from prefixstore.store import records, spares
 from prefixstore.store.records import Settings
 from prefixstore.store.repair import find_damage, repair
 from prefixstore.store.store import Store
@@ -65,6 +65,7 @@ def served(store):
     return names
 
 
+@pytest.mark.slow
 def test_five_hundred_corruptions(tmp_path):
     fill(original := Store(tmp_path / "original"))
     harmful = Counter()
@@ -179,3 +180,47 @@ def test_decoders_return_a_record_or_a_clear_error(payload):
     with suppress(PrefixStoreError):
         entry = records.unseal(b"entry", sealed(b"entry"), bundle.Entry)
         assert bundle.decode_entry(*entry.encode()) == entry
+
+
+FOREIGN = {key: records.seal(key, {"new": "kind"}) for key in (b"a/1", b"m/later", b"q/1", b"z/1")}
+FOREIGN |= {b"u/unsealed": b"anything"}
+
+
+@pytest.mark.parametrize("damage", ["none", "a record", "the header"])
+def test_records_of_unknown_kinds_are_no_damage_and_outlast_repair_and_gc(store, cli, damage):
+    fill(store)
+    with store.write() as txn:
+        for key, value in FOREIGN.items():
+            txn.put_raw(key, value)
+        if damage == "a record":
+            txn.put_raw(txn.keys(records.STATES)[0], b"spoilt")
+    if damage == "the header":  # which makes repair begin a new file
+        (store.path / "stamp").write_text("[0, 0, 0, 0]")
+    assert cli("verify", "--deep", "--store", store.path).code == (damage != "none")
+    for words in (["verify", "--deep", "--repair"], ["gc"], ["verify", "--deep"]):
+        assert cli(*words, "--store", store.path).code == 0
+    with store.read() as txn:
+        assert {key: bytes(txn.raw(key)) for key in FOREIGN} == FOREIGN
+
+
+def test_one_of_our_records_under_a_decayed_key_is_damage(store):
+    fill(store)
+    with store.write() as txn:
+        txn.put_raw(b"n/settings", bytes(txn.raw(records.SETTINGS_KEY)))
+        txn.delete(records.SETTINGS_KEY)
+        txn.spares.clear()
+    assert "n/settings" in repair(store, deep=False).problems[0]
+    assert store.settings() == SETTINGS
+
+
+def test_spares_that_a_kill_left_behind_catch_up_at_the_next_write(store, monkeypatch):
+    fill(store)
+    with monkeypatch.context() as patch:
+        patch.setattr(spares, "write", lambda *_: None)
+        with store.write() as txn:
+            txn.delete_prompt("prompt 0")
+            txn.put_prompt(Prompt("late", '{"prompt": "x"}'))
+    put(store, "next", "next")
+    store.folder.data.unlink()
+    repair(store, deep=False)
+    assert set(store.names()) == {*TEXTS, "late", "next"} - {"prompt 0"}

@@ -1,6 +1,8 @@
 """Files as people save them."""
 
 import json
+import os
+import threading
 import unicodedata
 
 import pytest
@@ -87,11 +89,44 @@ def test_a_manifest_finds_its_files_beside_itself(save, encoding):
         ('model = "m"\n[[prompt]]\nfile = "a.txt"\npin = "yes"', "pin"),
         ('model = "m"\n[[prompt]]\nfile = "absent.txt"', "absent.txt does not exist"),
         ('model = "m"\nhost_budget = "lots"', "not a size"),
+        ("a" + ".a" * 40_000 + " = 1", "dots outside strings"),
+        ('x = "#"\n[' + '"a".' * 40_000 + "a]", "dots outside strings"),
+        ("x = [" + "1," * 1_000_001 + "]", "keys and values"),
+        ('model = "m"\n[[prompt]]\nfile = "a\\u0000.txt"\nname = "a"', "zero byte"),
+        ('model = "m\\u0000"', "zero byte"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_manifest_is_refused_with_its_cause(save, text, cause):
     with pytest.raises(PrefixStoreError, match=cause):
         read_manifest(save("m.toml", text))
+
+
+def test_dots_in_a_manifests_strings_and_comments_are_not_counted(save):
+    dots = "." * 2000
+    words = [f'"\\"{dots}"', f"'{dots}'", f'"""\n"{dots}"""', f"'''\n'{dots}'''"]
+    text = f'model = "m" # it\'s {dots}\nvllm_args = [{", ".join(words)}]'
+    assert [word.strip("\"'") for word in read_manifest(save("m.toml", text)).vllm_args] == [
+        dots
+    ] * 4
+
+
+@pytest.mark.parametrize(("names", "cause"), [(True, "limit of 512"), (False, "both be called")])
+def test_one_large_file_listed_many_times_is_refused_unread(save, names, cause):
+    os.truncate(save("big.txt", ""), 15_000_000)  # zero bytes, which reading would complain of
+    tables = ('[[prompt]]\nfile = "big.txt"\n' + f'name = "{n}"\n' * names for n in range(200))
+    with pytest.raises(PrefixStoreError, match=cause):
+        read_manifest(save("m.toml", 'model = "m"\n' + "".join(tables)))
+
+
+def test_a_pipe_is_read_only_if_it_is_named_on_the_command_line(save, tmp_path):
+    os.mkfifo(tmp_path / "pipe.txt")
+    manifest = save("m.toml", 'model = "m"\n[[prompt]]\nfile = "pipe.txt"')
+    for read in (lambda: read_prompts([str(tmp_path)]), lambda: read_manifest(manifest)):
+        with pytest.raises(PrefixStoreError, match=r"pipe\.txt is a pipe"):
+            read()
+    threading.Thread(target=save, args=["pipe.txt", "Text"]).start()
+    assert "Text" in read_prompts([str(tmp_path / "pipe.txt")])[0].body
 
 
 def chat(text):

@@ -162,21 +162,62 @@ def bundle(tmp_path):
     return tmp_path / "bundle"
 
 
-def test_a_full_disk_is_named_and_loses_nothing(store, bundle, tmp_path):
-    put(store, "p", "text")
+def on_small_disk(store, tmp_path, megabytes, script):
+    """Runs `script` with the store on a disk of its own. `run` there is a command on that store."""
     (disk := tmp_path / "disk").mkdir()
-    script = """mount -t tmpfs -o size=3m tmpfs "$1" || exit 77
-        cp -a "$2" "$1/store"; "$4" -m prefixstore_cli pull "$3" --store "$1/store"; code=$?
-        rm -r "$2"; cp -a "$1/store" "$2"; exit $code"""
-    words = ["unshare", "-rm", "sh", "-c", script, "sh", disk, store.path, bundle, sys.executable]
+    script = f"""mount -t tmpfs -o size={megabytes}m tmpfs "$1" || exit 77
+        cd "$1"; cp -a "$2" store; python=$3
+        run() {{ "$python" -m prefixstore_cli "$@" --store store; }}
+        fill() {{ cat /dev/zero >>filler 2>/dev/null; }}
+        ({script}); code=$?
+        rm -r "$2"; cp -a store "$2"; exit $code"""
+    words = ["unshare", "-rm", "sh", "-c", script, "sh", disk, store.path, sys.executable]
     done = subprocess.run(words, capture_output=True, text=True)
     if done.returncode == 77 or done.stderr.startswith("unshare:"):
         pytest.skip("this machine does not let a test mount a small disk")
+    assert "Traceback" not in done.stderr
+    assert not find_damage(store, deep=True).problems
+    return done
+
+
+def test_a_full_disk_is_named_and_loses_nothing(store, bundle, tmp_path):
+    put(store, "p", "text")
+    done = on_small_disk(store, tmp_path, 3, f"run pull '{bundle}'")
     assert done.returncode == 1
     assert "is full" in done.stderr
-    assert "Traceback" not in done.stderr
     assert texts(store) == {"p": "text"}
-    assert not find_damage(store, deep=True).problems
+
+
+@pytest.mark.parametrize("prompts", [6, 1500])
+def test_remove_and_gc_get_out_of_a_full_disk_with_no_room_for_a_copy(store, tmp_path, prompts):
+    made = [
+        made_up(f"p{n}", f"text {n}", engine(size=12_000_000 // prompts)) for n in range(prompts)
+    ]
+    commit(store, made)
+    collect(store)
+    names = " ".join(f"p{n}" for n in range(0, prompts, 6))
+    script = f"fill; run remove {names} >/dev/null && {{ fill; run gc; }} && stat -f -c %a ."
+    done = on_small_disk(store, tmp_path, 40, script)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[-1]) * 4096 > 1_400_000
+    assert len(texts(store)) == prompts * 5 // 6
+
+
+def test_gc_leaves_the_file_alone_if_there_is_nothing_to_free(store):
+    put(store, "p", "text", BIG)
+    put(store, "q", "other", BIG)
+    before = store.stamp.identity()
+    assert collect(store).chunks == 0
+    assert store.stamp.identity() == before
+
+
+def test_a_large_store_collects_once_enough_has_gathered(store, monkeypatch):
+    monkeypatch.setattr("prefixstore.store.garbage.SMALL_KEYS", 0)
+    commit(store, [made_up(f"p{n}", f"text {n}", engine(size=50_000)) for n in range(40)])
+    for name, states in (("p0", 40), ("p1", 40), ("p2", 37)):
+        store.remove([name])
+        collect_if_due(store)
+        assert find_damage(store, deep=False).states == states
 
 
 def test_an_address_space_limit_works_until_the_store_cannot_fit(store):

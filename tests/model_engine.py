@@ -1,0 +1,230 @@
+"""A model of an engine around the runtime: a scheduler that drops offers, aborts and preempts, and
+workers whose disks are slow and whose reports come some steps late, as under async scheduling.
+
+It checks each step's orders against what the workers' memory really holds at that moment.
+"""
+
+import itertools
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+from prefixstore.control.tickets import EngineFacts, Saved, Ticket
+from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.eligibility import Traits, Wait
+from prefixstore.runtime.listings import Listing, Stored, Update
+from prefixstore.runtime.scheduler import Request, Scheduler
+from prefixstore.store.records import Fingerprint, Group, pack_tokens
+from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
+from prefixstore.transfer.pages import shard_bytes
+from prefixstore.transfer.plan import Step
+
+BLOCK, STEP_SECONDS, TIMEOUT = 4, 0.1, 2.0
+GROUPS = (Group("attention", BLOCK, 256), Group("recurrent", 0, 1024))
+ONE_STATE = shard_bytes(GROUPS, BLOCK)
+
+
+@dataclass
+class Worker:
+    slots: set = field(default_factory=set)
+    """Those whose bytes are whole."""
+    buffers: dict = field(default_factory=dict)
+    disk: deque = field(default_factory=deque)
+    other: list = field(default_factory=list)
+
+    def overwrite(self, slot):
+        self.slots = {
+            each
+            for each in self.slots
+            if each.tier != slot.tier or each.end <= slot.offset or each.offset >= slot.end
+        }
+
+
+@dataclass
+class Client:
+    id: str
+    tokens: list
+    arrived: float
+    salt: str | None = None
+    waited: float = 0.0
+    verdict: object = None
+    tables: tuple = ()
+
+
+class ModelEngine:
+    def __init__(self, seed=0, ranks=1, device=0, host=4 * ONE_STATE, lag=0, chaos=0.0):
+        self.rng, self.lag, self.chaos = random.Random(seed), lag, chaos
+        self.now, self.stalled, self.damaged = 0.0, False, set()
+        self.catalog, self.stored = Catalog(), {}
+        self.capacity = {"device": device, "host": host}
+        self.workers = [Worker() for _ in range(ranks)]
+        fingerprint = Fingerprint({}, GROUPS, ranks, BLOCK)
+        self.runtime = Scheduler(
+            self.catalog,
+            EngineFacts(fingerprint, 100, 100),
+            [Started(fingerprint, self.capacity)] * ranks,
+            [BLOCK, BLOCK],
+            TIMEOUT,
+            lambda: self.now,
+        )
+        self.waiting, self.served, self.in_flight = [], [], deque()
+        self.held, self.saving, self.deliveries, self.flushes = set(), set(), [], 0
+        self._numbers = itertools.count(1)
+
+    def put(self, name, tokens, pin=False):
+        """Each call gives the state other bytes."""
+        state, size = f"{tokens}", shard_bytes(GROUPS, len(tokens))
+        stored = Stored(f"{state}/{next(self._numbers)}", pack_tokens(tokens), size)
+        self.stored[name] = stored
+        self.catalog.apply(Update({name: Listing((state,), pin)}, {state: stored}))
+
+    def remove(self, name):
+        self.stored.pop(name, None)
+        self.catalog.apply(Update({name: None}))
+
+    def submit(self, tokens, capture=False):
+        client = Client(f"r{next(self._numbers)}", tokens, self.now)
+        if capture:
+            client.salt = f"prefixstore-{client.id}"
+            self.runtime.add_ticket(client.id, client.salt, Ticket(pack_tokens(tokens), True))
+        self.waiting.append(client)
+        return client
+
+    def ask(self, *requests):
+        clients = [self.submit(tokens) for tokens in requests]
+        self.drain()
+        return clients
+
+    def drain(self):
+        for _ in range(1000):
+            self.step()
+            if not (self.waiting or self.in_flight_work()):
+                return
+        raise AssertionError("The engine never came to rest.")
+
+    def in_flight_work(self):
+        busy = any(w.other or (w.disk and not self.stalled) for w in self.workers)
+        return busy or self.held or any(r != Report() or c for r, c, _ in self.in_flight)
+
+    def resident(self):
+        return {slot.revision for slot in self.workers[0].slots}
+
+    def step(self):
+        self.now += STEP_SECONDS
+        admitted = self._schedule()
+        tokens = {c.id: len(c.tokens) - getattr(c.verdict, "length", 0) for c in admitted}
+        orders = self.runtime.orders(Step(tokens, {c.id: c.tables for c in admitted}.get))
+        report = Report()
+        for rank, worker in enumerate(self.workers):
+            self._obey(rank, worker, orders, admitted)
+            report = report.merged(self._work(rank, worker))
+        self.in_flight.append((report, admitted, orders.release))
+        while len(self.in_flight) > self.lag:
+            report, finished, released = self.in_flight.popleft()
+            for client in finished:  # vLLM ends requests before it hands over the step's report
+                self._finish(client)
+            self.runtime.report(report)
+            for request in released:
+                assert not any(each == request for each, _ in self.saving)
+                self.held.remove(request)
+        self.deliveries += self.runtime.take_deliveries()
+
+    def _schedule(self):
+        admitted = []
+        for client in list(self.waiting):
+            if self._unlucky():  # aborted
+                self.waiting.remove(client)
+                assert not self.runtime.finish(client.id, ([], []))
+                continue
+            request = Request(client.id, client.tokens, len(client.tokens), Traits(client.salt))
+            client.verdict = self.runtime.match(request)
+            if client.verdict is Wait.LOAD:
+                client.waited += STEP_SECONDS
+            self.flushes += client.verdict is Wait.FLUSH
+            if isinstance(client.verdict, Wait):
+                continue
+            if isinstance(client.verdict, Entry):
+                assert self.stored[client.verdict.name].revision == client.verdict.revision
+                assert pack_tokens(client.tokens).startswith(client.verdict.tokens)
+            if self._unlucky():  # no blocks are free, so the offer is dropped
+                break
+            blocks = range(-(-len(client.tokens) // BLOCK))
+            client.tables = tuple([next(self._numbers) for _ in blocks] for _ in GROUPS)
+            self.runtime.admit(client.id, getattr(client.verdict, "length", 0))
+            self.waiting.remove(client)
+            admitted.append(client)
+            if self.stored and self._unlucky():  # the watcher's thread runs in the middle of a step
+                self.remove(self.rng.choice(sorted(self.stored)))
+        return admitted
+
+    def _finish(self, client):
+        self.served.append(client)
+        if client.salt and self._unlucky():  # preempted meanwhile, so its blocks are another's
+            client.tables = ([], [])
+        if self.runtime.finish(client.id, client.tables):
+            self.held.add(client.id)
+        else:
+            assert not any(each == client.id for each, _ in self.saving)
+
+    def _obey(self, rank, worker, orders, admitted):
+        for revision in orders.discard:
+            worker.buffers.pop(revision, None)
+        worker.disk += orders.fetch
+        for slot in orders.load:
+            assert slot.end <= self.capacity[slot.tier]
+            self._overwrite(worker, slot)
+            (worker.other if slot.revision in worker.buffers else worker.disk).append(slot)
+        for source, target in orders.promote:
+            assert source in worker.slots
+            self._overwrite(worker, target)
+            worker.slots.add(target)
+        written = {}
+        for tier, offset, _, blocks in orders.inject:
+            (slot,) = (s for s in worker.slots if s.tier == tier and s.offset <= offset < s.end)
+            written |= dict.fromkeys(blocks, slot.revision)
+        for client in admitted:
+            got = {written[block] for table in client.tables for block in table if block in written}
+            assert got == (
+                {client.verdict.revision} if isinstance(client.verdict, Entry) else set()
+            )
+        worker.other += orders.capture
+        self.saving |= {(capture.request, rank) for capture in orders.capture}
+
+    def _overwrite(self, worker, slot):
+        for job in (*worker.disk, *worker.other):
+            if getattr(job, "tier", None) == slot.tier:
+                assert job.end <= slot.offset or job.offset >= slot.end
+        worker.overwrite(slot)
+
+    def _work(self, rank, worker):
+        report = Report()
+        for job in [job for job in worker.other if not self._slow()]:
+            worker.other.remove(job)
+            if hasattr(job, "pages"):
+                self.saving.remove((job.request, rank))
+                report.captured.append(Captured(job.request, rank, Saved(b"%d" % rank)))
+            else:
+                del worker.buffers[job.revision]
+                worker.slots.add(job)
+                report.loaded.append(Loaded(job.revision))
+        while worker.disk and not (self.stalled or self._slow()):
+            job = worker.disk.popleft()
+            if job.revision in self.damaged or self._unlucky():
+                report.loaded.append(Loaded(job.revision, Outcome.FAILED, "a bad chunk"))
+            elif job.revision not in (each.revision for each in self.stored.values()):
+                report.loaded.append(Loaded(job.revision, Outcome.SUPERSEDED))
+            else:
+                if hasattr(job, "tier"):
+                    worker.slots.add(job)
+                else:
+                    worker.buffers[job.revision] = job.size
+                report.loaded.append(Loaded(job.revision))
+        allowed = sum(self.capacity.values()) / 16
+        assert len(worker.buffers) <= 1 or sum(worker.buffers.values()) <= allowed
+        return report
+
+    def _unlucky(self):
+        return self.rng.random() < self.chaos
+
+    def _slow(self):
+        return self.rng.random() < 10 * self.chaos
