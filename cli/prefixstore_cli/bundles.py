@@ -1,5 +1,7 @@
 """Moving a store's contents: push and pull."""
 
+import ctypes
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -52,9 +54,19 @@ def pull(
     """
     from prefixstore.bundles import pull as job
 
+    _reuse_freed_memory()
     with ShownProgress() as progress:
         done = job.pull(open_store(store), url, version, prune, trust_settings, progress)
     _report("Pulled", done, as_json)
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands each chunk's buffer back to the system, and a third of a pull then goes on page
+    faults. This is for the whole process, so it is the command's business, not the library's."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    with suppress(AttributeError):  # another C library
+        for option, value in ((trim_threshold, 2**28), (mmap_threshold, 2**25), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _report(verb: str, done: "Transferred", as_json: bool) -> None:

@@ -1,20 +1,18 @@
 """What a request would hit, or why it would not."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from prefixstore import arguments
 from prefixstore.build.frontend import Frontend
-from prefixstore.control import presence
+from prefixstore.build.nearby import Nearby, find_nearby
 from prefixstore.prompts.boundary import PROBES, common_length
 from prefixstore.prompts.prompt import Body, fixed_fields
 from prefixstore.prompts.requests import text_before_media, unwrap
-from prefixstore.runtime.catalog import Catalog, nearest_difference
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
-from prefixstore.runtime.listings import Reader, Update
-from prefixstore.store.bindings import Engine, ranked_bindings
-from prefixstore.store.records import Fingerprint, pack_tokens, unpack_tokens
+from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
+from prefixstore.store.transaction import Transaction
 
 CONTEXT_TOKENS = 8
 _STALE_NAMES = 5
@@ -43,21 +41,10 @@ class Explanation:
     difference: Difference | None = None
 
 
-@dataclass
-class _View:
-    """As much of an engine's catalog as bears on one request."""
-
-    engine: Engine
-    catalog: Catalog = field(default_factory=Catalog)
-    stale: list[str] = field(default_factory=list)
-    difference: str = ""
-    has_adapters: bool = False
-
-
 def explain(store: Store, frontend: Frontend, request: Any, where: str) -> Explanation:
     body = unwrap(request, where)
     tokens, first_media_token = _render(frontend, body, where)
-    view = _view(store, pack_tokens(tokens))
+    view = find_nearby(store, [pack_tokens(tokens)])
     catalog = view.catalog
     traits = Traits(
         salt=str(body.get("cache_salt") or ""),
@@ -86,8 +73,8 @@ def explain(store: Store, frontend: Frontend, request: Any, where: str) -> Expla
                 frontend.decode(tokens[at : at + CONTEXT_TOKENS]),
             )
     fix = ADVICE[found]
-    if view.stale:
-        fix += f" Prompts with no state for this engine: {', '.join(view.stale)}."
+    if stale := [name for name in store.names() if name not in view.built][:_STALE_NAMES]:
+        fix += f" Prompts with no state for this engine: {', '.join(stale)}."
     if view.difference:
         fix += f" Their states were made for an engine that differs in {view.difference}."
     return Explanation(False, len(tokens), name, 0, found.value, fix, difference)
@@ -107,52 +94,11 @@ def _render(frontend: Frontend, body: Body, where: str) -> tuple[list[int], int 
     return renders[0], common_length(*renders)
 
 
-def _view(store: Store, query: bytes) -> _View:
-    with store.read() as txn:
-        known = txn.fingerprints()
-    if (fingerprint := _fingerprint(store, known)) is None:
-        return _View(Engine(""))
-    reader, others = Reader(store, fingerprint), set[str]()
-    view = _View(reader.engine)
-    for update in reader.updates(store.names()):
-        for name, listing in update.listings.items():
-            if listing is not None and not listing.states:
-                view.stale += [name][: _STALE_NAMES - len(view.stale)]
-                others.update(listing.other_engines)
-        view.has_adapters |= any(state and state.adapter for state in update.states.values())
-        view.catalog.apply(_bearing_on(query, update))
-    view.difference = nearest_difference(fingerprint, (known[f] for f in others if f in known))
-    return view
-
-
-def _bearing_on(query: bytes, update: Update) -> Update:
-    """Only the prompts with a prefix of the query, or with one that sorts next to it."""
-    tokens = {state: stored.tokens for state, stored in update.states.items() if stored}
-    before = max((each for each in tokens.values() if each <= query), default=None)
-    after = min((each for each in tokens.values() if each > query), default=None)
-    near = {s for s, each in tokens.items() if query.startswith(each) or each in (before, after)}
-    kept = {name: each for name, each in update.listings.items() if each and near & {*each.states}}
-    return Update({**kept}, update.states)
-
-
-def _fingerprint(store: Store, known: dict[str, Fingerprint]) -> Fingerprint | None:
-    """That of a running server, or else of the last build, or else of the newest state."""
-    for server in presence.servers(store.folder):
-        if server.fingerprint is not None:
-            return server.fingerprint
-    if (last := store.settings().fingerprint) in known or len(known) < 2:
-        return known.get(last) or next(iter(known.values()), None)
-    with store.long_read() as txn:
-        newest = max(txn.bindings(), key=lambda binding: binding.created, default=None)
-    return None if newest is None else known.get(newest.fingerprint)
-
-
-def _adapter(store: Store, view: _View, model: object, offered: list[str]) -> str | Adapter:
-    for prompt in store.prompts() if view.has_adapters else ():
-        if prompt.adapter and prompt.adapter == model:
-            with store.read() as txn:
-                for ranked in ranked_bindings(txn, prompt, view.engine):
-                    return ranked.binding.adapter
+def _adapter(store: Store, view: Nearby, model: object, offered: list[str]) -> str | Adapter:
+    for prompts in store.in_batches(list(view.adapters), Transaction.prompts):
+        for prompt in prompts:
+            if prompt.adapter == model:
+                return view.adapters[prompt.name]
     modules = arguments.values(store.settings().vllm_args, "--lora-modules") or []
     is_adapter = model in offered + [module.partition("=")[0] for module in modules]
     return Adapter.WITHOUT_STATES if is_adapter else Adapter.NONE

@@ -10,6 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from blake3 import blake3
 from lmdb import verify as lmdb_verify
 
 from prefixstore.store.folder import Folder
@@ -54,7 +55,7 @@ def keep_reserve(folder: Folder) -> None:
     with suppress(OSError), (folder.path / "reserve").open("ab", buffering=0) as file:
         if (held := file.tell()) < wanted:
             folder.adopt(folder.path / "reserve")
-            file.write(os.urandom(wanted - held))  # no file system can compress these
+            file.write(blake3(b"%d" % held).digest(wanted - held))  # bytes that do not compress
 
 
 def spend_reserve(folder: Folder) -> bool:

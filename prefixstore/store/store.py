@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from prefixstore.errors import DamageError, DiskFullError, PrefixStoreError, SupersededError
 from prefixstore.progress import SILENT, Progress
@@ -27,6 +28,7 @@ from prefixstore.store.transaction import Transaction
 # Chunks in one transaction. That bounds memory, others' waits, and what an interruption loses.
 BATCH_CHUNKS = 32
 
+T = TypeVar("T")
 Chunks = Iterable[tuple[ChunkRef, Buffer]]
 
 
@@ -51,6 +53,17 @@ class Store(Database):
     def prompts(self) -> Iterator[Prompt]:
         for batch in self.in_batches(self.names(), Transaction.prompts):
             yield from batch
+
+    def scan(self, prefix: bytes, kind: type[T]) -> Iterator[tuple[bytes, T]]:
+        """Every intact record of a kind, with its key. No lock is held for long."""
+        after = prefix
+        while True:
+            with self.read() as txn:
+                page = txn.page(prefix, after, kind)
+            if not page:
+                return
+            yield from ((each, record) for each, record in page.items() if record is not None)
+            after = next(reversed(page))
 
     @contextmanager
     def filling(self) -> Iterator[Callable[[Chunks], None]]:

@@ -30,6 +30,7 @@ from prefixstore.store.records import (
 T = TypeVar("T")
 _MAX_KEY_BYTES = 511
 _AFTER_CHUNKS = b"x0"
+_PAGE_RECORDS = 1024
 
 
 class Transaction:
@@ -104,6 +105,19 @@ class Transaction:
                 if not each.startswith(prefix) or (not prefix and each >= CHUNK_DATA):
                     break
                 found.append(each)
+        return found
+
+    def page(self, prefix: bytes, after: bytes, kind: type[T]) -> dict[bytes, T | None]:
+        """The next few records of a kind, in order of key. A damaged one is None."""
+        found: dict[bytes, T | None] = {}
+        if self._txn is not None and (cursor := self._txn.cursor()).set_range(after + b"\0"):
+            for view, data in islice(cursor, _PAGE_RECORDS):
+                if not (each := bytes(view)).startswith(prefix):
+                    break
+                try:
+                    found[each] = records.unseal(each, data, kind)
+                except DamageError:
+                    found[each] = None
         return found
 
     def keys_after_chunks(self) -> list[bytes]:

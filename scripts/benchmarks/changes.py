@@ -1,6 +1,6 @@
 """What a change to a store costs, and what it costs a server.
 
-    python scripts/benchmarks/changes.py [JOB...]
+    PYTHONPATH=scripts python scripts/benchmarks/changes.py [JOB...]
 
 The jobs are notice, behind, pull, live, commands and memory. The last three start vLLM on a seeded
 miniature. Large stores are filled with made-up prompts of 2 KB and 455 tokens, whose states all
@@ -141,15 +141,18 @@ def pull(folder: Path) -> None:
     for number in range(8):
         commit(source, [made_up(str(number), engine_of(64 * MIB), os.urandom(64 * MIB))])
     push(source, str(bundle))
-    copy = ["sh", "-c", 'cp -r "$0" "$1" && sync', str(bundle), str(folder / "copy")]
-    for _ in range(7):
-        os.sync()
-        plain = timed(subprocess.check_call, copy)
-        ours = timed(run, "pull", "pull", bundle, "--store", folder / "replica")
-        print(f"  cp and sync: {plain:.2f} s")
-        ratios.append(ours / plain)
-        for name in ("copy", "replica"):
-            shutil.rmtree(folder / name)
+    target = folder / "copy"
+    copy = partial(subprocess.check_call, ["sh", "-c", 'cp -r "$0" "$1" && sync', bundle, target])
+    ours = partial(run, "pull", "pull", bundle, "--store", target)
+    jobs: dict[str, Callable[[], object]] = {"cp": copy, "pull": ours}
+    for repeat in range(11):
+        times = {}
+        for name in list(jobs)[:: (-1) ** repeat]:
+            os.sync()
+            times[name] = timed(jobs[name])
+            shutil.rmtree(target)
+        print(f"  cp and sync: {times['cp']:.2f} s")
+        ratios.append(times["pull"] / times["cp"])
     print(f"pull of 512 MiB: {spread(ratios)} x cp and sync")
 
 
@@ -205,7 +208,9 @@ def live(folder: Path) -> None:
         print(f"  {spread(waits)} during a registration of 500 that took {took:.1f} s")
 
 
-def peak_growth(job: Callable[[], object], processes: Callable[[], list[psutil.Process]]) -> float:
+def peak_growth(
+    job: Callable[[], object], processes: Callable[[], list[psutil.Process]], pause: float = 0.002
+) -> float:
     """MiB by which these processes' resident memory, mapped files included, grew at most."""
 
     def resident() -> float:
@@ -216,7 +221,7 @@ def peak_growth(job: Callable[[], object], processes: Callable[[], list[psutil.P
         return total / MIB
 
     before = resident()
-    with repeating(resident, 0.002) as samples:
+    with repeating(resident, pause) as samples:
         job()
     return max(samples, default=before) - before
 
@@ -254,7 +259,7 @@ def commands(folder: Path) -> None:
         "prompts": api.prompts,
     }
     for name, call in calls.items():
-        started, grown = time.perf_counter(), peak_growth(call, lambda: [psutil.Process()])
+        started, grown = time.perf_counter(), peak_growth(call, lambda: [psutil.Process()], 0.05)
         print(f"API {name}: {time.perf_counter() - started:.2f} s, {grown:.0f} MiB more")
 
 
