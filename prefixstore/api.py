@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from prefixstore import arguments
 from prefixstore.build import manifests, service
 from prefixstore.build.explain import Explanation, explain
 from prefixstore.build.frontend import Frontend
@@ -92,8 +93,9 @@ class PrefixStore:
         return service.register(self._store, wanted.prompts, found.wanted, engine, remove=remove)
 
     def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
-        """What a chat or completion request body would hit, or why it would miss."""
-        return explain(self._store, _frontend(llm, ()), request, "The request")
+        """What a request body of any route would hit, or why it would miss."""
+        adapters = dict.fromkeys(arguments.adapters(self._store.settings().vllm_args), "")
+        return explain(self._store, _frontend(llm, ()), request, "The request", adapters)
 
     def prompts(self) -> Sequence[PromptInfo]:
         return summarise(self._store)

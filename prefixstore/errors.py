@@ -23,3 +23,11 @@ class DiskFullError(PrefixStoreError):
 
 class SupersededError(PrefixStoreError):
     """A state was removed, or replaced by other bytes, since it was looked up."""
+
+
+class RefusedError(PrefixStoreError):
+    """vLLM would not take a request, though it may take others."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(f"vLLM refused the request ({status}): {message[:400]}")
+        self.cause, self.status = message, status

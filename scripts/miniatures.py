@@ -75,6 +75,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5": ("Qwen3_5ForCausalLM", QWEN),
     "qwen3.5-small": ("Qwen3_5ForCausalLM", SMALL_QWEN),
     "qwen3.5-classifier": ("Qwen3_5ForCausalLM", SMALL_QWEN | {"num_labels": 8}),
+    "qwen3.5-reranker": ("Qwen3_5ForCausalLM", SMALL_QWEN | {"num_labels": 1}),
     "qwen3.5-moe": ("Qwen3_5MoeForCausalLM", SMALL_QWEN | EXPERTS),
     "qwen3.5-vision": ("Qwen3_5ForConditionalGeneration", SMALL_QWEN),
     "granite": (
@@ -158,7 +159,7 @@ def _make(name: str, folder: Path) -> None:
     weights = {key: _seeded(key, value) for key, value in model_class(config).state_dict().items()}
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
-    if name == "qwen3.5-classifier":  # for vLLM's --convert classify
+    if "num_labels" in fields:  # for vLLM's --convert classify
         weights["score.weight"] = weights.pop("lm_head.weight")[: config.num_labels].clone()
     elif name.startswith("qwen3.5"):
         weights |= _draft_head(weights)

@@ -86,7 +86,9 @@ class ModelEngine:
         client = Client(f"r{next(self._numbers)}", tokens, self.now)
         if capture:
             client.salt = f"prefixstore-{client.id}"
-            self.runtime.add_ticket(client.id, client.salt, Ticket(pack_tokens(tokens), True))
+            self.runtime.add_ticket(
+                client.id, client.salt, Ticket(pack_tokens(tokens), True), tokens
+            )
         self.waiting.append(client)
         return client
 

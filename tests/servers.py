@@ -12,7 +12,9 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from cases import CASES
 from engines import Answer
+from miniatures import miniature
 from s3 import free_ports
 
 VLLM_ARGS = [
@@ -24,17 +26,22 @@ VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 
 
 class Server:
-    def __init__(self, words, log, env=None, api_key=None, cwd=None):
-        (port,) = free_ports(1)
-        self.url, self._log = f"http://127.0.0.1:{port}", log
-        line = [*map(str, words), "--host", "127.0.0.1", "--port", str(port)]
-        line += ["--api-key", api_key] if api_key else []
+    def __init__(self, words, log, env=None, api_key=None, cwd=None, port=None, tls=None):
+        """With a `port`, the words set the address and the key themselves."""
+        line = [*map(str, words)]
+        if port is None:
+            (port,) = free_ports(1)
+            line += ["--host", "127.0.0.1", "--port", str(port)]
+            line += ["--api-key", api_key] if api_key else []
+        self.url, self._log = f"http{'s' * bool(tls)}://127.0.0.1:{port}", log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 line, stdout=output, stderr=output, env=os.environ | (env or {}), cwd=cwd
             )
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=300, trust_env=False, verify=tls or True
+        )
 
     def __enter__(self):
         try:
@@ -98,6 +105,14 @@ class Server:
     def _healthy(self):
         with suppress(httpx.TransportError):
             return self.http.get("/health").is_success
+
+
+def save_config(folder, model, more=""):
+    """A --config file, and its port."""
+    (port,) = free_ports(1)
+    text = (CASES / "config" / "server.yaml").read_text().replace("8123", str(port))
+    (folder / "server.yaml").write_text(text.replace("MODEL", str(miniature(model))) + more)
+    return folder / "server.yaml", port
 
 
 def is_alive(process):

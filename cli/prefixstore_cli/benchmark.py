@@ -35,7 +35,9 @@ def bench(
     model: Model = None,
     requests: Annotated[
         str | None,
-        Option(metavar="FILE", help="Queries: text lines, CSV or JSON Lines. Default: random."),
+        Option(
+            metavar="FILE", help="Queries: text lines, CSV, JSON or a request log. Default: random."
+        ),
     ] = None,
     column: Annotated[
         str | None, Option(metavar="NAME", help="The column or field that holds the query.")
@@ -76,7 +78,7 @@ def bench(
     """
     from prefixstore.bench.cases import ARMS
     from prefixstore.control import presence
-    from prefixstore.prompts.requests import read_queries
+    from prefixstore.prompts.queries import read_queries
     from prefixstore.server.models import require_model
     from prefixstore.server.target import Target
     from prefixstore.versions import installed_vllm
@@ -93,7 +95,7 @@ def bench(
             prompts = txn.prompts(txn.names(limit=1))
     if requests and not prompts:
         raise UsageError("--requests needs a prompt to go before them. Name a prompt file.")
-    queries = read_queries(requests, column) if requests else []
+    queries = read_queries(requests, column, ShownProgress()) if requests else []
     if presence.servers(opened.folder) and not own_engine:
         raise PrefixStoreError(
             "A server is running on this store, and three more could run it out of memory. Stop "

@@ -1,7 +1,7 @@
 """The commands that build states: register, apply and serve."""
 
-import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
@@ -26,7 +26,18 @@ from prefixstore_cli.options import (
     connector_options,
     open_store,
 )
-from prefixstore_cli.output import ShownProgress, say, say_json, say_prompts, warn
+from prefixstore_cli.output import (
+    ShownProgress,
+    prompt_json,
+    say,
+    say_json,
+    say_prompts,
+    say_stops,
+    warn,
+)
+
+# After more prompts than this, `show` gives their stops.
+_STOPS_SHOWN_FOR = 20
 
 
 def register(
@@ -155,13 +166,16 @@ def serve(
     """
     from prefixstore import arguments
     from prefixstore.server import serve as job
+    from prefixstore.server.commandline import expanded, merged
     from prefixstore.server.models import require_model
     from prefixstore.server.target import Target
     from prefixstore.versions import installed_vllm
 
     given = [*(words or ()), *(context.obj or ())]
     model = given.pop(0) if given and not given[0].startswith("-") else None
-    model, given = model or arguments.value(given, "--model"), arguments.without(given, "--model")
+    config = arguments.located(arguments.value(given, "--config") or "", Path())
+    given = expanded(given)
+    model = model or arguments.value(given, "--model")
     if trust_settings and not pull:
         raise UsageError("--trust-settings is about a bundle. Add --pull URL, or leave it out.")
     installed_vllm()
@@ -183,10 +197,14 @@ def serve(
             "and `gc` erase. Give it to `serve` itself, or set VLLM_API_KEY or HF_TOKEN."
         )
     options = connector_options(opened, settings, device_budget, host_budget)
-    vllm_args = [*arguments.without(settings.vllm_args, *arguments.flags(given)), *given]
+    vllm_args = merged(expanded(settings.vllm_args), given)
+    in_file = arguments.value(vllm_args, "--model")
+    if in_file and not model and arguments.located(in_file, Path()) != settings.model:
+        warn(f"Warning: starting the remembered {settings.model}, though --config names {in_file}.")
+    config = config or arguments.value(settings.vllm_args, "--config") or ""
     require_model(settings.model, vllm_args)
     opened.folder.create()
-    raise Exit(job.serve(model or settings.model, vllm_args, options))
+    raise Exit(job.serve(model or settings.model, vllm_args, options, config))
 
 
 def _pull_if_possible(store: Store, url: str, trust_settings: bool) -> None:
@@ -208,12 +226,14 @@ def _pull_if_possible(store: Store, url: str, trust_settings: bool) -> None:
 
 
 def _flat(result: Registered) -> dict[str, object]:
-    return dataclasses.asdict(result.prompt) | {"built": result.built, "warnings": result.warnings}
+    return prompt_json(result.prompt) | {"built": result.built, "warnings": result.warnings}
 
 
 def _report(results: Sequence[Registered], table: bool) -> None:
     if table:
         say_prompts((each.prompt, "built" if each.built else "unchanged") for each in results)
+        for each in results if len(results) <= _STOPS_SHOWN_FOR else ():
+            say_stops(each.prompt)
     for each in results:
         for warning in each.warnings:
             warn(f"Warning for {each.prompt.name}: {warning}")

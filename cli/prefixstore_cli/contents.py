@@ -1,6 +1,5 @@
 """The quick commands: list, show, remove and config."""
 
-import dataclasses
 import json
 from typing import Annotated
 
@@ -18,7 +17,7 @@ from prefixstore_cli.options import (
     connector_options,
     open_store,
 )
-from prefixstore_cli.output import say, say_json, say_prompts, warn
+from prefixstore_cli.output import prompt_json, say, say_json, say_prompts, say_stops, warn
 
 
 def list_prompts(store: StoreDir = None, as_json: AsJson = False) -> None:
@@ -29,7 +28,7 @@ def list_prompts(store: StoreDir = None, as_json: AsJson = False) -> None:
     opened = open_store(store)
     prompts = summarise(opened)
     if as_json:
-        say_json(prompts)
+        say_json([*map(prompt_json, prompts)])
     elif prompts:
         say_prompts((info, "" if info.tokens else "no state") for info in prompts)
     else:
@@ -41,7 +40,7 @@ def show(
     store: StoreDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a prompt's text and its states on each engine.
+    """Show a prompt's text, its stops and its states on each engine.
 
     Example: prefixstore show intent
     """
@@ -58,9 +57,10 @@ def show(
             {"fingerprint": each.id, "tokens": on.tokens, "bytes": on.bytes, "engine": each.fields}
             for each, on in engines
         ]
-        say_json(dataclasses.asdict(info) | {"source": prompt.request(), "states": states})
+        say_json(prompt_json(info) | {"source": prompt.request(), "states": states})
         return
     say_prompts([(info, "" if info.tokens else "no state")])
+    say_stops(info)
     say()
     for each, on in engines:
         engine = ", ".join(each.fields.get(field, "?") for field in ("vllm", "dtype", "device"))

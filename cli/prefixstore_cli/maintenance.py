@@ -23,6 +23,7 @@ from prefixstore_cli.output import ShownProgress, say, say_json, say_table
 
 if TYPE_CHECKING:
     from prefixstore.build.answers import Agreement
+    from prefixstore.build.replay import Changes
     from prefixstore.server.target import Target
 
 
@@ -35,6 +36,10 @@ def verify(
     answers: Annotated[
         bool, Option("--answers", help="Run each prompt with and without its state, and compare.")
     ] = False,
+    requests: Annotated[
+        str | None,
+        Option(metavar="FILE", help="With --answers: compare on these requests, as in a log."),
+    ] = None,
     tolerance: Annotated[
         float, Option(min=0, metavar="NATS", help="The log-probability difference that fails.")
     ] = 0.5,
@@ -47,21 +52,24 @@ def verify(
 
     Example: prefixstore verify --deep --answers
     """
-    if (url or own_engine) and not answers:
-        raise UsageError("--url and --own-engine choose the engine for --answers. Add --answers.")
+    if (url or own_engine or requests) and not answers:
+        raise UsageError("--url, --own-engine and --requests are for --answers. Add --answers.")
     opened = open_store(store)
     opened.folder.require()
     found = (repairs.repair if repair else repairs.find_damage)(opened, deep)
     damaged = bool(found.problems) and not repair
     remedy = opened.folder.command("verify --deep --repair") if damaged else None
-    agreements = []
+    agreements: list[Agreement] = []
+    changes = None
     if answers and not damaged:
         from prefixstore.server.target import Target
 
-        agreements = _compare(opened, Target(url, api_key, own_engine=own_engine), tolerance)
-    ok = not damaged and all(each.ok for each in agreements)
+        target = Target(url, api_key, own_engine=own_engine)
+        agreements, changes = _compare(opened, target, tolerance, requests)
+    ok = not damaged and all(each.ok for each in agreements) and (not changes or changes.ok)
     if as_json:
-        say_json({"ok": ok, "problems": found.problems, "repair": remedy, "answers": agreements})
+        report = {"ok": ok, "problems": found.problems, "repair": remedy, "answers": agreements}
+        say_json(report | ({"requests": changes} if changes else {}))
         raise Exit(int(not ok))
     for problem in found.problems:
         say(problem)
@@ -73,26 +81,56 @@ def verify(
         held = f"{count(found.prompts, 'prompt')} and {count(found.states, 'state')}"
         say(f"No damage in {held}. Checked {'every byte' if deep else 'the structure'}.")
     if agreements:
-        header = ("prompt", "cached tokens", "tokens agreeing", "largest log-prob difference", "")
+        header = ("prompt", "cached tokens", "largest log-prob difference", "")
         say_table(header, map(_agreement_row, agreements))
+        say(f"Rounding alone gives small differences. A wrong state gives more than {tolerance}.")
+    if changes:
+        _say_changes(changes)
     raise Exit(int(not ok))
 
 
-def _compare(store: Store, target: "Target", tolerance: float) -> "list[Agreement]":
+def _compare(
+    store: Store, target: "Target", tolerance: float, requests: str | None
+) -> "tuple[list[Agreement], Changes | None]":
     from prefixstore.build.answers import compare_answers
+    from prefixstore.build.replay import read_inputs, replay
     from prefixstore.server.target import own_server, running_server
 
     settings = target.settings(store.settings())
     with ShownProgress() as progress, ExitStack() as stack:
+        inputs = read_inputs(requests, progress) if requests else []
         client = running_server(store, target, same_engine=True)
         client = client or stack.enter_context(own_server(settings, store.path, progress))
-        return compare_answers(store, client, tolerance, progress)
+        if inputs:
+            return [], replay(client, store.folder, inputs, progress)
+        return compare_answers(store, client, tolerance, progress), None
 
 
 def _agreement_row(each: "Agreement") -> tuple[object, ...]:
     verdict = "ok" if each.ok else "FAILED: register it with --force, and see `prefixstore explain`"
-    agreeing = f"{each.tokens_agreeing} of {each.tokens_compared}"
-    return each.name, each.cached_tokens, agreeing, f"{each.max_logprob_difference:.4f}", verdict
+    return each.name, each.cached_tokens, f"{each.max_logprob_difference:.4f}", verdict
+
+
+def _say_changes(found: "Changes") -> None:
+    others = [f"{number:,} missed ({reason})" for reason, number in found.misses.items()]
+    others += [f"{found.refused:,} refused by vLLM"] * bool(found.refused)
+    say(", ".join([f"{found.hits:,} of {count(found.inputs, 'input')} hit", *others]) + ".")
+    if not found.hits:
+        say("FAILED: there is nothing to compare. `prefixstore explain` says why one misses.")
+        return
+    rows = (
+        ("a hit and a cold run", found.changed),
+        ("two cold runs, chunked differently", found.changed_cold),
+    )
+    say_table(
+        ("answers that differ between", "", ""), ((*r, f"{r[1] / found.hits:.1%}") for r in rows)
+    )
+    if found.paused < found.hits:
+        say(f"The engine let only {found.paused:,} of the second cold runs be chunked differently.")
+    if found.ok:
+        say("ok: the store changes no more answers than rounding does.")
+    else:
+        say("FAILED: the store changes more answers than rounding does. Register with --force.")
 
 
 def gc(

@@ -47,11 +47,22 @@ def say_prompts(prompts: Iterable[tuple[PromptInfo, str]]) -> None:
     for info, status in prompts:
         notes = [status, "pinned" * info.pin, "common" * info.common]
         notes.append(f"adapter {info.adapter}" if info.adapter else "")
+        notes.append(f"{len(info.stops)} states" * (len(info.stops) > 1))
         size = format_size(info.bytes)
         rows.append(
             (info.name, info.tokens, info.stock_tokens, size, ", ".join(filter(None, notes)))
         )
     say_table(("prompt", "tokens", "stock vLLM caches", "size", ""), rows)
+
+
+def say_stops(info: PromptInfo) -> None:
+    for stop in sorted(info.stops, key=lambda each: each.tokens):
+        line = f"{info.name}: stops at token {stop.tokens:,}, {stop.kind}: …{stop.ending}"
+        print(printable(line, keep=""))
+
+
+def prompt_json(info: PromptInfo) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(info).items() if value != ()}
 
 
 class ShownProgress(Progress):

@@ -29,42 +29,50 @@ def explain(
     Example: prefixstore explain request.json
     """
     from prefixstore.build import explain as job
-    from prefixstore.build.client import connect
-    from prefixstore.prompts.requests import unwrap
-    from prefixstore.server.target import Target, renderer
+    from prefixstore.prompts.requests import read_request
+    from prefixstore.server.models import adapter_digests
+    from prefixstore.server.target import Target, reach, renderer
 
     inline = request.lstrip().startswith("{")
     where = "The request" if inline else label(request)
-    body = unwrap(parse_json(request if inline else read_text(request), where), where)
+    body = read_request(parse_json(request if inline else read_text(request), where), where)
     opened = open_store(store)
     opened.folder.require()
     settings = Target(url, api_key, model).settings(opened.settings())
     if not (url or model):
         url = next((server.url for server in presence.servers(opened.folder) if server.url), None)
     with ShownProgress() as progress, ExitStack() as stack:
-        client = connect(url, api_key) if url else stack.enter_context(renderer(settings, progress))
-        found = job.explain(opened, client, body, where)
+        if url:
+            found = job.explain(opened, reach(opened, url, api_key), body, where)
+        else:
+            client = stack.enter_context(renderer(settings, progress))
+            adapters = adapter_digests(settings.vllm_args, str(body.get("model")))
+            found = job.explain(opened, client, body, where, adapters)
     if as_json:
         say_json(found)
-    elif found.hit:
-        total = count(found.request_tokens, "token")
+        return
+    total = count(found.request_tokens, "token")
+    if found.hit:
         say(f"Hit: {found.prompt} saves {found.tokens_saved:,} of the request's {total}.")
     else:
-        say(
-            f"Miss ({found.reason})."
-            + (f" The nearest prompt is {found.prompt}." if found.prompt else "")
-        )
-        if (difference := found.difference) is not None:
-            say(f"They agree for {count(difference.token, 'token')}, then differ (· is a space):")
-            say(f"  both        …{visible(difference.before)}")
-            say(f"  registered  {visible(difference.expected)}…")
-            say(f"  request     {visible(difference.got) + '…' if difference.got else '(ends)'}")
-        say(found.fix or "")
+        nearest = f" The nearest prompt is {found.prompt}." if found.prompt else ""
+        others = f" Its other inputs save {found.tokens_saved:,} of its {total}."
+        say(f"Miss ({found.reason}).{nearest}{others * bool(found.tokens_saved)}")
+    if (difference := found.difference) is not None:
+        say(f"They agree for {count(difference.token, 'token')}, then differ (· is a space):")
+        say(f"  both        …{visible(difference.before)}")
+        say(f"  registered  {visible(difference.expected)}…")
+        say(f"  request     {visible(difference.got) + '…' if difference.got else '(ends)'}")
+    if found.fix:
+        say(found.fix)
 
 
 def suggest(
     log: Annotated[
-        str, Argument(metavar="LOG", help="JSON Lines: request bodies or OpenAI batch lines, or -.")
+        str,
+        Argument(
+            metavar="LOG", help="Requests as JSON Lines or a JSON array, also in a .gz, or -."
+        ),
     ],
     store: StoreDir = None,
     model: Model = None,
@@ -75,17 +83,23 @@ def suggest(
     min_requests: Annotated[
         int, Option(min=2, metavar="N", help="Skip prefixes that fewer requests share.")
     ] = 3,
+    common: Annotated[
+        bool, Option("--common", help="Count requests with a cache_salt: all tenants will share.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Find the prefixes in a request log that are worth registering, ready for `apply`.
 
     Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
     """
+    from prefixstore import arguments
+    from prefixstore.server.commandline import expanded
     from prefixstore.server.models import require_model
     from prefixstore.server.target import Target
     from prefixstore.suggest import report, scan
     from prefixstore.suggest.costs import model_costs
     from prefixstore.suggest.ranking import rank
+    from prefixstore.suggest.template import Template
 
     with open_store(store).read() as txn:
         remembered = txn.settings()
@@ -94,10 +108,17 @@ def suggest(
     report.require_empty(Path(output))
     require_model(settings.model, settings.vllm_args)
     costs = model_costs(settings.model, built if settings.model == remembered.model else None)
-    scanned = scan.scan(log)
+    vllm_args = expanded(settings.vllm_args)
+    template, adapters = Template(settings.model, vllm_args), arguments.adapters(vllm_args)
+    scanned = scan.Scanner(template, costs.count_text, adapters, common).scan(log)
+    if scanned.ignored_fields:
+        warn(f"Taken for the log's own fields: {', '.join(sorted(scanned.ignored_fields))[:400]}")
+    for obstacle, number in scanned.left_out.items():
+        warn(f"Left out {count(number, 'input')} that could not hit, with {obstacle}.")
     if scanned.skipped:
         warn(f"Skipped {count(scanned.skipped, 'line')}. The first: {scanned.first_problem}")
-    found = report.write(Path(output), rank(scanned.tree, costs, top, min_requests), settings)
+    chosen = rank(scanned.tree, costs, top, min_requests)
+    found = report.write(Path(output), chosen, settings, common)
     manifest = str(Path(output, "prefixstore.toml")) if found else None
     if as_json:
         totals = {"requests": scanned.requests, "skipped": scanned.skipped}

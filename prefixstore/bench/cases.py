@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from prefixstore.build.frontend import Frontend
 from prefixstore.prompts.boundary import find_prefixes, with_input
-from prefixstore.prompts.prompt import Prompt
+from prefixstore.prompts.passages import passages
+from prefixstore.prompts.prompt import MARKER, Prompt
 
 MATCH_UNIT = 16
 SWEEP = range(200, 1401, 200)
@@ -64,9 +65,12 @@ def real(prompt: Prompt, queries: Sequence[str], frontend: Frontend, suffix_toke
     """A user's prompt with their queries, or with random ones if they gave none."""
     prefix, body = find_prefixes(prompt, frontend.render)[0], prompt.request()
 
+    fixed = passages(body)[-1].text.partition(MARKER)[0].strip() if passages(body) else ""
+
     def suffix(query: str) -> list[int]:
         if "prompt_token_ids" in body:
             return frontend.render({"prompt": query, "add_special_tokens": False})
+        query = query.removeprefix(fixed)  # from a log of whole requests
         return frontend.render(with_input(body, query))[len(prefix) :]
 
     order = random.Random(0).sample(queries, len(queries))  # files are often sorted by label

@@ -25,6 +25,8 @@ def send(
 ) -> Burst:
     from vllm.benchmarks.lib import endpoint_request_func as client
 
+    generates = server.generates
+
     async def run() -> tuple[float, list[client.RequestFuncOutput]]:
         gate = asyncio.Semaphore(concurrency)
         connector = aiohttp.UnixConnector(str(server.socket), limit=0)
@@ -32,17 +34,33 @@ def send(
             connector=connector, timeout=aiohttp.ClientTimeout()
         ) as http:
 
+            async def pooled(request: client.RequestFuncInput) -> client.RequestFuncOutput:
+                """vLLM's own client drops the answer. Its largest component stands for it here."""
+                body = {"model": request.model, "input": request.prompt, **request.extra_body}
+                output, started = client.RequestFuncOutput(), time.perf_counter()
+                async with http.post(request.api_url, json=body) as response:
+                    answer = await response.json()
+                output.ttft, output.prompt_len = time.perf_counter() - started, request.prompt_len
+                output.success, output.error = response.ok, str(answer.get("error"))
+                if response.ok:
+                    values = answer["data"][0]["data"]
+                    best = values.index(max(values)) if len(values) > 1 else round(values[0], 1)
+                    output.generated_text = str(best)
+                return output
+
             async def one(prompt: list[int]) -> client.RequestFuncOutput:
                 request = client.RequestFuncInput(
                     prompt,
-                    "http://vllm/v1/completions",
+                    "http://vllm" + ("/v1/completions" if generates else "/pooling"),
                     len(prompt),
                     output_tokens,
                     server.model,
-                    extra_body={"temperature": 0, "cache_salt": salt},
+                    extra_body={"cache_salt": salt} | ({"temperature": 0} if generates else {}),
                 )
                 async with gate:
-                    return await client.async_request_openai_completions(request, http)
+                    if generates:
+                        return await client.async_request_openai_completions(request, http)
+                    return await pooled(request)
 
             started = time.perf_counter()
             outputs = await asyncio.gather(*map(one, prompts))

@@ -21,10 +21,11 @@ from prefixstore.errors import PrefixStoreError
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.commandline import expanded
 from prefixstore.server.guardians import private_folder
 from prefixstore.server.process import private_server
 from prefixstore.server.serve import gpu_memory, reserve_device_tier
-from prefixstore.server.target import connector_arguments
+from prefixstore.server.target import RENDER_ROUTE, connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 
@@ -48,7 +49,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
         store = Store(scratch / "store")
         store.folder.create()
         engines = {ARMS[arm] for arm in work.arms}
-        shared = _shared_arguments(settings.vllm_args, len(engines))
+        shared = _shared_arguments(expanded(settings.vllm_args), len(engines))
         servers: dict[str, Client] = {}
 
         def start(engine: str, vllm_args: Sequence[str]) -> None:
@@ -96,7 +97,11 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
 
 
 def _shared_arguments(vllm_args: Sequence[str], engines: int) -> list[str]:
-    shared = [*arguments.without(vllm_args, "--disable-log-stats"), "--disable-uvicorn-access-log"]
+    shared = [
+        *arguments.without(vllm_args, "--disable-log-stats"),
+        *RENDER_ROUTE,
+        "--disable-uvicorn-access-log",
+    ]
     shared.append("--enable-prompt-tokens-details")
     if "--gpu-memory-utilization" not in arguments.flags(vllm_args):
         shared += ["--gpu-memory-utilization", f"{(0.84 if gpu_memory() else 0.6) / engines:.2f}"]

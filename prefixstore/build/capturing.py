@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from prefixstore.build.frontend import Frontend, Prefill
-from prefixstore.control import tickets
+from prefixstore.control import presence, tickets
 from prefixstore.control.tickets import Answer, Mailbox, Ticket
 from prefixstore.errors import PrefixStoreError
+from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import TOKEN_BYTES, ChunkRef, State, pack_tokens, unpack_tokens
 
@@ -17,6 +18,10 @@ _STEP_SHARE = 0.5
 _MAX_TOGETHER = 16
 # Two tokens, because a prompt of one stops a hybrid on some CPUs.
 _PROBE = pack_tokens([0, 0])
+
+
+class AdapterInDoubtError(PrefixStoreError):
+    """The engine cannot tell which weights an adapter has."""
 
 
 class Wanted(NamedTuple):
@@ -43,7 +48,7 @@ class Capturer:
         folder.require_writable()
         self.folder, self.frontend = folder, frontend
         self._adapters = {"": ""}
-        self.facts = self._probe("").engine
+        self.facts = presence.engine_facts(folder) or self._probe("").engine
 
     def adapter_digest(self, name: str) -> str:
         if name not in self._adapters:
@@ -112,6 +117,8 @@ class Capturer:
 
 
 def _raise_error(answer: Answer) -> None:
+    if answer.error == ADVICE[Miss.ADAPTER_CHANGED]:
+        raise AdapterInDoubtError(answer.error)
     if answer.error:
         advice = " Try again when the server is less busy." if answer.retry else ""
         raise PrefixStoreError(answer.error + advice)

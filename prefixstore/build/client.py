@@ -1,178 +1,114 @@
-"""Talking to a vLLM server through its ordinary HTTP routes."""
+"""A vLLM server as a frontend."""
 
 import functools
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import httpx
 
+from prefixstore.build.connection import NOT_SERVED, UNIX, Connection, open_http
 from prefixstore.build.frontend import CANARIES, Prefill
-from prefixstore.control.tickets import cold_salt
-from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore.prompts.prompt import Body
+from prefixstore.build.plain import PlainRenderer
+from prefixstore.control.tickets import Trial, open_mailbox, trial_ticket
+from prefixstore.errors import PrefixStoreError, RefusedError
+from prefixstore.prompts.requests import rendered_fields, without_tool_parser
+from prefixstore.prompts.routes import Body
+from prefixstore.store.folder import Folder
+from prefixstore.store.records import unpack_tokens
 
-TIMEOUT = httpx.Timeout(1800, connect=10)
-_TOKENIZE_FIELDS = {"messages", "tools", "chat_template_kwargs", "add_special_tokens"}
-_NOT_SERVED = (403, 404, 405, 501)
+# Under /v1, so that vLLM's API key guards it. It is between our own processes, and not public.
+RENDER_ROUTE = "/v1/prefixstore/render"
 
-
-class RefusedError(PrefixStoreError):
-    """The server answered with an error."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"vLLM refused the request ({status}): {message[:400]}")
-        self.status = status
+T = TypeVar("T")
 
 
-def bearer(api_key: str | None) -> dict[str, str]:
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise UsageError("The API key holds characters that HTTP cannot carry. Check it.")
-    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+def connect(url: str, api_key: str | None, folder: Folder, certificate: str = "") -> "Client":
+    socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+    return Client(open_http(url, api_key, certificate), socket, folder)
 
 
-def connect(url: str, api_key: str | None) -> "Client":
-    base = url.rstrip("/").removesuffix("/v1")
-    try:
-        parsed = httpx.URL(base)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise UsageError(f"{url!r} is not a server's URL. Write it like http://127.0.0.1:8000.")
-    # The server shares the store, so it is on this machine, and no proxy belongs in between.
-    return Client(
-        httpx.Client(base_url=base, headers=bearer(api_key), timeout=TIMEOUT, trust_env=False)
-    )
-
-
-class Client:
-    def __init__(self, http: httpx.Client, socket: str | None = None) -> None:
-        self.http, self.socket = http, socket
-        self._has_render_route = True
-        self._generates = True
+class Client(Connection):
+    def __init__(
+        self, http: httpx.Client, socket: str | None = None, folder: Folder | None = None
+    ) -> None:
+        """`folder` is that of the store that the server is thought to run on."""
+        super().__init__(http, socket)
+        self._folder = folder
+        self._plain = PlainRenderer(self, self._observed_tokens)
 
     def render(self, body: Body) -> list[int]:
-        if "messages" not in body:
-            return self._tokenize(body)
-        if self._has_render_route:
-            try:
-                return self._render_route(body)
-            except RefusedError as error:
-                if error.status not in _NOT_SERVED:
-                    raise
-                self._has_render_route = False
-        if body.keys() <= _TOKENIZE_FIELDS and self._tokenize_is_faithful:
-            return self._tokenize(body)
-        return self._tokens_of_real_request(body)
+        body = rendered_fields(body)
+        try:
+            return self._render(body)
+        except RefusedError as error:
+            # With no tool parser, clients can only send tools with the choice "none".
+            if "--tool-call-parser" not in str(error):
+                raise
+            return self._render(without_tool_parser(body))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.post("/detokenize", {"tokens": tokens})["prompt"])
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
-        errors: list[PrefixStoreError] = []
+        options = {"max_tokens": 1, "temperature": 0} if self.generates else {}
 
-        def send(prefill: Prefill) -> None:
-            try:
-                self._prefill(*prefill)
-            except PrefixStoreError as error:
-                errors.append(error)
+        def send(each: Prefill) -> None:
+            body = {"prompt_token_ids": each.tokens, "cache_salt": each.salt} | options
+            self.send(body | {"model": each.adapter or self.model})
 
-        # Daemons, unlike an executor's threads, so that a signal ends the process at once.
-        threads = [threading.Thread(target=send, args=[each], daemon=True) for each in prefills]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        if errors:
-            raise errors[0]
-
-    def _prefill(self, tokens: list[int], salt: str, adapter: str) -> None:
-        body: Body = {"cache_salt": salt} | ({"model": adapter} if adapter else {})
-        if self._generates:
-            try:
-                self.post(
-                    "/v1/completions", body | {"prompt": tokens, "max_tokens": 1, "temperature": 0}
-                )
-                return
-            except RefusedError as error:
-                if error.status not in _NOT_SERVED:
-                    raise
-                self._generates = False
-        self.post("/pooling", body | {"input": tokens})
-
-    def adapters(self) -> list[str]:
-        return [card["id"] for card in self._models if card.get("parent")]
-
-    def post(self, route: str, body: Body) -> Any:
-        return self._call("POST", route, {"model": self.model} | body)
+        at_once([functools.partial(send, each) for each in prefills])
 
     @property
-    def model(self) -> str:
-        return str(self._models[0]["id"])
+    def pools_every_token(self) -> bool:
+        return bool(self._about and self._about["pools_every_token"])
 
     @functools.cached_property
-    def _models(self) -> list[Body]:
+    def _about(self) -> Body | None:
+        """None if the server lacks our route."""
         try:
-            cards = [card for card in self._call("GET", "/v1/models", None)["data"] if card["id"]]
-        except (RefusedError, KeyError, TypeError):
-            cards = []
-        if not cards:
-            raise self._not_vllm()
-        return cards
-
-    @functools.cached_property
-    def _tokenize_is_faithful(self) -> bool:
-        """/tokenize costs no prefill, but for some models it does not render as chat does."""
-        with suppress(RefusedError):
-            return self._tokens_of_real_request(CANARIES[1]) == self._tokenize(CANARIES[1])
-        return True
-
-    def _render_route(self, body: Body) -> list[int]:
-        try:
-            answer = self.post("/v1/chat/completions/render", body | {"max_tokens": 1})
+            return dict(self.call("GET", RENDER_ROUTE))
         except RefusedError as error:
-            # With no tool parser, clients can only send tools with the choice "none".
-            if "tool_choice" in body or "--enable-auto-tool-choice" not in str(error):
+            if error.status not in NOT_SERVED:
                 raise
-            return self._render_route(body | {"tool_choice": "none"})
-        return list(answer["token_ids"])
+            return None
 
-    def _tokenize(self, body: Body) -> list[int]:
-        return list(self.post("/tokenize", body)["tokens"])
+    def _render(self, body: Body) -> list[int]:
+        # Stored renderer digests of pooling models come from /tokenize.
+        if body in CANARIES and not self.generates:
+            return self._plain.tokenize(body)
+        if self._about is None:
+            return self._plain.render(body)
+        return list(self.call("POST", RENDER_ROUTE, body))
 
-    def _tokens_of_real_request(self, body: Body) -> list[int]:
-        extra = {"max_tokens": 1, "return_token_ids": True, "cache_salt": cold_salt()}
-        return list(self.post("/v1/chat/completions", body | extra)["prompt_token_ids"])
-
-    def _call(self, method: str, route: str, body: Body | None) -> Any:
-        try:
-            response = self.http.request(method, route, json=body)
-        except httpx.HTTPError as error:
+    def _observed_tokens(self, body: Body) -> list[int]:
+        if self._folder is None or not self._folder.writable():
             raise PrefixStoreError(
-                f"No answer from the server at {self._shown_url}: {error}. Check that it is "
-                "running and the URL is right."
-            ) from None
-        except ValueError as error:
-            raise PrefixStoreError(f"The request cannot be sent: {error}. Correct it.") from None
-        if response.status_code == 401:
-            raise PrefixStoreError(
-                f"The server at {self._shown_url} wants its API key. Give it in VLLM_API_KEY or "
-                "with --api-key."
+                "This server does not say how it renders such a request. Start it with "
+                "`prefixstore serve`, or leave out --url and name the model with --model."
             )
-        if response.is_error:
-            message = response.text
-            with suppress(ValueError, KeyError, TypeError):
-                message = str(response.json()["error"]["message"])
-            raise RefusedError(response.status_code, message)
+        with open_mailbox(self._folder) as mailbox:
+            salt = mailbox.file(trial_ticket(Trial()))
+            self.send(body | {"cache_salt": salt})
+            return unpack_tokens(mailbox.answer(salt).seen.tokens)
+
+
+def at_once(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    results: dict[int, T] = {}
+    errors: list[Exception] = []
+
+    def run(number: int) -> None:
         try:
-            return response.json()
-        except ValueError:
-            raise self._not_vllm() from None
+            results[number] = jobs[number]()
+        except Exception as error:
+            errors.append(error)
 
-    @property
-    def _shown_url(self) -> str:
-        return str(self.http.base_url.copy_with(username=None, password=None))
-
-    def _not_vllm(self) -> PrefixStoreError:
-        return PrefixStoreError(f"{self._shown_url} does not answer as vLLM does. Check the URL.")
+    # Daemons, unlike an executor's threads, so that a signal ends the process at once.
+    threads = [threading.Thread(target=run, args=[n], daemon=True) for n in range(len(jobs))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [results[number] for number in range(len(jobs))]

@@ -1,20 +1,28 @@
 """What a request would hit, or why it would not."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from prefixstore import arguments
+from prefixstore.build.advice import advise
+from prefixstore.build.capturing import AdapterInDoubtError, Capturer
 from prefixstore.build.frontend import Frontend
-from prefixstore.build.nearby import Nearby, find_nearby
-from prefixstore.prompts.boundary import PROBES, common_length
-from prefixstore.prompts.prompt import Body, fixed_fields
-from prefixstore.prompts.requests import text_before_media, unwrap
+from prefixstore.build.nearby import Nearby, find_nearby, likeness
+from prefixstore.control import presence
+from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts.boundary import PROBES
+from prefixstore.prompts.passages import text_before_media
+from prefixstore.prompts.requests import each_input, read_request, wants_prompt_logprobs
+from prefixstore.prompts.routes import Body
+from prefixstore.prompts.starts import common_length
+from prefixstore.runtime.catalog import NEAR_TOKENS, Entry
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
 from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
 
 CONTEXT_TOKENS = 8
+MAX_INPUTS = 1000
 _STALE_NAMES = 5
 
 
@@ -31,6 +39,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Explanation:
+    """Of several inputs: the sums of their tokens, and otherwise the first that misses."""
+
     hit: bool
     request_tokens: int
     prompt: str | None = None
@@ -39,66 +49,119 @@ class Explanation:
     reason: str | None = None
     fix: str | None = None
     difference: Difference | None = None
+    """Also given for a hit that ends well short of its prompt."""
 
 
-def explain(store: Store, frontend: Frontend, request: Any, where: str) -> Explanation:
-    body = unwrap(request, where)
-    tokens, first_media_token = _render(frontend, body, where)
-    view = find_nearby(store, [pack_tokens(tokens)])
-    catalog = view.catalog
+def explain(
+    store: Store,
+    frontend: Frontend,
+    request: Any,
+    where: str,
+    absent_adapters: Mapping[str, str] | None = None,
+) -> Explanation:
+    """A frontend with no engine needs `absent_adapters`: the digests, where known, of those that
+    an engine would have."""
+    body = read_request(request, where)
+    if len(inputs := each_input(body)) > MAX_INPUTS:
+        raise PrefixStoreError(f"{where} has over {MAX_INPUTS:,} inputs. Give some of them.")
+    rendered = [_render(frontend, each) for each in inputs]
+    view = find_nearby(store, [pack_tokens(tokens) for _, tokens, _ in rendered])
+    facts = presence.engine_facts(store.folder)
     traits = Traits(
         salt=str(body.get("cache_salt") or ""),
-        adapter=_adapter(store, view, body.get("model"), frontend.adapters()),
-        embeddings=body.get("prompt_embeds") is not None,
-        first_media_token=first_media_token,
-        prompt_logprobs=body.get("prompt_logprobs") is not None
-        or bool(body.get("echo") and body.get("logprobs") not in (None, False)),
+        adapter=_adapter(store, view, frontend, str(body.get("model")), absent_adapters),
+        embeddings="prompt_embeds" in body,
+        prompt_logprobs=wants_prompt_logprobs(body),
+        pools_every_token=frontend.pools_every_token
+        or bool(facts and facts.pools_every_token)
+        or str(body.get("task")).startswith("token_"),
     )
-    found = catalog.lookup(tokens, len(tokens), traits)
-    if not isinstance(found, Miss):
-        return Explanation(True, len(tokens), found[0].name, found[0].length)
+    found = [
+        view.catalog.lookup(tokens, len(tokens), replace(traits, first_media_token=media))
+        for _, tokens, media in rendered
+    ]
+    first = next((n for n, each in enumerate(found) if isinstance(each, Miss)), 0)
+    return replace(
+        _explain_one(store, frontend, view, found[first], *rendered[first]),
+        request_tokens=sum(len(tokens) for _, tokens, _ in rendered),
+        tokens_saved=sum(each[0].length for each in found if not isinstance(each, Miss)),
+    )
 
-    nearby = [(entry.name, unpack_tokens(entry.tokens)) for entry in catalog.nearest(tokens)]
-    name, prefix = max(nearby, key=lambda each: common_length(each[1], tokens), default=(None, []))
-    difference = None
-    if prefix and found in (Miss.NO_MATCH, Miss.NEAR_MISS):
-        at = common_length(prefix, tokens)
-        if first_media_token is not None and at >= first_media_token:
-            found = Miss.MEDIA
-        else:
-            difference = Difference(
-                at,
-                frontend.decode(tokens[max(0, at - CONTEXT_TOKENS) : at]),
-                frontend.decode(prefix[at : at + CONTEXT_TOKENS]),
-                frontend.decode(tokens[at : at + CONTEXT_TOKENS]),
-            )
-    fix = ADVICE[found]
+
+def _explain_one(
+    store: Store,
+    frontend: Frontend,
+    view: Nearby,
+    found: Sequence[Entry] | Miss,
+    body: Body,
+    tokens: list[int],
+    first_media_token: int | None,
+) -> Explanation:
+    nearest = _nearest(view, tokens)
+    prefix = unpack_tokens(nearest.tokens) if nearest else []
+    at = common_length(prefix, tokens)
+    if isinstance(found, Miss):
+        differs = found in (Miss.NO_MATCH, Miss.NEAR_MISS)
+        if prefix and differs and first_media_token is not None and at >= first_media_token:
+            found, differs = Miss.MEDIA, False
+        result = Explanation(
+            False, 0, nearest.name if nearest else None, 0, found.value, ADVICE[found]
+        )
+    else:
+        differs = at < len(prefix) > found[0].length + NEAR_TOKENS
+        result = Explanation(True, 0, found[0].name)
+    if nearest is not None and differs:
+        pieces = (tokens[max(0, at - CONTEXT_TOKENS) : at], prefix[at:], tokens[at:])
+        difference = Difference(at, *(frontend.decode(p[:CONTEXT_TOKENS]) for p in pieces))
+        with store.read() as txn:
+            prompt = txn.intact_prompt(nearest.name)
+        fix = prompt and advise(frontend, prompt, prefix, body, at)
+        result = replace(result, difference=difference, fix=fix or result.fix)
+    if result.hit:
+        return result
+    fix = result.fix or ""
     if stale := [name for name in store.names() if name not in view.built][:_STALE_NAMES]:
         fix += f" Prompts with no state for this engine: {', '.join(stale)}."
     if view.difference:
         fix += f" Their states were made for an engine that differs in {view.difference}."
-    return Explanation(False, len(tokens), name, 0, found.value, fix, difference)
+    return replace(result, fix=fix)
 
 
-def _render(frontend: Frontend, body: Body, where: str) -> tuple[list[int], int | None]:
-    """The request's tokens and where its media starts. Media is never fetched."""
-    if body.get("prompt_embeds") is not None:
-        return [], None
-    renders = []
-    for probe in PROBES[:2]:
-        text_only, has_media = text_before_media(body, probe)
-        fields = fixed_fields(text_only, where)
-        renders.append(fields.get("prompt_token_ids") or frontend.render(fields))
-        if not has_media:
-            return renders[0], None
-    return renders[0], common_length(*renders)
+def _nearest(view: Nearby, tokens: list[int]) -> Entry | None:
+    """Of the prompt that is most like the request all through, the state that agrees longest."""
+    entries, score = view.catalog.by_priority(), likeness([pack_tokens(tokens)])
+
+    def agreeing(entry: Entry) -> int:
+        return common_length(unpack_tokens(entry.tokens), tokens)
+
+    best = max(entries, key=lambda each: (score(each.tokens), agreeing(each)), default=None)
+    return max((e for e in entries if best and e.name == best.name), key=agreeing, default=None)
 
 
-def _adapter(store: Store, view: Nearby, model: object, offered: list[str]) -> str | Adapter:
+def _render(frontend: Frontend, body: Body) -> tuple[Body, list[int], int | None]:
+    """The request without media, its tokens, and where its media starts. None is fetched."""
+    if "prompt_embeds" in body:
+        return body, [], None
+    cut = [each for probe in PROBES[:2] if (each := text_before_media(body, probe)) is not None]
+    renders = [frontend.render(each) for each in cut or [body]]
+    return (*cut, body)[0], renders[0], common_length(*renders) if cut else None
+
+
+def _adapter(
+    store: Store, view: Nearby, frontend: Frontend, model: str, absent: Mapping[str, str] | None
+) -> str | Adapter:
+    offered = model in frontend.adapters()
+    if offered and store.folder.writable():
+        try:
+            return Capturer(store.folder, frontend).adapter_digest(model)
+        except AdapterInDoubtError:
+            return Adapter.IN_DOUBT
+        except PrefixStoreError:  # it cannot be asked, so its states are taken at their word
+            pass
+    if absent and absent.get(model):
+        return absent[model]
     for prompts in store.in_batches(list(view.adapters), Transaction.prompts):
         for prompt in prompts:
             if prompt.adapter == model:
                 return view.adapters[prompt.name]
-    modules = arguments.values(store.settings().vllm_args, "--lora-modules") or []
-    is_adapter = model in offered + [module.partition("=")[0] for module in modules]
-    return Adapter.WITHOUT_STATES if is_adapter else Adapter.NONE
+    return Adapter.WITHOUT_STATES if offered or model in (absent or ()) else Adapter.NONE

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.prompt import Body
+from prefixstore.errors import RefusedError
+from prefixstore.prompts.routes import Body
 from prefixstore.store.records import digest
 
 # Fixed requests whose tokens show whether the tokenizer or chat template has changed.
@@ -29,8 +29,12 @@ class Prefill(NamedTuple):
 
 
 class Frontend(Protocol):
+    @property
+    def pools_every_token(self) -> bool:
+        """False where it is not known."""
+
     def render(self, body: Body) -> list[int]:
-        """The tokens that the engine would receive for this chat or completion request."""
+        """The tokens that the engine would receive for one input, of any route."""
 
     def decode(self, tokens: list[int]) -> str: ...
 
@@ -46,6 +50,6 @@ def renderer_digest(frontend: Frontend) -> str:
     for body in CANARIES:
         try:
             renders.append(frontend.render(body))
-        except PrefixStoreError:  # a base model has no chat template
+        except RefusedError:  # a base model has no chat template
             renders.append([])
     return digest(json.dumps(renders).encode())

@@ -1,7 +1,8 @@
 """As much of an engine's catalog as bears on one request, from one pass over a store."""
 
 import heapq
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -63,22 +64,38 @@ def find_nearby(store: Store, queries: Sequence[bytes]) -> Nearby:
     return found
 
 
+def likeness(queries: Sequence[bytes]) -> Callable[[bytes], int]:
+    """Scores a prefix: its pieces that occur anywhere in the queries, less half of the others."""
+    pieces = _pieces(queries)
+
+    def score(tokens: bytes) -> int:
+        starts = range(0, len(tokens) - _PIECE_BYTES + 1, TOKEN_BYTES)
+        return sum(2 if tokens[at : at + _PIECE_BYTES] in pieces else -1 for at in starts)
+
+    return score
+
+
+def _pieces(queries: Sequence[bytes]) -> set[bytes]:
+    return {q[at : at + _PIECE_BYTES] for q in queries for at in range(0, len(q), TOKEN_BYTES)}
+
+
 def _related_states(store: Store, engine: str, queries: Sequence[bytes]) -> set[str]:
-    """The queries' prefixes, and the states of which most pieces occur anywhere in them."""
-    pieces = {q[at : at + _PIECE_BYTES] for q in queries for at in range(0, len(q), TOKEN_BYTES)}
+    """The queries' prefixes, and the states most like them. Five pieces decide which to score."""
+    pieces, score = _pieces(queries), likeness(queries)
     starts = {query[:TOKEN_BYTES] for query in queries}
-    related, alike = [], [(-1, b"")] * _LOOKALIKES
+    related, alike, best = [], [(-math.inf, b"")] * _LOOKALIKES, 0
     for key, state in store.scan(STATES, _State):
         if state.fingerprint == engine:
             tokens = state.tokens
             for query in queries if tokens[:TOKEN_BYTES] in starts else ():
                 if query.startswith(tokens):
                     related.append(key)
-            score = 0
+            found = 0
             for at in range(0, len(tokens), (len(tokens) // TOKEN_BYTES // 5 + 1) * TOKEN_BYTES):
-                score += tokens[at : at + _PIECE_BYTES] in pieces
-            if score > alike[0][0]:
-                heapq.heapreplace(alike, (score, key))
+                found += tokens[at : at + _PIECE_BYTES] in pieces
+            if found >= max(best - 1, 1) or not alike[0][1]:
+                best = max(best, found)
+                heapq.heappushpop(alike, (score(tokens), key))
     keys = (*related, *(key for _, key in alike))
     return {key[len(STATES) :].decode(errors="replace") for key in keys}
 

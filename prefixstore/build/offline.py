@@ -9,10 +9,9 @@ from vllm.exceptions import VLLMError
 from vllm.v1.engine.core_client import InprocClient
 
 from prefixstore.build.frontend import Prefill
-from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.prompt import Body
-
-_CHAT_OPTIONS = ("tools", "chat_template_kwargs")
+from prefixstore.compat.rendering import pools_every_token, render_offline
+from prefixstore.errors import RefusedError
+from prefixstore.prompts.routes import Body
 
 
 class OfflineFrontend:
@@ -20,17 +19,15 @@ class OfflineFrontend:
         self._llm = llm
         self._loras = {request.lora_name: request for request in lora_requests}
 
+    @property
+    def pools_every_token(self) -> bool:
+        return pools_every_token(self._llm.model_config)
+
     def render(self, body: Body) -> list[int]:
-        # These are the first steps of `LLM.chat` and `LLM.generate`, which have no public name.
         try:
-            if "messages" in body:
-                options = {key: body[key] for key in _CHAT_OPTIONS if key in body}
-                (rendered,) = self._llm._preprocess_chat([body["messages"]], **options)
-            else:
-                (rendered,) = self._llm._preprocess_cmpl([body["prompt"]])
+            return render_offline(self._llm, body)
         except (ValueError, VLLMError, TemplateError) as error:
-            raise PrefixStoreError(f"vLLM refused the request: {error}") from None
-        return [int(token) for token in rendered["prompt_token_ids"]]
+            raise RefusedError(str(error)) from None
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._llm.get_tokenizer().decode(tokens))
@@ -46,7 +43,7 @@ class OfflineFrontend:
                 task = self._llm.model_config.get_pooling_task(self._llm.supported_tasks)
                 self._llm.encode(prompts, PoolingParams(), pooling_task=task, **options)
         except (ValueError, VLLMError) as error:
-            raise PrefixStoreError(f"vLLM refused the request: {error}") from None
+            raise RefusedError(str(error)) from None
         # States are saved during later steps, and an engine in our process takes none by itself.
         engine = self._llm.llm_engine
         if isinstance(engine.engine_core, InprocClient):

@@ -1,18 +1,24 @@
 """From a prompt to the states that it needs on one engine."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice, starmap
 
 from prefixstore.build.capturing import Capturer
 from prefixstore.build.frontend import renderer_digest
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
-from prefixstore.prompts.prompt import MARKER, Body, Prompt
+from prefixstore.prompts.prompt import MARKER, Prompt
+from prefixstore.prompts.routes import Body, Route, route_of
+from prefixstore.prompts.stops import find_stops
+from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.store.bindings import Engine
-from prefixstore.store.records import Binding, pack_tokens, state_id
+from prefixstore.store.records import MAX_STATES, Binding, Stop, pack_tokens, state_id
 
 # More than any template adds after the prefix, so a render this far over cannot fit.
 _TEMPLATE_TAIL_TOKENS = 256
+_ENDING_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -33,14 +39,16 @@ class Planner:
         self.engine = Engine(self._fingerprint.id, self.renderer)
 
     def plan(self, prompt: Prompt) -> Plan:
-        body, warnings = prompt.request(), []
+        body = prompt.request()
         try:
             adapter = self._capturer.adapter_digest(prompt.adapter)
-            prefixes = [self._fitted(each) for each in find_prefixes(prompt, self._render)]
-            dated = "messages" in body and holds_date(self._frontend.decode(prefixes[0]), prompt)
+            kinds, warnings = self._prefixes(prompt)
+            chat = route_of(body) not in (Route.COMPLETION, Route.INPUT)
+            dated = chat and holds_date(self._frontend.decode([*next(iter(kinds))]), prompt)
+            stops = () if prompt.is_token_ids else tuple(starmap(self._stop, kinds.items()))
         except PrefixStoreError as error:
             raise cannot_build(prompt, error) from None
-        packed = {state_id(self._fingerprint.id, adapter, p): p for p in map(pack_tokens, prefixes)}
+        packed = {state_id(self._fingerprint.id, adapter, p): p for p in map(pack_tokens, kinds)}
         binding = Binding(
             prompt.name,
             prompt.source,
@@ -50,7 +58,10 @@ class Planner:
             tuple(packed),
             dated,
             int(time.time()),
+            stops,
         )
+        if self._capturer.facts.pools_every_token:
+            warnings.append(ADVICE[Miss.POOLING])
         if dated:
             warnings.append(
                 "The chat template writes today's date into the prefix, so this state stops "
@@ -62,6 +73,23 @@ class Planner:
                 f"replace it with {MARKER}."
             )
         return Plan(prompt, binding, packed, tuple(warnings))
+
+    def _prefixes(self, prompt: Prompt) -> tuple[dict[tuple[int, ...], str], list[str]]:
+        """The tokens and the kind of each state, the whole prompt first, and any warnings."""
+        wholes = find_prefixes(prompt, self._render)
+        kinds = {tuple(self._fitted(wholes[0])): "the whole prompt"}
+        for each in wholes[1:]:
+            kinds.setdefault(tuple(self._fitted(each)), "the whole prompt, spelt another way")
+        if prompt.is_token_ids:
+            return kinds, []
+        stops = find_stops(prompt.request(), wholes, self._frontend.render)
+        for tokens, kind in stops.found:
+            with suppress(PrefixStoreError):  # too long, with another option
+                kinds.setdefault(tuple(self._fitted(tokens)), kind)
+        return dict(islice(kinds.items(), MAX_STATES)), stops.warnings
+
+    def _stop(self, tokens: tuple[int, ...], kind: str) -> Stop:
+        return Stop(kind, self._frontend.decode([*tokens[-_ENDING_TOKENS:]])[-60:])
 
     def _render(self, body: Body) -> list[int]:
         try:

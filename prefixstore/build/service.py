@@ -16,8 +16,8 @@ from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.bindings import Engine, current_binding
-from prefixstore.store.garbage import collect_if_due, forget_secrets
+from prefixstore.store.bindings import Engine, current_binding, lacks_stops
+from prefixstore.store.garbage import SMALL_KEYS, collect_if_due, forget_secrets
 from prefixstore.store.records import Binding, Settings
 from prefixstore.store.repair import repair_if_in_the_way
 from prefixstore.store.store import Store
@@ -132,7 +132,21 @@ def _build(
             raise result
         results.append(result)
         progress.update("Building states", len(results), len(plans))
+    _add_stops(store, capturer, planner, progress)
     return results
+
+
+def _add_stops(store: Store, capturer: Capturer, planner: Planner, progress: Progress) -> None:
+    """To the other prompts, where looking at them all is quick. `serve` does it in any store."""
+    with store.read() as txn:
+        names = txn.names() if txn.key_count() <= SMALL_KEYS else []
+        bare = [b.name for name in names for b in txn.bindings(name) if not b.stops]
+    old = [p for p, b in _bound(store, sorted({*bare}), planner.engine) if b and lacks_stops(p, b)]
+    if old:
+        progress.note(f"Adding stops to {count(len(old), 'earlier prompt')}.")
+    for result in _rebuilt(store, capturer, planner, old):
+        if isinstance(result, PrefixStoreError):
+            progress.warn(f"Warning: {result}")
 
 
 def _rebuilt(
@@ -165,6 +179,7 @@ def _missing(store: Store, capturer: Capturer, engine: Engine) -> Iterator[Promp
     for prompt, binding in _bound(store, store.names(), engine):
         if (
             binding is None
+            or lacks_stops(prompt, binding)
             or prompt.adapter not in offered
             or binding.adapter != capturer.adapter_digest(prompt.adapter)
             or any(map(store.damaged_chunks, doubted.intersection(binding.states)))
@@ -179,7 +194,8 @@ def _need_no_engine(store: Store, prompts: Sequence[Prompt], inputs: str) -> boo
     engine = Engine.of_last_build(remembered)
 
     def read(txn: Transaction, batch: Sequence[Prompt]) -> list[Binding | None]:
-        return [current_binding(txn, prompt, engine) for prompt in batch]
+        found = ((prompt, current_binding(txn, prompt, engine)) for prompt in batch)
+        return [b if b and not lacks_stops(prompt, b) else None for prompt, b in found]
 
     # A dated prefix may have changed overnight.
     return all(

@@ -124,3 +124,19 @@ def keep_block_size(vllm_config: Any) -> None:
     """
     if vllm_config.device_config.device_type == "cpu":
         vllm_config.cache_config.user_specified_block_size = True
+
+
+class ChunkLimit:
+    """Holds prefills to a number of tokens in a step, as --long-prefill-token-threshold does. The
+    scheduler reads that setting anew in each step."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._config = vllm_config.scheduler_config
+        self._usual, self._limit = self._config.long_prefill_token_threshold, 0
+
+    def set(self, limit: int) -> None:
+        """0 lifts it."""
+        if limit != self._limit and self._config.enable_chunked_prefill:
+            self._limit = limit
+            limits = filter(None, (limit, self._usual))
+            self._config.long_prefill_token_threshold = min(limits, default=0)

@@ -4,11 +4,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from prefixstore.compat.rendering import WHOLE_SEQUENCE_TASKS
 from prefixstore.connector import compat
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
 from prefixstore.runtime.eligibility import Adapter, Traits, Wait
-
-_WHOLE_SEQUENCE_TASKS = ("classify", "embed")
 
 
 class RequestReader:
@@ -35,7 +34,7 @@ class RequestReader:
         if request.mm_features:
             traits.first_media_token = min(f.mm_position.offset for f in request.mm_features)
         if (pooling := request.pooling_params) is not None:
-            last_only = self._pools_last_token and pooling.task in _WHOLE_SEQUENCE_TASKS
+            last_only = self._pools_last_token and pooling.task in WHOLE_SEQUENCE_TASKS
             traits.pools_every_token = not last_only
         if (lora := request.lora_request) is not None:
             # vLLM knows an adapter by its number, and may keep the weights it first had for it.

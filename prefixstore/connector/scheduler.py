@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from prefixstore.compat.rendering import pools_every_token
 from prefixstore.connector import compat
 from prefixstore.connector.messages import Handshake
 from prefixstore.connector.requests import RequestReader
@@ -46,15 +47,17 @@ class SchedulerHalf:
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         self._watcher = Watcher(store, fingerprint, capacity)
         limits = (config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens)
+        facts = tickets.EngineFacts(fingerprint, *limits, pools_every_token(config.model_config))
         self.runtime = Scheduler(
             self._watcher.catalog,
-            tickets.EngineFacts(fingerprint, *limits),
+            facts,
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
         )
         self._watcher.start()
-        self._presence = Presence(store.folder, fingerprint=fingerprint)
+        self._presence = Presence(store.folder, fingerprint=fingerprint, facts=facts)
+        self._chunks = compat.ChunkLimit(config)
         self._postman = ThreadPoolExecutor(1, thread_name_prefix="prefixstore-answers")
 
         # With one attention group, whatever vLLM's cache holds of it is whole and we supply the
@@ -70,10 +73,11 @@ class SchedulerHalf:
 
     def on_new_request(self, request: Any) -> None:
         salt = request.cache_salt or ""
-        if salt.startswith(tickets.SALT_PREFIX) and self._reader.is_plain(request):
-            ticket = tickets.take_ticket(self._folder, salt, pack_tokens(request.prompt_token_ids))
-            if ticket is not None:
-                self.runtime.add_ticket(request.request_id, salt, ticket)
+        if salt.startswith(tickets.SALT_PREFIX):
+            tokens = request.prompt_token_ids or ()
+            plain = pack_tokens(tokens) if self._reader.is_plain(request) else None
+            if (ticket := tickets.take_ticket(self._folder, salt, plain)) is not None:
+                self.runtime.add_ticket(request.request_id, salt, ticket, tokens)
 
     def match(self, request: Any, local: int) -> int | Wait:
         """Tokens on offer beyond the `local` that vLLM holds."""
@@ -105,6 +109,7 @@ class SchedulerHalf:
     def build_orders(self, scheduler_output: Any) -> Orders:
         tables = scheduler_output.kv_connector_block_state.get_block_ids
         orders = self.runtime.orders(Step(scheduler_output.num_scheduled_tokens, tables))
+        self._chunks.set(self.runtime.trials.chunk_limit)
         self._post()
         return orders
 

@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,11 @@ class Server(msgspec.Struct, frozen=True):
     pid: int
     url: str = ""
     fingerprint: Fingerprint | None = None
+    facts: tickets.EngineFacts | None = None
+    certificate: str = ""
+    """The file of its TLS certificate."""
+    config: str = ""
+    """Its --config file, which may hold its API key."""
 
 
 class Presence:
@@ -31,10 +37,11 @@ class Presence:
     It tells them again if the folder is restored from a backup, and tidies up after killed builds.
     """
 
-    def __init__(self, folder: Folder, url: str = "", fingerprint: Fingerprint | None = None):
+    def __init__(self, folder: Folder, **fields: Any) -> None:
+        """`fields` are those of `Server`."""
         self._folder = folder
         self._path = folder.path / RUN / f"{secrets.token_hex(8)}.server"
-        self._record = seal(b"server", Server(os.getpid(), url, fingerprint))
+        self._record = seal(b"server", Server(os.getpid(), **fields))
         self._lock: Lock | None = None
         self._closed = threading.Event()
         self._announce()
@@ -87,6 +94,12 @@ def servers(folder: Folder) -> list[Server]:
             else:
                 found.append(unseal(b"server", path.read_bytes(), Server))
     return found
+
+
+def engine_facts(folder: Folder) -> tickets.EngineFacts | None:
+    """Those of the engines on this store, if they all have the same."""
+    found = [server.facts for server in servers(folder) if server.fingerprint is not None]
+    return found[0] if found and found.count(found[0]) == len(found) else None
 
 
 @contextmanager

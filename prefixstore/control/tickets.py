@@ -23,7 +23,8 @@ from prefixstore.errors import DamageError, PrefixStoreError
 from prefixstore.store.folder import RUN, Folder
 from prefixstore.store.records import CHUNK_BYTES, Buffer, Fingerprint, Shard, seal, unseal
 
-# A request whose salt starts like this is never offered a state, with or without a ticket.
+# A request whose salt starts like this counts as neither hit nor miss, and is offered a state
+# only if its ticket says so.
 SALT_PREFIX = "prefixstore-"
 # The first half names the mailbox, and the second is the nonce.
 _SALT = re.compile(SALT_PREFIX + "[0-9a-f]{32}")
@@ -31,9 +32,35 @@ _MAILBOX_PREFIX = "build-"
 _ANSWER_SECONDS = 300
 
 
+class Trial(msgspec.Struct, frozen=True):
+    """How to treat a request whose tokens the sender need not know."""
+
+    may_hit: bool = False
+    salt: str | None = None
+    """The `cache_salt` that its client would have sent."""
+    pause: int = 0
+    """The token at which a cold prefill is to pause."""
+    pair: str = ""
+    """Shared by a trial that pauses and its partner."""
+
+
+class Seen(msgspec.Struct, frozen=True):
+    """What became of a trial."""
+
+    tokens: bytes = b""
+    saved: int = 0
+    miss: str = ""
+    paused: bool = False
+
+
 class Ticket(msgspec.Struct, frozen=True):
     tokens: bytes
     capture: bool
+    trial: Trial | None = None
+
+
+def trial_ticket(trial: Trial) -> Ticket:
+    return Ticket(b"", False, trial)
 
 
 class EngineFacts(msgspec.Struct, frozen=True):
@@ -41,6 +68,7 @@ class EngineFacts(msgspec.Struct, frozen=True):
     max_model_len: int
     step_tokens: int
     """The most tokens that one step computes."""
+    pools_every_token: bool = False
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -50,6 +78,7 @@ class Answer(msgspec.Struct, frozen=True):
     retry: bool = False
     checksums: tuple[bytes, ...] = ()
     """Of each rank's shard."""
+    seen: Seen = Seen()
 
 
 class Saved(NamedTuple):
@@ -128,13 +157,13 @@ def clear_abandoned(folder: Folder) -> None:
     scratch.clear_abandoned(folder.path / RUN, _MAILBOX_PREFIX)
 
 
-def take_ticket(folder: Folder, salt: str, tokens: bytes) -> Ticket | None:
-    """The ticket for this request, at most once."""
+def take_ticket(folder: Folder, salt: str, tokens: bytes | None) -> Ticket | None:
+    """The ticket for this request, at most once. A request with media has no `tokens`."""
     if _SALT.fullmatch(salt):
         path = _path(folder, salt, "ticket")
         with suppress(OSError, DamageError):
             ticket = unseal(salt.encode(), path.read_bytes(), Ticket)
-            if ticket.tokens == tokens:
+            if ticket.tokens == tokens or ticket.trial is not None:
                 path.unlink()
                 return ticket
     return None

@@ -4,12 +4,13 @@ That takes in the template's tokens after the fixed text and stays clear of toke
 """
 
 import datetime
-import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.prompt import MARKER, Body, Prompt
+from prefixstore.prompts.passages import edited, is_text_part, passages, replaced, turns_field
+from prefixstore.prompts.prompt import MARKER, Prompt
+from prefixstore.prompts.routes import Body, Route, route_of
+from prefixstore.prompts.starts import shared_start
 
 Render = Callable[[Body], list[int]]
 
@@ -31,8 +32,7 @@ def find_prefixes(prompt: Prompt, render: Render) -> list[list[int]]:
         if first in seen:
             continue
         seen.append(first)
-        others = (render(with_input(spelling, probe)) for probe in PROBES[1:])
-        prefix = first[: min(common_length(first, other) for other in others)]
+        prefix = shared_start([first, *(render(with_input(spelling, p)) for p in PROBES[1:])])
         if prefix and prefix not in prefixes:
             prefixes.append(prefix)
     if not prefixes:
@@ -42,26 +42,25 @@ def find_prefixes(prompt: Prompt, render: Render) -> list[list[int]]:
     return prefixes
 
 
-def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
-
-
 def with_input(body: Body, text: str) -> Body:
     """The request that a client would send to ask about `text`."""
-    if "prompt" in body:
-        return body | {"prompt": _fill(body["prompt"], text) or body["prompt"] + text}
-    marked = _is_marked(body)
-    messages = [_edit(m, lambda content: _fill(content, text) or content) for m in body["messages"]]
-    if not marked or messages[-1]["role"] != "user":
-        messages.append({"role": "user", "content": text})
-    return body | {"messages": messages}
+    marked, filled = _is_marked(body), edited(body, lambda each: each.replace(MARKER, text))
+    route = route_of(body)
+    if route is Route.SCORE:
+        return {"documents": [text]} | filled
+    if route in (Route.COMPLETION, Route.INPUT):
+        (only,) = passages(body)
+        return filled if marked else dict(replaced(body, only.path, only.text + text))
+    turns = filled[name := turns_field(body)]
+    if marked and turns and turns[-1].get("role") == "user":
+        return filled
+    return filled | {name: [*turns, {"role": "user", "content": text}]}
 
 
 def ends_with_fixed_user_turn(body: Body) -> bool:
     """True of a saved example request whose last question was not replaced by the marker."""
-    messages = body.get("messages")
-    return bool(messages and messages[-1]["role"] == "user" and not _is_marked(body))
+    turns = body.get(turns_field(body))
+    return bool(turns and turns[-1].get("role") == "user" and not _is_marked(body))
 
 
 def holds_date(rendered: str, prompt: Prompt) -> bool:
@@ -72,20 +71,7 @@ def holds_date(rendered: str, prompt: Prompt) -> bool:
 
 
 def _is_marked(body: Body) -> bool:
-    return any(MARKER in json.dumps(message.get("content")) for message in body["messages"])
-
-
-def _fill(content: str, text: str) -> str | None:
-    return content.replace(MARKER, text) if MARKER in content else None
-
-
-def _edit(message: Body, change: Callable[[str], str]) -> Body:
-    content = message.get("content")
-    if isinstance(content, str):
-        return message | {"content": change(content)}
-    if isinstance(content, list):
-        return message | {"content": [part | {"text": change(part["text"])} for part in content]}
-    return message
+    return any(MARKER in passage.text for passage in passages(body))
 
 
 def _spellings(body: Body) -> list[Body]:
@@ -96,21 +82,13 @@ def _spellings(body: Body) -> list[Body]:
         lambda text: text.rstrip("\r\n"),
         lambda text: text.removesuffix("\n").removesuffix("\r"),
     ]
-    if "prompt" in body:
-        texts = (body["prompt"], _lf(body["prompt"]))
-        found = [body | {"prompt": change(text)} for text in texts for change in changes]
-    else:
-        written = body["messages"]
-        found = [
-            body | {"messages": [_edit(message, change) for message in messages]}
-            for messages in (written, [_edit(message, _lf) for message in written])
-            for change in changes
-        ]
+    found = [edited(text, change) for text in (body, edited(body, with_lf)) for change in changes]
+    if route_of(body) is Route.CHAT:
         found += [body | {"messages": [*map(_other_form, each["messages"])]} for each in found]
     return [each for i, each in enumerate(found) if each not in found[:i]]
 
 
-def _lf(text: str) -> str:
+def with_lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -120,6 +98,6 @@ def _other_form(message: Body) -> Body:
         return message
     if isinstance(content, str):
         return message | {"content": [{"type": "text", "text": content}]}
-    if content and len(content) == 1:
+    if content and len(content) == 1 and is_text_part(content[0]):
         return message | {"content": content[0]["text"]}
     return message

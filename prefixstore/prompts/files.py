@@ -1,6 +1,7 @@
 """Prompt files, folders of them and standard input."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any, NamedTuple
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.prompt import Prompt, make_prompt, normal_name
+from prefixstore.prompts.routes import QUERY_FIELDS
 from prefixstore.prompts.text import MAX_FILE_BYTES, STDIN, label, parse_json, read_text
 
 MAX_PROMPTS = 100_000
 MAX_TOTAL_BYTES = 512 * 2**20
 FOLDER_SUFFIXES = (".txt", ".md", ".json", ".prompt")
+FRONT_MATTER = re.compile(r"\A\s*+---[ \t]*\r?\n(?:[^\n]*+\n){0,1000}?---[ \t]*(?:\r?\n|\Z)")
+_ROLE_MARK = re.compile(r"\{\{ *role +[\"']")
 
 
 class Selection(NamedTuple):
@@ -112,10 +116,26 @@ def _body(file: str, raw: bool) -> Any:
     text = read_text(file)
     if Path(file).suffix.lower() == ".json" or (file == STDIN and not raw and _is_request(text)):
         return parse_json(text, label(file))
+    is_template_format = Path(file).suffix.lower() in (".prompt", ".prompty")
+    if is_template_format and (FRONT_MATTER.match(text) or _ROLE_MARK.search(text)):
+        raise PrefixStoreError(
+            f"{file} has front matter or role marks, which its library turns into messages before "
+            "anything is sent. Register the system text alone in a .txt file, placeholders and "
+            "all, or one request as it is sent in a .json file."
+        )
     return {"prompt": text} if raw else {"messages": [{"role": "system", "content": text}]}
 
 
 def _is_request(text: str) -> bool:
     """Standard input has no suffix to go by."""
-    keys = ('"messages"', '"prompt"', '"prompt_token_ids"', '"role"')
-    return text.lstrip().startswith(("{", "[")) and any(key in text for key in keys)
+    keys = (
+        "messages",
+        "prompt",
+        "prompt_token_ids",
+        "role",
+        "system",
+        "instructions",
+        "input",
+        *QUERY_FIELDS,
+    )
+    return text.lstrip().startswith(("{", "[")) and any(f'"{key}"' in text for key in keys)

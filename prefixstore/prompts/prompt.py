@@ -8,26 +8,14 @@ import msgspec
 from blake3 import blake3
 
 from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts.passages import first_media, passages, replaced, up_to
+from prefixstore.prompts.requests import each_input, read_request, token_ids
+from prefixstore.prompts.routes import LEADING_FIELDS, Body, Route, route_of
+from prefixstore.prompts.starts import shared_start
 from prefixstore.prompts.text import parse_json
 
 MARKER = "{{input}}"
 MAX_NAME_BYTES = 255
-MAX_TOKEN_ID = 2**31 - 1
-
-# The fields of a chat request that can change its tokens.
-CHAT_FIELDS = (
-    "messages",
-    "tools",
-    "tool_choice",
-    "documents",
-    "chat_template_kwargs",
-    "reasoning_effort",
-    "response_format",
-    "add_special_tokens",
-)
-_TEXT_PARTS = ("text", "input_text", "output_text")
-
-Body = dict[str, Any]
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -56,12 +44,13 @@ class Prompt(msgspec.Struct, frozen=True):
         check_name(self.name)
         where = f"The prompt {self.name!r}"
         body = parse_json(self.body, where)
-        if fixed_fields(body, where) != body:
+        if fixed_fields(read_request(body, where), where) != body:
             raise PrefixStoreError(f"{where} has fields that a prompt may not have.")
 
 
 def make_prompt(name: str, body: Any, where: str, **flags: Any) -> Prompt:
-    text = json.dumps(fixed_fields(body, where), ensure_ascii=False)
+    fixed = _up_to_cache_mark(fixed_fields(read_request(body, where), where))
+    text = json.dumps(fixed, ensure_ascii=False)
     try:
         text.encode()
     except UnicodeError:
@@ -84,69 +73,36 @@ def check_name(name: str) -> str:
     return name
 
 
-def is_token_list(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(type(token) is int and 0 <= token <= MAX_TOKEN_ID for token in value)
-    )
-
-
-def is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict)
-        and part.get("type") in _TEXT_PARTS
-        and isinstance(part.get("text"), str)
-        and part.keys() <= {"type", "text", "cache_control"}
-    )
-
-
-def fixed_fields(body: Any, where: str) -> Body:
-    """The checked part of a request body that decides its leading tokens."""
-    if isinstance(body, list) and body and isinstance(body[0], dict):
-        body = {"messages": body}
-    if not isinstance(body, dict) or not body.keys() & {"messages", "prompt", "prompt_token_ids"}:
+def fixed_fields(body: Body, where: str) -> Body:
+    """The part of a request that decides its leading tokens. Of several inputs, what they share."""
+    if first_media(body) or "prompt_embeds" in body:
         raise PrefixStoreError(
-            f'{where} is not a request. Give a JSON object with "messages", "prompt" or '
-            '"prompt_token_ids".'
+            f"{where} is not plain text. Keep only the text that comes before any image, audio or "
+            f"video, and end it with {MARKER}."
         )
-    if "messages" in body:
-        return _chat_fields(body, where)
-    prompt = body.get("prompt_token_ids", body.get("prompt"))
-    if is_token_list(prompt):
-        return {"prompt_token_ids": prompt}
-    if "prompt_token_ids" in body or not isinstance(prompt, str) or not prompt:
-        raise PrefixStoreError(
-            f'{where} needs text in "prompt", or a list of whole numbers from 0 to '
-            f'{MAX_TOKEN_ID} in "prompt_token_ids".'
-        )
-    return {key: body[key] for key in ("prompt", "add_special_tokens") if key in body}
+    first, *others = inputs = each_input(body)
+    if tokens := token_ids(first):
+        tokens = shared_start([token_ids(each) or [] for each in inputs])
+        if not tokens:
+            raise PrefixStoreError(f"The inputs of {where} share no start. Register one at a time.")
+        return {"prompt_token_ids": tokens}
+    route = route_of(first)
+    fixed = {name: first[name] for name in LEADING_FIELDS[route] if name in first}
+    if route is Route.SCORE and MARKER not in str(fixed.get("documents")):
+        fixed.pop("documents", None)
+    for number, passage in enumerate(passages(fixed) if others else ()):
+        texts = [p.text for each in inputs for p in passages(each)[number : number + 1]]
+        if (shared := shared_start(texts)) != max(texts):
+            return dict(replaced(fixed, passage.path, shared + MARKER))
+    return fixed
 
 
-def _is_word(value: Any) -> bool:
-    return isinstance(value, str) and bool(value)
-
-
-def _chat_fields(body: Body, where: str) -> Body:
-    messages = body["messages"]
-    if not isinstance(messages, list) or not (messages or body.get("tools")):
-        raise PrefixStoreError(f'{where} needs a list of messages in "messages".')
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not _is_word(message.get("role")):
-            raise PrefixStoreError(f'Message {number} of {where} needs a "role".')
-        content = message.get("content")
-        parts = isinstance(content, list) and all(map(is_text_part, content))
-        if not (parts or isinstance(content, str | None)):
-            raise PrefixStoreError(
-                f"Message {number} of {where} is not plain text. Keep only the text that comes "
-                f"before any image, audio or video, and end it with {MARKER}."
-            )
-    options = body.get("chat_template_kwargs") or {}
-    if not isinstance(options, dict):
-        raise PrefixStoreError(f'"chat_template_kwargs" in {where} must be a JSON object.')
-    if body.get("chat_template") or "chat_template" in options:
-        raise PrefixStoreError(
-            f"{where} carries its own chat template. Pass the template to vLLM with "
-            "--chat-template instead."
-        )
-    return {key: body[key] for key in CHAT_FIELDS if body.get(key) is not None}
+def _up_to_cache_mark(body: Body) -> Body:
+    """A client's last `cache_control` or `prompt_cache_breakpoint` ends the fixed text."""
+    found = passages(body)
+    for number, passage in reversed(list(enumerate(found))):
+        if passage.cached and not any(MARKER in each.text for each in found[: number + 1]):
+            goes_on = any(each.role == passage.role for each in found[number + 1 :][:1])
+            ending = MARKER if goes_on or passage.role == "user" else ""
+            return up_to(replaced(body, passage.path, passage.text + ending), passage.path)
+    return body

@@ -1,148 +1,188 @@
-"""Request bodies, logs of them, and files of queries."""
+"""The one reader of request bodies, for every command and every route."""
 
-import csv
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.prompt import Body, is_text_part
-from prefixstore.prompts.text import label, parse_json, read_lines
+from prefixstore.errors import PrefixStoreError, RefusedError
+from prefixstore.prompts.routes import (
+    DOCUMENT_FIELDS,
+    ENDING_FIELDS,
+    LEADING_FIELDS,
+    LENGTH_FIELDS,
+    QUERY_FIELDS,
+    TRUNCATING_FIELDS,
+    Body,
+    Route,
+    check_fields,
+    is_request,
+    objects_in,
+    route_of,
+)
 
-MAX_QUERIES = 1_000_000
-TEXT_COLUMNS = ("text", "query", "input", "prompt", "question", "message", "utterance", "content")
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 10
+MAX_TOKEN_ID = 2**31 - 1
 
 
-def unwrap(record: Any, where: str) -> Body:
-    """A chat or completion body, from a plain request or a line of OpenAI's batch format."""
-    if isinstance(record, dict) and isinstance(record.get("body"), dict):
-        record = record["body"]
-    if (
-        isinstance(record, dict)
-        and "input" in record
-        and not record.keys() & {"messages", "prompt"}
-    ):
-        record = record | {"prompt": record["input"]}  # /classify and /v1/embeddings
-    keys = {"messages", "prompt", "prompt_token_ids", "prompt_embeds"}
-    if not isinstance(record, dict) or not record.keys() & keys:
+def read_request(value: Any, where: str) -> Body:
+    """A checked body, from itself, a list of its messages, or a line of OpenAI's batch format."""
+    body = unwrap(value, where)
+    check_fields(body, where)
+    return body
+
+
+def unwrap(value: Any, where: str) -> Body:
+    """As `read_request`, but unknown fields are let through."""
+    url = ""
+    if isinstance(value, dict) and isinstance(value.get("body"), dict):
+        url, value = str(value.get("url")), value["body"]
+    if objects_in(value):
+        value = {"messages": value}
+    body = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
+    if not is_request(body):
         raise PrefixStoreError(
-            f'{where} is not a request. Give a JSON object with "messages" or "prompt".'
+            f'{where} is not a request. Give a JSON object with "messages", "prompt", "input", '
+            '"query" or "prompt_token_ids".'
         )
-    batch = record.get("prompt")
-    if isinstance(batch, list) and batch and isinstance(batch[0], str | list):
-        return record | {"prompt": batch[0]}
-    return record
+    route = route_of(body)
+    if route is Route.RESPONSES or (route is Route.INPUT and url.endswith(Route.RESPONSES)):
+        given = body.get("input", [])
+        body["input"] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        _check_turns(body, "input", where)
+    elif route in (Route.CHAT, Route.MESSAGES):
+        body.setdefault("messages", [])
+        for each in each_input(body):
+            _check_turns(each, "messages", where)
+    elif route is Route.SCORE:
+        _check_pairs(body, where)
+    elif "prompt_embeds" not in body:
+        _check_texts(body, where)
+    return body
 
 
-def text_before_media(body: Body, stand_in: str) -> tuple[Body, bool]:
-    """The request up to its first image, audio or video, which `stand_in` replaces, and whether
-    there was any."""
-    messages = body.get("messages")
-    for number, message in enumerate(messages if isinstance(messages, list) else ()):
-        content = message.get("content") if isinstance(message, dict) else None
-        if isinstance(content, list) and not all(map(is_text_part, content)):
-            parts = [
-                *itertools.takewhile(is_text_part, content),
-                {"type": "text", "text": stand_in},
-            ]
-            kept = [*body["messages"][:number], message | {"content": parts}]
-            return body | {"messages": kept}, True
-    return body, False
-
-
-def json_lines(path: str) -> Iterator[tuple[str, Any]]:
-    """Each non-blank line's place, and its value or the error that it gave."""
-    for number, line in enumerate(read_lines(path), 1):
-        # U+001E opens a record of a JSON text sequence. Joined files keep their byte-order marks.
-        if line := line.strip().strip("\ufeff\x1e").removesuffix(","):
-            where = f"Line {number} of {label(path)}"
-            try:
-                yield where, parse_json(line, where)
-            except PrefixStoreError as error:
-                yield where, error
-
-
-def read_queries(path: str, column: str | None = None) -> list[str]:
-    """Users' texts from lines of text, CSV or JSON Lines, as the file's suffix says."""
-    suffix = Path(path).suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        found = _csv_queries(path, column)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        found = _json_queries(path, column)
-    else:
-        found = read_lines(path)
-    texts = (text.strip().replace("\r\n", "\n").replace("\r", "\n") for text in found)
-    queries = list(itertools.islice(filter(None, texts), MAX_QUERIES + 1))
-    if not queries:
-        raise PrefixStoreError(f"{label(path)} holds no requests. Put one on each line.")
-    if len(queries) > MAX_QUERIES:
-        raise PrefixStoreError(f"{label(path)} has over {MAX_QUERIES:,} requests. Give a sample.")
-    return queries
-
-
-def _csv_queries(path: str, column: str | None) -> Iterator[str]:
-    wanted = (column.strip().lower(),) if column else TEXT_COLUMNS
-    lines = read_lines(path)
-    for line in itertools.islice((each for each in lines if each.strip()), _TITLE_ROWS):
-        headers = {d: _cells(line, d) for d in _DELIMITERS}
-        delimiter = max(
-            headers, key=lambda d: (any(w in headers[d] for w in wanted), len(headers[d]))
+def each_input(body: Body) -> list[Body]:
+    """One body for each sequence that the engine will see. Pairs become a query and a document."""
+    if route_of(body) is Route.SCORE:
+        queries, documents = _pairs(body)
+        rest = {k: v for k, v in body.items() if k not in (*QUERY_FIELDS, *DOCUMENT_FIELDS)}
+        if not documents:
+            return [rest | {"query": query} for query in queries]
+        pairs = zip(
+            queries * len(documents) if len(queries) == 1 else queries, documents, strict=False
         )
-        header = headers[delimiter]
-        if (name := next((w for w in wanted if w in header), None)) is not None:
-            break
-    else:
-        raise PrefixStoreError(
-            f"{label(path)} has no header with a column called {' or '.join(wanted)}. Name the "
-            "column with --column."
+        return [rest | {"query": query, "documents": [document]} for query, document in pairs]
+    for name, kinds in (("prompt", str | list), ("input", str | list), ("messages", list)):
+        if isinstance(many := body.get(name), list) and many and isinstance(many[0], kinds):
+            return [body | {name: each} for each in many]
+    return [body]
+
+
+def token_ids(body: Body) -> list[int] | None:
+    """The tokens of one input that gives them itself."""
+    given = body.get("prompt_token_ids", body.get("prompt", body.get("input")))
+    is_tokens = isinstance(given, list) and given and all(map(_is_token, given))
+    return given if is_tokens else None
+
+
+def wants_prompt_logprobs(body: Body) -> bool:
+    echoed = body.get("echo") and (route_of(body) is Route.CHAT or "logprobs" in body)
+    return bool(echoed) or "prompt_logprobs" in body
+
+
+def rendered_fields(body: Body) -> Body:
+    """Those that decide one input's tokens. The answer's length does only if the input is cut."""
+    names = (*LEADING_FIELDS[route_of(body)], *TRUNCATING_FIELDS, *ENDING_FIELDS)
+    kept = {name: value for name, value in body.items() if name in names}
+    if kept.get("truncation") == "disabled":
+        del kept["truncation"]
+    if not kept.keys().isdisjoint(TRUNCATING_FIELDS):
+        kept |= {name: body[name] for name in LENGTH_FIELDS if name in body}
+    return kept
+
+
+def as_sent(body: Body, generates: bool) -> tuple[Route, Body]:
+    """One input as a model that generates, or one that pools, takes it. Unless the body gives a
+    length or is cut to fit, the answer has one token."""
+    route, sent = route_of(body), dict(body)
+    if "prompt_token_ids" in sent:
+        sent["prompt"] = sent.pop("prompt_token_ids")
+    if route is Route.SCORE:
+        if generates:
+            raise RefusedError("This model generates, and cannot score or rerank.")
+        sent["queries"] = sent.pop("query")
+        return route, {"documents": [" "]} | sent
+    if not generates:
+        if route is Route.MESSAGES or "instructions" in body:
+            raise RefusedError(f"This model does not generate, so it has no {route} route.")
+        if route is not Route.CHAT:
+            given = sent.pop("prompt", None) or sent.pop("input")
+            sent["messages" if objects_in(given) else "input"] = given
+        return Route.INPUT, sent
+    route = Route.RESPONSES if route is Route.INPUT else route
+    if route is Route.MESSAGES or sent.keys().isdisjoint((*LENGTH_FIELDS, *TRUNCATING_FIELDS)):
+        sent.setdefault("max_output_tokens" if route is Route.RESPONSES else "max_tokens", 1)
+    return route, sent
+
+
+def template_options(chat: Body) -> Body:
+    """A chat request's options, as /tokenize and `LLM.chat` take them."""
+    more: Body = {name: chat[name] for name in ("documents", "reasoning_effort") if name in chat}
+    given = chat.get("chat_template_kwargs") or {}
+    if "reasoning_effort" in chat and "enable_thinking" not in given:
+        more["enable_thinking"] = chat["reasoning_effort"] != "none"
+    options = {name: chat[name] for name in ("tools", *ENDING_FIELDS) if name in chat}
+    return options | ({"chat_template_kwargs": given | more} if given or more else {})
+
+
+def without_tool_parser(body: Body) -> Body:
+    return body | {"tool_choice": {"type": "none"} if route_of(body) is Route.MESSAGES else "none"}
+
+
+def _is_token(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= MAX_TOKEN_ID
+
+
+def _pairs(body: Body) -> tuple[list[Any], list[Any]]:
+    def listed(names: tuple[str, ...]) -> list[Any]:
+        given: Any = next((body[name] for name in names if name in body), [])
+        return given if isinstance(given, list) else [given]
+
+    return listed(QUERY_FIELDS), listed(DOCUMENT_FIELDS)
+
+
+def _check_pairs(body: Body, where: str) -> None:
+    queries, documents = _pairs(body)
+    texts = (*queries, *documents, body.get("instruction", ""))
+    if not queries or not all(isinstance(each, str) for each in texts):
+        raise PrefixStoreError(f"{where} needs plain text as its query and in its documents.")
+
+
+def _check_texts(body: Body, where: str) -> None:
+    name = "prompt" if route_of(body) is Route.COMPLETION else "input"
+    for each in each_input(body):
+        is_text = "prompt_token_ids" not in each and each[name] and isinstance(each[name], str)
+        if not (is_text or token_ids(each) or objects_in(each.get("input"))):
+            raise PrefixStoreError(
+                f'{where} needs text in "{name}", or a list of whole numbers from 0 to '
+                f'{MAX_TOKEN_ID} in "prompt_token_ids".'
+            )
+
+
+def _check_turns(body: Body, name: str, where: str) -> None:
+    turns, lead = body[name], body.get("system", body.get("instructions"))
+    if not isinstance(turns, list) or not (turns or lead or body.get("tools")):
+        raise PrefixStoreError(f'{where} needs a list of messages in "{name}".')
+    if not _is_content(lead):
+        raise PrefixStoreError(f"The system text of {where} must be text, or a list of parts.")
+    for number, turn in enumerate(turns, 1):
+        kind = (
+            turn.get("role", turn.get("type") if name == "input" else 0)
+            if isinstance(turn, dict)
+            else 0
         )
-    at = header.index(name)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise csv.Error("it has more cells than the header")
-            if at < len(row) and [cell.strip().lower() for cell in row] != header:
-                yield row[at]
-    except csv.Error as error:
-        raise PrefixStoreError(
-            f"Row {rows.line_num} below the header of {label(path)} is not valid CSV: {error}. Put "
-            "quotes around each text."
-        ) from None
+        if not (kind and isinstance(kind, str)):
+            raise PrefixStoreError(f'Message {number} of {where} needs a "role".')
+        if not _is_content(turn.get("content")):
+            raise PrefixStoreError(f"Message {number} of {where} needs text, or a list of parts.")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        (row,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    except csv.Error:
-        return []
-    return [cell.strip().lower() for cell in row]
-
-
-def _json_queries(path: str, column: str | None) -> Iterator[str]:
-    for number, (where, record) in enumerate(json_lines(path)):
-        if isinstance(record, PrefixStoreError):
-            if number == 0:  # a title
-                continue
-            raise record
-        yield _query_in(record, column, where)
-
-
-def _query_in(record: Any, column: str | None, where: str) -> str:
-    if isinstance(record, dict) and isinstance(record.get("body"), dict):
-        record = record["body"]
-    if isinstance(record, dict):
-        messages = record.get("messages")
-        if column is None and isinstance(messages, list) and messages:
-            return _query_in(messages[-1], "content", where)
-        record = next(
-            (record[n] for n in ([column] if column else TEXT_COLUMNS) if n in record), None
-        )
-    if isinstance(record, list) and record and all(map(is_text_part, record)):
-        return "\n".join(part["text"] for part in record)
-    if not isinstance(record, str):
-        raise PrefixStoreError(f"{where} holds no request text. Name its field with --column.")
-    return record
+def _is_content(value: Any) -> bool:
+    parts = isinstance(value, list) and all(isinstance(part, str | dict) for part in value)
+    return parts or isinstance(value, str | None)

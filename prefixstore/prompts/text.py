@@ -1,12 +1,13 @@
 """The one place where users' files become text and JSON."""
 
-import codecs
+import gzip
 import io
 import json
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, TextIO
+from typing import Any, TextIO
 
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
@@ -15,15 +16,6 @@ STDIN = "-"
 MAX_FILE_BYTES = 16 * 2**20
 MAX_NESTING = 64
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
 
 def label(path: str) -> str:
     return "standard input" if path == STDIN else path
@@ -31,7 +23,7 @@ def label(path: str) -> str:
 
 def read_text(path: str) -> str:
     """The whole file, with its line endings as saved."""
-    with _opened(path) as stream:
+    with opened(path) as stream:
         text = stream.read(MAX_FILE_BYTES + 1)
     if len(text.encode()) > MAX_FILE_BYTES:
         raise PrefixStoreError(
@@ -45,14 +37,24 @@ def read_text(path: str) -> str:
 
 def read_lines(path: str) -> Iterator[str]:
     """Each line with its ending, streamed."""
-    with _opened(path) as stream:
-        while line := stream.readline(MAX_FILE_BYTES + 1):
+    with opened(path) as stream:
+        yield from lines_of(stream, path)
+
+
+def lines_of(stream: TextIO, path: str, start: str = "") -> Iterator[str]:
+    """`start` has been read from the stream already."""
+    for source in (io.StringIO(start + stream.readline(MAX_FILE_BYTES + 1), newline=""), stream):
+        while line := source.readline(MAX_FILE_BYTES + 1):
             if len(line) > MAX_FILE_BYTES:
-                raise PrefixStoreError(
-                    f"{label(path)} has a line longer than the limit of "
-                    f"{format_size(MAX_FILE_BYTES)}. Put one request on each line."
-                )
+                raise too_long(path)
             yield _not_binary(line, path)
+
+
+def too_long(path: str) -> PrefixStoreError:
+    return PrefixStoreError(
+        f"{label(path)} has a line or item longer than the limit of {format_size(MAX_FILE_BYTES)}. "
+        "Put one request on each line."
+    )
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -67,7 +69,11 @@ def parse_json(text: str, where: str) -> Any:
         raise PrefixStoreError(f"{where} holds a number too long to read. Shorten it.") from None
     except RecursionError:
         raise _too_deep(where) from None
-    if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
+    return check_nesting(value, where) if text.count("[") + text.count("{") > MAX_NESTING else value
+
+
+def check_nesting(value: Any, where: str) -> Any:
+    if _depth(value) > MAX_NESTING:
         raise _too_deep(where)
     return value
 
@@ -87,20 +93,23 @@ def _depth(value: Any) -> int:
 def _not_binary(text: str, path: str) -> str:
     if "\0" in text:
         raise PrefixStoreError(
-            f"{label(path)} holds zero bytes, so it is binary, or UTF-16 without a byte-order "
-            "mark. Save it as UTF-8 text."
+            f"{label(path)} holds zero bytes, so it is binary. Save it as UTF-8 text."
         )
     return text
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[TextIO]:
+def opened(path: str) -> Iterator[TextIO]:
     if "\0" in path:
         raise PrefixStoreError(f"{path!r} holds a zero byte, as no file's name can. Correct it.")
     try:
         source = sys.stdin.fileno() if path == STDIN else path
-        with open(source, "rb", closefd=path != STDIN) as raw:
-            yield io.TextIOWrapper(raw, encoding=_encoding(raw), newline="")
+        with open(source, "rb", closefd=path != STDIN) as file:
+            raw: Any = gzip.GzipFile(fileobj=file) if path.lower().endswith(".gz") else file
+            # By a byte-order mark, or by where the zero bytes of UTF-16 or UTF-32 fall.
+            yield io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)), newline="")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise PrefixStoreError(f"{path} is not whole gzip: {error}. Copy it again.") from None
     except FileNotFoundError:
         raise PrefixStoreError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
@@ -110,11 +119,6 @@ def _opened(path: str) -> Iterator[TextIO]:
     except UnicodeError:
         raise PrefixStoreError(
             f"{label(path)} is not UTF-8 text: it is binary, or in an encoding that cannot be "
-            "told for certain, such as Windows-1252. Save it as UTF-8."
+            "told for certain, such as Windows-1252. Save it as UTF-8, or if it is gzip, "
+            "end its name with .gz."
         ) from None
-
-
-def _encoding(raw: BinaryIO) -> str:
-    assert isinstance(raw, io.BufferedReader)
-    start = raw.peek(4)
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")

@@ -94,10 +94,6 @@ class Catalog:
                         reason = why or Miss.NO_NEW_TOKEN
             return usable or reason or self._mismatch(query)
 
-    def nearest(self, tokens: Sequence[int]) -> list[Entry]:
-        with self._lock:
-            return [self._by_tokens[key][0] for key in self._index.neighbours(self._query(tokens))]
-
     def entry(self, revision: str) -> Entry | None:
         entry = self._entries.get(revised_state(revision))
         return entry if entry is not None and entry.revision == revision else None

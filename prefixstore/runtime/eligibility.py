@@ -67,6 +67,8 @@ class Wait(Enum):
     """The workers are checking that the weights are unchanged."""
     SHARING = auto()
     """It must be looked up in the engine's own cache again, without sharing attention blocks."""
+    TRIAL = auto()
+    """A command's request waits for its partner."""
     FLUSH = auto()
     """The engine's own cache must be emptied, as it may hold what came from a replaced state."""
 

@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from prefixstore.control.tickets import EngineFacts, Ticket
+from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Ticket
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures, Delivery
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.telemetry import Telemetry
+from prefixstore.runtime.trials import Trials
 from prefixstore.store.records import revised_state
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
 from prefixstore.transfer.plan import BlockTables, Injection, Planner, Step
@@ -51,7 +52,9 @@ class Scheduler:
         self._loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, engine)
         self.telemetry = Telemetry(catalog, self._loads.residency)
-        self._builders: set[str] = set()
+        self.trials = Trials(engine, clock)
+        self._own: set[str] = set()
+        """Requests of our own commands."""
         self._verdicts: dict[str, _Offer | Miss] = {}
         self._accepted: dict[str, _Offer] = {}
         self._injected: dict[str, str] = {}
@@ -61,9 +64,11 @@ class Scheduler:
         self._weights_in_doubt = False
         self._checks_awaited = 0
 
-    def add_ticket(self, request: str, salt: str, ticket: Ticket) -> None:
-        self._builders.add(request)
-        self._captures.add(request, salt, ticket)
+    def add_ticket(self, request: str, salt: str, ticket: Ticket, tokens: Sequence[int]) -> None:
+        if ticket.trial is None:
+            self._captures.add(request, salt, ticket)
+        else:
+            self.trials.add(request, salt, ticket.trial, tokens)
 
     def needs_adapter(self, request: str) -> bool:
         """Whether it is worth finding the digest of this request's adapter."""
@@ -93,9 +98,11 @@ class Scheduler:
             self._accepted[request] = verdict
         else:
             self._loads.release(request)
-        if verdict is None or resumed or request in self._builders:
+        if verdict is None or resumed:
             return
-        if isinstance(verdict, _Offer):
+        if request in self._own:
+            self.trials.admit(request, external, verdict if isinstance(verdict, Miss) else None)
+        elif isinstance(verdict, _Offer):
             # With no external tokens, vLLM's cache or another connector held the whole prefix.
             self.telemetry.hit(verdict.entry.name, external)
         else:
@@ -109,6 +116,7 @@ class Scheduler:
         orders.idle = not step.tokens
         orders.inject = self._planner.injection(injections) if injections else []
         self._captures.order(step, orders)
+        self.trials.order(step)
         # Only once a request is looked up: until then a sleeping engine's weights may be unmapped.
         if self._weights_in_doubt and self.step_begun:
             orders.check_weights = True
@@ -130,7 +138,8 @@ class Scheduler:
     def finish(self, request: str, tables: BlockTables) -> bool:
         """Whether the request's blocks must be held until an order releases them."""
         self._verdicts.pop(request, None)
-        self._builders.discard(request)
+        self._own.discard(request)
+        self._captures.deliveries += self.trials.finish(request)
         self._loads.release(request)
         return self._captures.finish(request, tables)
 
@@ -153,6 +162,13 @@ class Scheduler:
         self._loads.place_fetched()
 
     def _decide(self, request: Request) -> Entry | Miss | Wait:
+        if (salt := request.traits.salt) and salt.startswith(SALT_PREFIX):
+            self._own.add(request.id)
+            if (trial := self.trials.get(request.id)) is not None:
+                if not request.traits.skips_cache and self.trials.must_wait(request.id):
+                    return Wait.TRIAL
+                if trial.may_hit:
+                    request.traits.salt = trial.salt
         if self._weights_changed:
             self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
             return Miss.WEIGHTS_CHANGED

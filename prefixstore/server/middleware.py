@@ -12,7 +12,8 @@ import httpx
 
 from prefixstore import arguments
 from prefixstore.build import service
-from prefixstore.build.client import TIMEOUT, Client, bearer
+from prefixstore.build.client import Client
+from prefixstore.build.connection import TIMEOUT, bearer
 from prefixstore.build.frontend import renderer_digest
 from prefixstore.control import renderer
 from prefixstore.display import printable
@@ -20,14 +21,16 @@ from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
+from prefixstore.server.render_route import add_render_route
+from prefixstore.store.folder import Folder
 from prefixstore.store.store import Store
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
 
 
-class BuildBeforeServing:
-    """ASGI middleware that holds back the end of start-up. Requests pass straight through."""
+class RenderRoute:
+    """ASGI middleware that acts at the end of start-up. Requests pass straight through."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -37,12 +40,21 @@ class BuildBeforeServing:
             await self._app(scope, receive, send)
             return
 
-        async def send_once_built(message: Message) -> None:
+        async def send_when_ready(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
-                await _build_in_thread(scope["app"])
+                await self.start(scope["app"])
             await send(message)
 
-        await self._app(scope, receive, send_once_built)
+        await self._app(scope, receive, send_when_ready)
+
+    async def start(self, app: Any) -> None:
+        add_render_route(app)
+
+
+class BuildBeforeServing(RenderRoute):
+    async def start(self, app: Any) -> None:
+        await super().start(app)
+        await _build_in_thread(app)
 
 
 class _OwnRoutes(httpx.BaseTransport):
@@ -75,7 +87,10 @@ async def _build_in_thread(app: Any) -> None:
                 headers=bearer(keys[0]),
                 timeout=TIMEOUT,
             )
-            client, store = Client(http), Store(options.store, _Logged())
+            client, store = (
+                Client(http, folder=Folder(options.store)),
+                Store(options.store, _Logged()),
+            )
             digest = renderer_digest(client)
             if store.folder.writable():
                 model = arguments.located(app.state.args.model, Path.cwd())

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError
-from prefixstore.identity import hub_commit, signature
+from prefixstore.identity import content_digest, hub_commit, signature, weight_files
+from prefixstore.server.commandline import expanded
 from prefixstore.store.records import Settings, digest
 
 _CONFIG_FILES = ("config.json", "params.json")
@@ -19,6 +21,7 @@ def require_model(model: str, vllm_args: Sequence[str]) -> None:
             "This store remembers no model yet. Name one, such as Qwen/Qwen3.5-0.8B or a folder: "
             "`--model MODEL`, or `prefixstore serve MODEL`."
         )
+    vllm_args = expanded(vllm_args)
     if os.path.exists(model):  # noqa: PTH110  (never raises)
         path, elsewhere = Path(model), arguments.value(vllm_args, "--hf-config-path")
         if path.is_dir() and not elsewhere and not any((path / f).exists() for f in _CONFIG_FILES):
@@ -43,7 +46,9 @@ def require_model(model: str, vllm_args: Sequence[str]) -> None:
 def inputs_digest(settings: Settings, vllm_version: str) -> str:
     """Changes when anything visible without loading the model does. An unchanged digest lets
     `register` skip the load; if it were ever wrong, the engine's fingerprint would still miss."""
-    words = (settings.model, *(word.rpartition("=")[2] for word in settings.vllm_args))
+    vllm_args = expanded(settings.vllm_args)
+    inner = (each for word in vllm_args for each in arguments.json_object(word).values())
+    words = (settings.model, *(str(w).rpartition("=")[2] for w in (*vllm_args, *inner)))
     paths = [Path(word) for word in words if word.startswith("/") and os.path.exists(word)]  # noqa: PTH110
     try:
         files = [
@@ -52,6 +57,16 @@ def inputs_digest(settings: Settings, vllm_version: str) -> str:
         seen = signature(files)
     except OSError:
         return ""
-    revision = arguments.value(settings.vllm_args, "--revision")
+    revision = arguments.value(vllm_args, "--revision")
     commit = None if settings.model.startswith("/") else hub_commit(settings.model, revision)
-    return digest(ascii((settings.model, settings.vllm_args, vllm_version, commit, seen)).encode())
+    kept = tuple(map(str, arguments.without_secrets(vllm_args)))
+    return digest(ascii((settings.model, kept, vllm_version, commit, seen)).encode())
+
+
+def adapter_digests(vllm_args: Sequence[str], wanted: str) -> dict[str, str]:
+    """Every adapter that an engine would have. Only `wanted` has its files hashed."""
+    paths = arguments.adapters(expanded(vllm_args))
+    found = dict.fromkeys(paths, "")
+    with suppress(OSError, KeyError):
+        found[wanted] = content_digest(weight_files(Path(paths[wanted])))
+    return found

@@ -16,14 +16,23 @@ from typing import IO
 import httpx
 
 from prefixstore import arguments
-from prefixstore.build.client import TIMEOUT, Client
+from prefixstore.build.client import Client
+from prefixstore.build.connection import TIMEOUT
 from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.server.commandline import expanded, launchable
 from prefixstore.server.guardians import guarded_group, private_folder
 
 _PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 15
-_ERROR_LINE = re.compile(r"(?:^|\] +|\) +)([\w.]*(?:Error|Exception)): (.+)")
-_CONSEQUENCES = ("initialization failed", "See root cause", "Worker failed with error")
+_ERROR_LINE = re.compile(r"(?:^|\] +|\) +)([\w.]*(?:Error|Exception))(?:: (.+)|$)")
+_CONSEQUENCES = (
+    "initialization failed",
+    "See root cause",
+    "Worker failed with error",
+    "EngineCore encountered",
+    "EngineDeadError",
+)
+_ENGINE_LINE = re.compile(r"\((?:EngineCore|Worker)")
 
 
 @contextmanager
@@ -63,13 +72,8 @@ def private_server(
     """A vLLM server for this process alone, on a Unix socket in a private folder."""
     with private_folder() as folder:
         socket, log = f"{folder}/socket", folder / "log"
-        words = [
-            *command,
-            model,
-            *arguments.without(vllm_args, *arguments.LISTENER),
-            "--uds",
-            socket,
-        ]
+        kept = arguments.without(expanded(vllm_args), *arguments.LISTENER)
+        words = [*command, *launchable(model, kept, folder), "--uds", socket]
         env = {name: text for name, text in os.environ.items() if name != "VLLM_API_KEY"}
         transport = httpx.HTTPTransport(uds=socket)
         with (
@@ -96,20 +100,20 @@ def _is_up(http: httpx.Client) -> bool:
 
 
 def _failure(log: Path) -> PrefixStoreError:
-    """The first cause in vLLM's log, without its tracebacks."""
+    """The cause in vLLM's log, without its tracebacks. The engine's own comes before any other."""
     text = log.read_text(errors="replace")
     if usage := re.search(r"^[\w. ]+: error: (.+)", text, re.MULTILINE):
         return UsageError(
             f"vLLM rejected its arguments: {usage[1][:400]}. See `vllm serve --help`."
         )
     errors = [
-        (match[1], match[2])
-        for line in text.splitlines()
+        (match[1], match[2] or match[1])
+        for line in sorted(text.splitlines(), key=lambda each: bool(_ENGINE_LINE.search(each)))
         if "WARNING" not in line and (match := _ERROR_LINE.search(line))
     ]
     if ours := [message for kind, message in errors if kind.startswith("prefixstore.")]:
         return PrefixStoreError(ours[0])
-    causes = [message for _, message in errors if not any(c in message for c in _CONSEQUENCES)]
+    causes = [text for kind, text in errors if not any(c in kind + text for c in _CONSEQUENCES)]
     if invalid := re.search(r"Value error, (.+?) \[type=", text, re.DOTALL):
         causes.append(invalid[1])
     with tempfile.NamedTemporaryFile(

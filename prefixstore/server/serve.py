@@ -6,13 +6,16 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from types import FrameType
 
 from prefixstore import arguments
+from prefixstore.build.connection import UNIX
 from prefixstore.control import renderer
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UsageError
 from prefixstore.options import ConnectorOptions
+from prefixstore.server.commandline import launchable
 from prefixstore.server.guardians import private_folder
 from prefixstore.server.process import GRACE_SECONDS, vllm_process
 from prefixstore.server.target import connector_arguments
@@ -21,19 +24,25 @@ from prefixstore.store.folder import Folder
 MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
 DEFAULT_DEVICE_SHARE = 0.025
 VLLM_MEMORY_SHARE = 0.92
-_SHARE_FLAGS = ("--gpu-memory-utilization", "--device-memory-utilization")
+_SHARE_FLAG = "--gpu-memory-utilization"
+BUILD_BEFORE_SERVING = "prefixstore.server.middleware.BuildBeforeServing"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 
 
-def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> int:
-    """Run until stopped, and return the exit code. A second signal stops it at once."""
+def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions, config: str) -> int:
+    """Run until stopped, and return the exit code. A second signal stops it at once.
+
+    `vllm_args` hold the flags of any `config` file.
+    """
     options, vllm_args = reserve_device_tier(options, vllm_args, gpu_memory())
-    words = ["serve", model, *connector_arguments(options, vllm_args)]
-    words += ["--middleware", "prefixstore.server.middleware.BuildBeforeServing"]
-    presence = Presence(Folder(options.store), local_url(vllm_args))
+    words = [*connector_arguments(options, vllm_args), "--middleware", BUILD_BEFORE_SERVING]
     stops = 0
 
-    with closing(presence), private_folder() as folder, ExitStack() as stack:
+    with private_folder() as folder, ExitStack() as stack:
+        words = ["serve", *launchable(model, words, folder)]
+        certificate = arguments.located(arguments.value(vllm_args, "--ssl-certfile") or "", Path())
+        address = {"url": local_url(vllm_args), "certificate": certificate, "config": config}
+        stack.enter_context(closing(Presence(Folder(options.store), **address)))
         headless = "--headless" in arguments.flags(vllm_args)
         told = {} if headless else {renderer.FOLDER_VARIABLE: str(folder)}
         child = stack.enter_context(vllm_process(words, env=os.environ | told))
@@ -56,18 +65,20 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions) -> in
 
 def _seconds_to_stop(vllm_args: Sequence[str]) -> int:
     drain = arguments.value(vllm_args, "--shutdown-timeout") or ""
-    unknown = 300 if "--config" in arguments.flags(vllm_args) else 0
-    return GRACE_SECONDS + (int(drain) if drain.isdecimal() else unknown)
+    return GRACE_SECONDS + (int(drain) if drain.isdecimal() else 0)
 
 
 def local_url(vllm_args: Sequence[str]) -> str:
-    """Where commands on this machine reach the server, if the arguments say so plainly."""
-    if {"--uds", "--ssl-certfile", "--config", "--headless"} & set(arguments.flags(vllm_args)):
+    """Where commands on this machine reach the server."""
+    if "--headless" in arguments.flags(vllm_args):
         return ""
+    if socket := arguments.value(vllm_args, "--uds"):
+        return f"{UNIX}{Path(socket).absolute()}"
+    scheme = "https" if arguments.value(vllm_args, "--ssl-certfile") else "http"
     host = arguments.value(vllm_args, "--host") or "0.0.0.0"
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     port = arguments.value(vllm_args, "--port") or "8000"
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def reserve_device_tier(
@@ -77,22 +88,22 @@ def reserve_device_tier(
 
     If the user sizes the cache some other way, the tier is off unless they size it too.
     """
-    if memory is None or {"--kv-cache-memory-bytes", "--config"} & set(arguments.flags(vllm_args)):
+    if memory is None or "--kv-cache-memory-bytes" in arguments.flags(vllm_args):
         return options, list(vllm_args)
     budget = options.device_budget
     if budget is None:
         budget = min(MAX_DEFAULT_DEVICE_BYTES, int(memory * DEFAULT_DEVICE_SHARE))
     if not budget:
         return options, list(vllm_args)
-    given = next(filter(None, (arguments.value(vllm_args, flag) for flag in _SHARE_FLAGS)), None)
+    given = arguments.value(vllm_args, _SHARE_FLAG)
     try:
         share = float(given or VLLM_MEMORY_SHARE) - budget / memory
     except ValueError:
-        raise UsageError(f"{_SHARE_FLAGS[0]} is {given!r}. Give a number from 0 to 1.") from None
+        raise UsageError(f"{_SHARE_FLAG} is {given!r}. Give a number from 0 to 1.") from None
     if share <= 0:
         raise UsageError("The device budget leaves no GPU memory for vLLM. Lower --device-budget.")
-    rest = arguments.without(vllm_args, *_SHARE_FLAGS)
-    return replace(options, device_budget=budget), [*rest, _SHARE_FLAGS[0], f"{share:.4f}"]
+    rest = arguments.without(vllm_args, _SHARE_FLAG)
+    return replace(options, device_budget=budget), [*rest, _SHARE_FLAG, f"{share:.4f}"]
 
 
 def gpu_memory() -> int | None:

@@ -1,8 +1,9 @@
 """Choosing the engine for a command: a running server, or one started for the occasion."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from prefixstore.control import presence
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
+from prefixstore.server.commandline import expanded, model_in
 from prefixstore.server.guardians import private_folder
 from prefixstore.server.models import inputs_digest, require_model
 from prefixstore.server.process import private_server
@@ -23,6 +25,8 @@ from prefixstore.store.folder import Folder
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from prefixstore.versions import installed_vllm
+
+RENDER_ROUTE = ("--middleware", "prefixstore.server.middleware.RenderRoute")
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,8 @@ class Target:
                 "--url uses the server's own model and arguments. Leave out --model, --own-engine "
                 "and anything after `--`."
             )
-        model = arguments.located(self.model, Path.cwd()) if self.model else remembered.model
+        given = self.model or model_in(self.vllm_args or ())
+        model = arguments.located(given, Path.cwd()) if given else remembered.model
         if self.vllm_args is not None:
             vllm_args = arguments.anchored(self.vllm_args, Path.cwd())
         else:
@@ -51,6 +56,7 @@ class Target:
 
 
 def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> list[str]:
+    vllm_args = expanded(vllm_args)
     if "--kv-transfer-config" in arguments.flags(vllm_args):
         raise UsageError(
             "prefixstore sets --kv-transfer-config itself. To combine connectors, run `vllm serve` "
@@ -60,17 +66,28 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
     return [*vllm_args, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
 
 
+def reach(store: Store, url: str, api_key: str | None) -> Client:
+    """With the certificate and the key file of the store's server at that URL, if there is one."""
+    servers = (s for s in presence.servers(store.folder) if s.url and url.startswith(s.url))
+    server = next(servers, presence.Server(0))
+    if server.config and not api_key:
+        with suppress(PrefixStoreError):  # the server will ask for the key
+            api_key = arguments.value(expanded(["--config", server.config]), "--api-key")
+    readable = os.access(server.certificate, os.R_OK)
+    return connect(url, api_key, store.folder, server.certificate * readable)
+
+
 def running_server(store: Store, target: Target, same_engine: bool) -> Client | None:
     """The server to use. A second copy of the model could run the first out of memory, so one is
     loaded beside a running server only when asked."""
     if target.url:
-        return connect(target.url, target.api_key)
+        return reach(store, target.url, target.api_key)
     servers = [] if target.own_engine else presence.servers(store.folder)
     if not servers:
         return None
     urls = sorted({server.url for server in servers if server.url})
     if len(urls) == 1 and same_engine:
-        return connect(urls[0], target.api_key)
+        return reach(store, urls[0], target.api_key)
     raise PrefixStoreError(
         f"A server is running on this store (process {servers[0].pid}), and loading the model "
         f"again could run it out of memory. Use it with --url {urls[0] if urls else 'URL'}, or "
@@ -84,7 +101,7 @@ def own_server(settings: Settings, store: Path, progress: Progress) -> Iterator[
     require_model(settings.model, settings.vllm_args)
     vllm_args = connector_arguments(ConnectorOptions(store), settings.vllm_args)
     progress.note(f"Loading {settings.model} in vLLM.")
-    with private_server(["serve"], settings.model, [*vllm_args, "--enable-scale-out"]) as client:
+    with private_server(["serve"], settings.model, [*vllm_args, *RENDER_ROUTE]) as client:
         yield client
 
 
@@ -121,5 +138,6 @@ def renderer(settings: Settings, progress: Progress) -> Iterator[Client]:
     installed_vllm()
     require_model(settings.model, settings.vllm_args)
     progress.note(f"Loading the tokenizer and chat template of {settings.model}.")
-    with private_server(["launch", "render"], settings.model, settings.vllm_args) as client:
+    kept = arguments.without(expanded(settings.vllm_args), "--kv-transfer-config")
+    with private_server(["launch", "render"], settings.model, [*kept, *RENDER_ROUTE]) as client:
         yield client

@@ -57,3 +57,7 @@ def current_binding(txn: Transaction, prompt: Prompt, engine: Engine) -> Binding
         if ranked.standing is Standing.CURRENT and all(map(txn.is_whole, ranked.binding.states)):
             return ranked.binding
     return None
+
+
+def lacks_stops(prompt: Prompt, binding: Binding) -> bool:
+    return not (binding.stops or prompt.is_token_ids)

@@ -20,6 +20,7 @@ FORMAT = 1
 CHUNK_BYTES = 2**20
 TOKEN_BYTES = 4
 MAX_TOKENS = 2**22
+MAX_STATES = 16
 _DIGEST_BYTES, _CHECKSUM_BYTES = 32, 16
 _REFERENCE_BYTES = _DIGEST_BYTES + _CHECKSUM_BYTES
 
@@ -189,15 +190,24 @@ class State(msgspec.Struct, frozen=True):
         return (ref for shard in self.shards for ref in shard.refs())
 
 
-class Binding(msgspec.Struct, frozen=True):
+class Stop(msgspec.Struct, frozen=True):
+    """Where one of a prompt's states ends, in words."""
+
+    kind: Annotated[str, msgspec.Meta(max_length=200)]
+    ending: Annotated[str, msgspec.Meta(max_length=200)]
+
+
+class Binding(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     source: Digest
     fingerprint: Digest
     renderer: Digest
     adapter: OptionalDigest
-    states: Annotated[tuple[Digest, ...], msgspec.Meta(min_length=1, max_length=16)]
+    states: Annotated[tuple[Digest, ...], msgspec.Meta(min_length=1, max_length=MAX_STATES)]
     dated: bool
     created: Count
+    stops: Annotated[tuple[Stop, ...], msgspec.Meta(max_length=MAX_STATES)] = ()
+    """One for each state. None for token ids, or if it was built with whole prefixes only."""
 
     @property
     def engine(self) -> str:

@@ -1,13 +1,23 @@
 """What a store holds, as reports show it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.bindings import Engine, ranked_bindings
 from prefixstore.store.records import Binding, Fingerprint
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class StopInfo:
+    """One of a prompt's states."""
+
+    tokens: int
+    kind: str
+    ending: str
+    """The text of its last few tokens."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +30,12 @@ class PromptInfo:
     stock_tokens: int
     """How many of them vLLM's own block-sized cache could hold."""
     bytes: int
-    """The size of its states, over all ranks and spellings."""
+    """The size of its states, over all ranks, spellings and stops."""
     pin: bool
     common: bool
     adapter: str | None
+    stops: tuple[StopInfo, ...] = field(default=(), compare=False)
+    """Empty for a prompt of token ids, which has one state."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,11 @@ def describe_best(
 def describe(
     txn: Transaction, prompt: Prompt, binding: Binding | None, fingerprints: dict[str, Fingerprint]
 ) -> PromptInfo:
-    states = [state for each in (binding.states if binding else ()) if (state := txn.state(each))]
+    found = [txn.state(each) for each in (binding.states if binding else ())]
+    states, stops = (
+        [*filter(None, found)],
+        zip(found, binding.stops if binding else (), strict=False),
+    )
     tokens = states[0].length if states else 0
     fingerprint = fingerprints.get(binding.fingerprint) if binding else None
     return PromptInfo(
@@ -71,4 +87,5 @@ def describe(
         prompt.pin,
         prompt.common,
         prompt.adapter or None,
+        tuple(StopInfo(state.length, stop.kind, stop.ending) for state, stop in stops if state),
     )

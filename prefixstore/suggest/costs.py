@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.prompt import MARKER, Body
+from prefixstore.prompts.passages import passages
+from prefixstore.prompts.prompt import MARKER
+from prefixstore.prompts.routes import Body
 from prefixstore.store.records import Fingerprint, Group
 from prefixstore.transfer.pages import shard_bytes
 
@@ -25,9 +27,9 @@ class Costs:
     def tokens(self, body: Body) -> int:
         if "prompt_token_ids" in body:
             return len(body["prompt_token_ids"])
+        texts = [each.text.removesuffix(MARKER) for each in passages(body)]
         if "prompt" in body:
-            return self.count_text(body["prompt"])
-        texts = [message["content"].removesuffix(MARKER) for message in body["messages"]]
+            return self.count_text(texts[0])
         texts += [json.dumps(body[key]) for key in ("tools", "documents") if key in body]
         return sum(self.count_text(text) + TOKENS_PER_TURN for text in texts)
 
@@ -35,18 +37,20 @@ class Costs:
         return shard_bytes(self.engine.groups, tokens) * self.engine.ranks
 
 
+def model_file(model: str, name: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    return str(Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name))
+
+
 def model_costs(model: str, built: Fingerprint | None) -> Costs:
     """Exact page sizes if the store has built for this model, and else what a GPU would use."""
     try:
-        from huggingface_hub import hf_hub_download
         from tokenizers import Tokenizer
 
-        def file(name: str) -> str:
-            return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
-
-        tokenizer = Tokenizer.from_file(file("tokenizer.json"))
+        tokenizer = Tokenizer.from_file(model_file(model, "tokenizer.json"))
         tokenizer.no_truncation()
-        engine = built or _estimate(json.loads(Path(file("config.json")).read_bytes()))
+        engine = built or _estimate(json.loads(Path(model_file(model, "config.json")).read_bytes()))
     except Exception as error:  # tokenizers raises bare Exception
         raise PrefixStoreError(
             f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. It "

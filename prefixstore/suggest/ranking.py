@@ -4,9 +4,9 @@ import heapq
 from dataclasses import dataclass
 from operator import attrgetter
 
-from prefixstore.prompts.prompt import Body
+from prefixstore.prompts.routes import Body
 from prefixstore.suggest.costs import Costs
-from prefixstore.suggest.flat import CONTENT, settle, unflatten
+from prefixstore.suggest.flat import CONTENT, TURN, is_in_system_text, settle, unflatten
 from prefixstore.suggest.tree import Tree
 
 # A prefix is a candidate only if it is this much longer than the candidate that it extends.
@@ -20,9 +20,11 @@ class Candidate:
     flat: str
     requests: int
     body: Body
+    adapter: str
     tokens: int
     stock_tokens: int
     size: int
+    """With the stop at the end of its text."""
     saved: int = 0
 
 
@@ -33,10 +35,13 @@ def rank(tree: Tree, costs: Costs, top: int, min_requests: int) -> list[Candidat
     left: list[Candidate] = []
     chosen: list[Candidate] = []
     for flat in likeliest:
-        body = unflatten(flat)
+        body, adapter = unflatten(flat)
         if (tokens := costs.tokens(body)) >= MIN_TOKENS:
             stock = costs.engine.stock_tokens(tokens)
-            left.append(Candidate(flat, found[flat], body, tokens, stock, costs.size(tokens)))
+            size = costs.size(tokens) * (2 if flat.endswith(TURN) and flat.count(TURN) > 1 else 1)
+            left.append(
+                Candidate(flat.removesuffix(TURN), found[flat], body, adapter, tokens, stock, size)
+            )
     while left and len(chosen) < top:
         for each in left:
             each.saved = _gain(each, chosen, min_requests)
@@ -65,6 +70,9 @@ def _shared_starts(tree: Tree, min_requests: int) -> dict[str, int]:
         text += node.text
         # A leaf is a whole request, repeated, and only its last message can be said to vary.
         flat = settle(text if node.children else text[: text.rfind(CONTENT) + 1])
+        # Where some requests end the system text, its stop serves those that go on.
+        if TURN in node.children and is_in_system_text(text):
+            flat = text + TURN
         if len(flat) >= reach + MIN_CHARACTERS:
             found[flat], reach = node.count, len(flat)
         stack += ((n, text, reach) for n in node.children.values() if n.count >= min_requests)

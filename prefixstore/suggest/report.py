@@ -10,7 +10,8 @@ import tomli_w
 
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.manifest import MANIFEST_NAME
-from prefixstore.prompts.prompt import Body
+from prefixstore.prompts.passages import passages
+from prefixstore.prompts.routes import Body
 from prefixstore.store.records import Settings, digest
 from prefixstore.suggest.ranking import Candidate
 
@@ -31,19 +32,22 @@ def require_empty(folder: Path) -> None:
         raise PrefixStoreError(f"{folder} is in the way. Name a new or empty folder with --output.")
 
 
-def write(folder: Path, chosen: list[Candidate], settings: Settings) -> list[Suggestion]:
+def write(
+    folder: Path, chosen: list[Candidate], settings: Settings, common: bool
+) -> list[Suggestion]:
     if not chosen:
         return []
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     suggestions, tables = [], []
     for each in chosen:
         text, suffix, raw = _as_file(each.body)
-        first = (each.body.get("messages") or [{}])[0].get("content") or each.body.get("prompt", "")
+        first = next((passage.text for passage in passages(each.body)), "")
         # Named by content, so that a later run never gives another prompt the same name.
         words = [word[:12] for word in re.findall(r"[a-z0-9]+", first[:200].lower())[:4]]
-        name = "-".join([*words, digest(text.encode())[:6]]) + suffix
+        name = "-".join([*words, digest((each.adapter + text).encode())[:6]]) + suffix
         (folder / name).write_bytes(text.encode())
-        tables.append({"file": name} | ({"raw": True} if raw else {}))
+        flags = {"raw": raw, "common": common, "adapter": each.adapter}
+        tables.append({"file": name} | {key: value for key, value in flags.items() if value})
         start = " ".join(first[:200].split())[:40]
         suggestions.append(
             Suggestion(
@@ -64,6 +68,6 @@ def _as_file(body: Body) -> tuple[str, str, bool]:
     first = (body.get("messages") or [{}])[0]
     text = body.get("prompt") or first.get("content") or ""
     plain = body in ({"prompt": text}, {"messages": [{"role": "system", "content": text}]})
-    if plain and text.strip() and not text.startswith("\ufeff"):
+    if plain and isinstance(text, str) and text.strip() and not text.startswith("\ufeff"):
         return text, ".txt", "prompt" in body
     return json.dumps(body, indent=2) + "\n", ".json", False

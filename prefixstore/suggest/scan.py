@@ -1,11 +1,18 @@
-"""Streaming a log into a tree of shared starts."""
+"""Streaming a log into a tree of the starts that its requests share."""
 
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.requests import json_lines, unwrap
+from prefixstore.prompts.logs import logged_requests
+from prefixstore.prompts.passages import passages
+from prefixstore.prompts.requests import each_input, token_ids, wants_prompt_logprobs
+from prefixstore.prompts.routes import Body
 from prefixstore.prompts.text import label
+from prefixstore.suggest.costs import TOKENS_PER_TURN
 from prefixstore.suggest.flat import flatten
+from prefixstore.suggest.template import Template
 from prefixstore.suggest.tree import Tree
 
 # A file whose first lines hold no request at all is not a log.
@@ -18,25 +25,53 @@ class Scanned:
     requests: int = 0
     skipped: int = 0
     first_problem: str = ""
+    ignored_fields: set[str] = field(default_factory=set)
+    left_out: Counter[str] = field(default_factory=Counter)
+    """Inputs that no prompt could serve, by what they have."""
 
 
-def scan(path: str) -> Scanned:
-    scanned = Scanned()
-    for where, record in json_lines(path):
-        try:
-            if isinstance(record, PrefixStoreError):
-                raise record
-            for each in record if isinstance(record, list) else [record]:
-                scanned.tree.add(flatten(unwrap(each, where), where))
-                scanned.requests += 1
-        except PrefixStoreError as error:
-            scanned.skipped += 1
-            scanned.first_problem = scanned.first_problem or str(error)
-            if not scanned.requests and scanned.skipped >= _PATIENCE_LINES:
-                break
-    if not scanned.requests:
-        raise PrefixStoreError(
-            f"{label(path)} holds no requests. Give JSON Lines, with one request body on each "
-            f"line. {scanned.first_problem}"
-        )
-    return scanned
+@dataclass(frozen=True)
+class Scanner:
+    template: Template
+    count_tokens: Callable[[str], int]
+    adapters: Collection[str]
+    common: bool
+
+    def scan(self, path: str) -> Scanned:
+        scanned = Scanned()
+        for body in logged_requests(path, scanned.ignored_fields):
+            if isinstance(body, PrefixStoreError):
+                scanned.skipped += 1
+                scanned.first_problem = scanned.first_problem or str(body)
+                if not scanned.requests and scanned.skipped >= _PATIENCE_LINES:
+                    break
+                continue
+            scanned.requests += 1
+            adapter = str(body["model"]) if str(body.get("model")) in self.adapters else ""
+            # One query with many documents is no sign that the query will come again.
+            for each in {e.get("query", n): e for n, e in enumerate(each_input(body))}.values():
+                if obstacle := self._obstacle(each):
+                    scanned.left_out[obstacle] += 1
+                else:
+                    scanned.tree.add(flatten(each, adapter, self.template))
+        if not scanned.requests:
+            raise PrefixStoreError(
+                f"{label(path)} holds no requests. Give JSON Lines or a JSON array of request "
+                f"bodies. {scanned.first_problem}"
+            )
+        return scanned
+
+    def _obstacle(self, body: Body) -> str | None:
+        if body.get("cache_salt") and not self.common:
+            return "a cache_salt (add --common if all tenants may share their prompts)"
+        if wants_prompt_logprobs(body) or "prompt_embeds" in body:
+            return "prompt log-probabilities or embeddings"
+        if self.template.moves_system_text and sum(p.role == "user" for p in passages(body)) > 1:
+            return "several turns, in which this chat template moves the system text"
+        limit = body.get("truncate_prompt_tokens")
+        if isinstance(limit, int) and limit > 0 and body.get("truncation_side") != "right":
+            texts = [each.text for each in passages(body)]
+            length = sum(self.count_tokens(text) + 2 * TOKENS_PER_TURN for text in texts)
+            if max(length, len(token_ids(body) or ())) > limit:
+                return "a truncate_prompt_tokens that cuts off their start"
+        return None

@@ -55,7 +55,8 @@ def made_up(name: str, engine: Fingerprint, shard: bytes) -> MadeUp:
     prompt = Prompt(name, json.dumps({"prompt": rng.randbytes(1000).hex()}), common=True)
     packed = records.pack_tokens([rng.randrange(300, 30000) for _ in range(5)] * 91)
     states = (records.state_id(engine.id, "", packed),)
-    binding = Binding(name, prompt.source, engine.id, records.digest(b""), "", states, False, 0)
+    renderer, stops = records.digest(b""), (records.Stop("the whole prompt", "x" * 30),)
+    binding = Binding(name, prompt.source, engine.id, renderer, "", states, False, 0, stops)
     return MadeUp(prompt, binding, engine, {packed: [shard]})
 
 

@@ -3,19 +3,17 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
+from cases import QUESTION, SHOP, THINKING_FIRST, parts, request, turn
+from cases import TOOLS_AFTER as TURNS
 from engines import Engine, connector_log, sampling
 from miniatures import TEMPLATE
 from prefixstore import PrefixStoreError
+from prefixstore.store.records import Built
 
 pytestmark = pytest.mark.engine
 
-TURNS = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% if loop.first and tools %}\nTools: {{ tools | tojson }}{% endif %}"
-    "{% if loop.first and thinking %}\nThink first.{% endif %}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n"
-)
 TEMPLATES = {
     "trims, tools first": TEMPLATE,
     "keeps whitespace, tools after": TURNS,
@@ -92,6 +90,57 @@ def test_every_way_of_sending_a_files_text_hits_in_full(engine, tmp_path, encodi
             assert rest.lstrip().startswith("Hello")
 
 
+def test_a_prompt_hits_whatever_follows_it_for_one_more_state(engine):
+    system = turn("system", SHOP)
+    (result,) = engine.api.register(engine.llm, {"messages": [system]}, name="p")
+    assert len(result.prompt.stops) == 2
+    endings = ("\n\nDate: 1 May", " Account 7", ".. and", "\r\n", "'s", "s")
+    conversations = [[turn("system", SHOP + ending)] for ending in endings]
+    conversations += [[turn("system", parts(SHOP, "More"))], [system, system], [system, SHOTS[1]]]
+    for messages in conversations:
+        cached, rest = chat(engine, [*messages, user(QUESTION)])
+        assert cached > 100
+        assert "in this" not in rest.split("<|im_end|>")[0]
+
+
+@pytest.mark.parametrize("spelling", ["{{ name }}", "{name}", "${NAME}", "{{#if a}}x{{/if}}"])
+def test_a_placeholder_hits_up_to_it_and_a_lookalike_in_full(engine, spelling):
+    text = SHOP + "\nCustomer: " + spelling + "\nBe kind to them, whatever they may say."
+    (result,) = engine.api.register(engine.llm, {"messages": [turn("system", text)]}, name="p")
+    assert chat(engine, [turn("system", text), user("Hi")])[0] == result.prompt.tokens
+    _, rest = chat(engine, [turn("system", text.replace(spelling, "Ada")), user("Hi")])
+    assert rest.removeprefix("Customer").removeprefix(":").startswith(" Ada")
+
+
+def test_thinking_may_be_switched_where_the_template_writes_it_first(shared):
+    shared.llm.chat_template = THINKING_FIRST
+    shared.api.register(shared.llm, {"messages": [turn("system", SHOP)]}, name="p")
+    for on in (True, False):
+        options = {"chat_template_kwargs": {"enable_thinking": on}}
+        assert chat(shared, [turn("system", SHOP + " More."), user("Hi")], **options)[0] > 110
+
+
+def test_prompts_without_stops_gain_them_at_the_next_register(engine):
+    engine.api.register(engine.llm, {"messages": [turn("system", SHOP)]}, name="old")
+    with engine.store.write() as txn:
+        (binding,) = txn.bindings("old")
+        bare = replace(binding, states=binding.states[:1], stops=())
+        txn.put_built(Built(bare, txn.fingerprints()[bare.fingerprint], ()))
+    engine.store.await_servers()
+    going_on = request("filled-in")
+    assert chat(engine, going_on["messages"])[0] == 0
+    assert "More text follows" in engine.api.explain(engine.llm, going_on).fix
+    engine.register("another", [7, 8, 9])
+    assert chat(engine, going_on["messages"])[0] > 110
+
+
+def test_the_python_api_reads_every_route(engine):
+    (result,) = engine.api.register(engine.llm, {"instructions": SHOP}, name="p")
+    for name in ("plain", "anthropic", "responses"):
+        assert engine.api.explain(engine.llm, request(name)).tokens_saved == result.prompt.tokens
+    assert not engine.api.explain(engine.llm, request("truncated")).hit
+
+
 def test_only_a_template_that_writes_the_date_is_warned_of(engine):
     (result,) = engine.api.register(engine.llm, {"messages": [SYSTEM]}, name="p")
     dated = "strftime_now" in engine.llm.chat_template
@@ -156,7 +205,10 @@ def test_apply_and_explain_through_the_python_api(shared, tmp_path):
 
 @pytest.mark.parametrize(
     ("system", "requests", "warning"),
-    [("Something secret.", 120, "none of the last 50"), (TEXT + " ", 30, "just short of")],
+    [
+        ("Something secret.", 120, "none of the last 50"),
+        (TEXT.replace("other", "else"), 30, "just short of"),
+    ],
 )
 def test_traffic_that_keeps_missing_is_warned_of_once_without_its_text(
     shared, system, requests, warning

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import cases
 from commands import command
 from engines import FAULT, ROUNDING, SHORTEST, Engine, tokens, zeroed
 from miniatures import miniature
@@ -178,5 +179,17 @@ def test_plain_vllm_serve_hits_at_once_and_builds_for_register_with_its_key(
         elsewhere = command(*live, "--url", server.url, "--store", tmp_path / "other", env=keyed)
         assert elsewhere.refused("does not share")
         (built,) = command(*live, "--url", f"{server.url}/v1", env=keyed).json()
+        assert not server.metric("vllm:prefixstore_misses_total", "reason")
         response = server.chat("Be brief.", "Text: hi", tools=tools, reasoning_effort="low")
         assert cached(response) == built["tokens"] > 30
+
+        words = ["--json", "--store", store.path, "--url", server.url]
+        (built,) = command(
+            "register", cases.CASES / "prompts/anthropic.json", *words, env=keyed
+        ).json()
+        found = command(
+            "explain", cases.CASES / "requests/responses.json", *words, env=keyed
+        ).json()
+        assert (
+            cached(server.chat(cases.SHOP, "Hi")) == built["tokens"] == found["tokens_saved"] > 100
+        )

@@ -26,6 +26,8 @@ FACTS = tickets.EngineFacts(engine(), max_model_len=100, step_tokens=64)
 
 
 class Scripted:
+    pools_every_token = False
+
     def __init__(self, store, during=lambda tokens: None):
         store.folder.create()
         self.folder, self.during, self.waves = store.folder, during, []

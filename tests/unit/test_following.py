@@ -119,7 +119,7 @@ def test_a_stopped_server_delays_a_command_which_says_so(store, monkeypatch):
 @pytest.mark.parametrize("how", ["swap", "copy over"])
 def test_a_restore_is_followed_and_commands_still_find_the_server(store, tmp_path, how):
     put(store, "old", "old")
-    with server(store) as catalog, closing(presence.Presence(store.folder, "url")):
+    with server(store) as catalog, closing(presence.Presence(store.folder, url="url")):
         backup = shutil.copytree(store.path, tmp_path / "backup")
         store.remove(["old"])
         put(store, "new", "new")

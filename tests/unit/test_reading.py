@@ -10,10 +10,10 @@ import pytest
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import read_manifest
-from prefixstore.prompts.requests import read_queries
+from prefixstore.prompts.queries import read_queries
 from prefixstore.prompts.text import MAX_FILE_BYTES
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"]
 TEXT = "Trie le café.\r\nMerci.\r\n"
 QUERIES = ["Où est ma carte?", 'Paid twice, "again"']
 
@@ -28,7 +28,7 @@ def save(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_a_prompt_reads_the_same_in_any_marked_encoding(save, encoding):
+def test_a_prompt_reads_the_same_in_any_unicode_encoding(save, encoding):
     body = {"messages": [{"role": "system", "content": TEXT}]}
     files = [save("a.txt", TEXT, encoding), save("b.JSON", json.dumps(body | {"n": 2}), encoding)]
     assert [prompt.request() for prompt in read_prompts(files)] == [body, body]
@@ -48,7 +48,6 @@ def test_a_folder_gives_its_prompts_under_one_spelling_of_their_names(save, tmp_
     [
         ("p.txt", b" \r\n", "is empty"),
         ("p.txt", TEXT.encode("cp1252"), "Windows-1252"),
-        ("p.txt", "plain".encode("utf-16-le"), "without a byte-order mark"),
         ("p.txt", b"\x89PNG\r\n\x1a\n\0\0", "binary"),
         ("p.txt", b"x" * (MAX_FILE_BYTES + 1), "limit of 16.0 MiB"),
         ("p.json", b'{"messages": [}', "line 1, column 15"),
@@ -151,6 +150,11 @@ def chat(text):
 )
 def test_queries_read_the_same_however_they_were_saved(save, name, text, encoding):
     assert read_queries(save(name, text, encoding)) == QUERIES
+
+
+def test_a_malformed_first_line_is_not_dropped(save):
+    with pytest.raises(PrefixStoreError, match="Line 1"):
+        read_queries(save("q.jsonl", '{"text": "a\n{"text": "b"}'))
 
 
 def test_a_csv_that_would_have_to_be_guessed_at_is_refused(save):

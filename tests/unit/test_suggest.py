@@ -5,16 +5,14 @@ import random
 
 import pytest
 
+from cases import SHOP, TOOLS_AFTER, chat, parts, turn
 from miniatures import miniature
 from prefixstore.prompts.manifest import read_manifest
+from prefixstore.store.records import Settings
 from prefixstore.suggest.tree import Tree
 
 RULES = "".join(f"Rule {n}: answer kindly and briefly.\n" for n in range(12))
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": RULES}}]
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
 
 
 def query(rng):
@@ -90,6 +88,42 @@ def test_ranking_is_by_tokens_saved_beyond_stock_for_each_byte(suggest):
         assert each["tokens_saved"] == each["requests"] * (each["tokens"] - each["stock_tokens"])
     worth = [each["tokens_saved"] / each["bytes"] for each in report["prompts"]]
     assert worth == sorted(worth, reverse=True)
+
+
+def test_one_prefix_gets_one_entry_however_it_is_sent(suggest):
+    forms = [
+        lambda q: chat(SHOP, q),
+        lambda q: chat(SHOP + "\n", q, response_format={"type": q}),
+        lambda q: chat(parts(SHOP, q), q, chat_template_kwargs={"enable_thinking": False}),
+        lambda q: {"system": SHOP, "messages": [turn("user", q)]},
+        lambda q: {"instructions": f"{SHOP} It is {q}", "input": q},
+    ]
+    rng = random.Random(0)
+    report, prompts = suggest([form(query(rng)) for form in forms * 8])
+    assert prompts == [{"messages": [turn("system", SHOP)]}]
+    assert report["prompts"][0]["requests"] == 40
+
+
+def test_tools_that_vary_hide_nothing_if_the_template_writes_them_later(suggest, store):
+    with store.write() as txn:
+        txn.put_settings(Settings(str(miniature("qwen3.5")), ("--chat-template", TOOLS_AFTER)))
+    tools = ([{"type": "function", "function": {"name": f"f{n}"}}] for n in range(9))
+    _, prompts = suggest([chat(SHOP, tools=each) for each in tools], "--store", store.path)
+    assert prompts == [{"messages": [turn("system", SHOP)]}]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"cache_salt": "t"}, {"prompt_logprobs": 0}, {"truncate_prompt_tokens": 50}]
+)
+def test_requests_that_could_not_hit_give_no_promise(suggest, fields):
+    assert suggest([chat(SHOP, f"{n}", **fields) for n in range(9)])[1] == []
+
+
+def test_an_instruction_is_found_in_rerank_requests_but_not_one_query(suggest):
+    bodies = [
+        {"instruction": SHOP, "query": f"{n}{RULES}", "documents": [*"abcd"]} for n in range(9)
+    ]
+    assert suggest(bodies)[1] == [{"instruction": SHOP, "query": "{{input}}"}]
 
 
 def test_unrelated_requests_give_no_files(suggest, tmp_path):

@@ -1,0 +1,147 @@
+"""HTTP to a vLLM server, with every failure turned into an error that says what to do."""
+
+import functools
+import os
+import ssl
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from prefixstore.errors import PrefixStoreError, RefusedError, UsageError
+from prefixstore.prompts.requests import as_sent
+from prefixstore.prompts.routes import Body, Route
+
+TIMEOUT = httpx.Timeout(1800, connect=10)
+NOT_SERVED = (403, 404, 405, 501)
+UNIX = "unix:"
+CLASSIFY, EMBED = "/classify", "/v1/embeddings"
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    if key and not (key.isascii() and key.isprintable()):
+        raise UsageError("The key holds characters that HTTP cannot carry. Check it.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def open_http(url: str, key: str | None, certificate: str = "") -> httpx.Client:
+    """`certificate` is a file with the server's own, which is then the only one trusted."""
+    socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+    base = "http://localhost" if socket else url.rstrip("/").removesuffix("/v1")
+    try:
+        parsed = httpx.URL(base)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise UsageError(
+            f"{url!r} is not a server's URL. Write it like http://127.0.0.1:8000 or unix:PATH."
+        )
+    # With a transport of its own, httpx puts no proxy in between.
+    transport = httpx.HTTPTransport(parsed.scheme == "https" and _trust(certificate), uds=socket)
+    return httpx.Client(base_url=base, headers=bearer(key), timeout=TIMEOUT, transport=transport)
+
+
+def _trust(certificate: str) -> ssl.SSLContext:
+    try:
+        if not certificate:
+            return httpx.create_ssl_context()
+        context = ssl.create_default_context(cafile=certificate)
+    except OSError as error:
+        file = certificate or os.environ.get("SSL_CERT_FILE")
+        raise PrefixStoreError(
+            f"Cannot read certificates from {file}: {error}. Check it."
+        ) from None
+    context.check_hostname = False
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+class Connection:
+    def __init__(self, http: httpx.Client, socket: str | None = None) -> None:
+        self.http, self.socket = http, socket
+        self._served: dict[str, bool] = {}
+
+    @property
+    def model(self) -> str:
+        return str(self._models[0]["id"])
+
+    def adapters(self) -> list[str]:
+        return [card["id"] for card in self._models if card.get("parent")]
+
+    @property
+    def generates(self) -> bool:
+        return self.serves(Route.COMPLETION)
+
+    def serves(self, route: str) -> bool:
+        """Asked with the wrong method, so that nothing runs."""
+        if route not in self._served:
+            self._served[route] = self.request("GET", route).status_code == 405
+        return self._served[route]
+
+    def send(self, body: Body) -> Any:
+        """Run one input, on whichever route it is for."""
+        route, sent = as_sent(body, self.generates)
+        paths = (CLASSIFY, EMBED, route) if route is Route.INPUT else (route,)
+        return self.post(next(filter(self.serves, paths), route), sent)
+
+    def post(self, route: str, body: Body) -> Any:
+        return self.call("POST", route, {"model": self.model} | body)
+
+    def call(self, method: str, route: str, body: Body | None = None) -> Any:
+        response = self.request(method, route, body)
+        if response.is_error:
+            message = response.text
+            with suppress(ValueError, KeyError, TypeError):
+                message = str(response.json()["error"]["message"])
+            if response.status_code in (502, 503, 504) or "EngineCore" in message:
+                raise PrefixStoreError(
+                    f"The engine at {self.shown_url} is down ({response.status_code}). Its log "
+                    "has the cause."
+                )
+            raise RefusedError(message, response.status_code)
+        try:
+            return response.json()
+        except ValueError:
+            raise self._not_vllm() from None
+
+    def request(self, method: str, route: str, body: Body | None = None) -> httpx.Response:
+        try:
+            response = self.http.request(method, route, json=body)
+        except httpx.HTTPError as error:
+            raise no_answer(self.shown_url, error) from None
+        except ValueError as error:
+            raise PrefixStoreError(f"The request cannot be sent: {error}. Correct it.") from None
+        if response.status_code == 401:
+            raise PrefixStoreError(
+                f"The server at {self.shown_url} wants its API key. Give it in VLLM_API_KEY or "
+                "with --api-key."
+            )
+        return response
+
+    @property
+    def shown_url(self) -> str:
+        return UNIX + self.socket if self.socket else shown_url(self.http)
+
+    @functools.cached_property
+    def _models(self) -> list[Body]:
+        try:
+            cards = [card for card in self.call("GET", "/v1/models")["data"] if card["id"]]
+        except (RefusedError, KeyError, TypeError):
+            cards = []
+        if not cards:
+            raise self._not_vllm()
+        return cards
+
+    def _not_vllm(self) -> PrefixStoreError:
+        return PrefixStoreError(f"{self.shown_url} does not answer as vLLM does. Check the URL.")
+
+
+def shown_url(http: httpx.Client) -> str:
+    return str(http.base_url.copy_with(username=None, password=None))
+
+
+def no_answer(url: str, error: httpx.HTTPError) -> PrefixStoreError:
+    remedy = "Check that it is running and the URL is right."
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        remedy = "For a private authority, set SSL_CERT_FILE to its certificate."
+    return PrefixStoreError(f"No answer from the server at {url}: {error}. {remedy}")

@@ -1,0 +1,187 @@
+"""Files of requests: JSON Lines or arrays, as clients, proxies and tracers save them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+import ijson
+
+from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts.requests import unwrap
+from prefixstore.prompts.routes import (
+    LEADING_FIELDS,
+    Body,
+    is_request,
+    not_understood,
+    objects_in,
+    unknown_fields,
+)
+from prefixstore.prompts.text import (
+    MAX_FILE_BYTES,
+    check_nesting,
+    label,
+    lines_of,
+    opened,
+    parse_json,
+    too_long,
+)
+
+_START_CHARACTERS = 4096
+_ARRAY = re.compile(r'\s*\[\s*(?:[{"\]]|\[\s*[{"\d])')
+_INDENTED_OBJECT = re.compile(r"\s*\{\s*[\r\n]")
+# A log's own field is ignored, unless its name or contents suggest that it was part of the request.
+_REQUEST_LIKE = re.compile("system|prompt|tool|function|template|instruct|prefix|context|histor")
+_LEADING = {name for names in LEADING_FIELDS.values() for name in names}
+
+
+class Record(NamedTuple):
+    where: str
+    value: Any
+    """Or the error that reading it gave."""
+
+
+def records(path: str) -> Iterator[Record]:
+    """Each line of JSON Lines, or item of a JSON array, streamed."""
+    with opened(path) as stream:
+        start = stream.read(_START_CHARACTERS)
+        if (is_array := _ARRAY.match(start)) or _INDENTED_OBJECT.match(start):
+            yield from _items(_Bytes(start, stream, path), "item" if is_array else "", path)
+            return
+        for number, line in enumerate(lines_of(stream, path, start), 1):
+            # U+001E opens a record of a JSON text sequence. Joined files keep byte-order marks.
+            if line := line.strip().strip("\ufeff\x1e").removesuffix(","):
+                where = f"Line {number} of {label(path)}"
+                try:
+                    yield Record(where, parse_json(line, where))
+                except PrefixStoreError as error:
+                    yield Record(where, error if line[0] in '{["' else NotJson(str(error)))
+
+
+class NotJson(PrefixStoreError):
+    """A line that was never meant as JSON, such as a title."""
+
+
+def logged_requests(path: str, ignored: set[str]) -> Iterator[Body | PrefixStoreError]:
+    """Each request, or why a record is none. `ignored` gains the names of the log's own fields."""
+    for where, value in records(path):
+        page = value.get("data") if isinstance(value, dict) and not is_request(value) else None
+        many = page or value
+        for each in many if isinstance(many, list) and "role" not in _first(many) else [value]:
+            try:
+                if isinstance(each, PrefixStoreError):
+                    raise each
+                yield logged_request(each, where, ignored)
+            except PrefixStoreError as error:
+                yield error
+
+
+def logged_request(value: Any, where: str, ignored: set[str]) -> Body:
+    body = unwrap(_from_envelope(value, where) if isinstance(value, dict) else value, where)
+    for name in unknown_fields(body, where):
+        field = body.pop(name)
+        nested = isinstance(field, dict) and not _LEADING.isdisjoint(field)
+        if nested or (_REQUEST_LIKE.search(name.lower()) and isinstance(field, str | list | dict)):
+            raise not_understood(name, body, where)
+        if len(ignored) < 20:
+            ignored.add(name)
+    return body
+
+
+def _from_envelope(record: Body, where: str) -> Any:
+    if sent := _decoded(record.get("proxy_server_request"), where):  # LiteLLM's spend logs
+        return sent
+    if "call_type" in record and "messages" in record:
+        return _from_litellm(record, where)
+    if "input" in record and ("output" in record or record.keys() & {"traceId", "trace_id"}):
+        return _from_langfuse(record, where)
+    if "input" in record and str(record.get("type")).isupper():
+        return _from_langfuse(record, where)
+    return record["request"] if isinstance(record.get("request"), dict) else record
+
+
+def _from_litellm(record: Body, where: str) -> Body:
+    call, sent = str(record["call_type"]), record["messages"]
+    options = _options(record.get("model_parameters"), where) | {"model": record.get("model")}
+    if "responses" in call:
+        return options | {"input": sent}
+    turns = objects_in(sent := sent if "text_completion" in call else _decoded(sent, where) or sent)
+    for kind, name in (("text_completion", "prompt"), ("embedding", "input"), ("rerank", "query")):
+        if kind in call:  # LiteLLM logs these as one user message
+            return options | {name: turns[0].get("content") if turns else sent}
+    return options | {"messages": [{"role": "user", "content": sent}] if not turns else sent}
+
+
+def _from_langfuse(record: Body, where: str) -> Any:
+    kind, sent = record.get("type", "GENERATION"), _decoded(record["input"], where)
+    if kind not in ("GENERATION", "EMBEDDING"):
+        raise PrefixStoreError(f"{where} is a trace's {str(kind)[:20]!r}, not a call to a model.")
+    given = record.get("modelParameters", record.get("model_parameters"))
+    options = _options(given, where) | {"model": record.get("model")}
+    if isinstance(sent, dict):
+        return options | sent
+    if turns := objects_in(sent):
+        # The LangChain integration logs each tool's definition as a message.
+        tools = [
+            t["content"] for t in turns if t.get("role") == "tool" and _is_tool(t.get("content"))
+        ]
+        messages = [turn for turn in turns if turn.get("content") not in tools]
+        return options | {"messages": messages} | ({"tools": tools} if tools else {})
+    return options | {"input" if kind == "EMBEDDING" else "prompt": sent or record["input"]}
+
+
+def _is_tool(content: Any) -> bool:
+    return isinstance(content, dict) and "function" in content
+
+
+def _options(value: Any, where: str) -> Body:
+    options = _decoded(value, where)
+    options = (
+        {k: _decoded(v, where) or v for k, v in options.items()}
+        if isinstance(options, dict)
+        else {}
+    )
+    extra = options.pop("extra_body", None)
+    return options | (extra if isinstance(extra, dict) else {})
+
+
+def _decoded(value: Any, where: str) -> Any:
+    """Exports keep a list or an object as a string of JSON. Any other string gives None."""
+    if not isinstance(value, str):
+        return value
+    return parse_json(value, where) if re.match(r'\s*(\[\s*[{"]|\{\s*["}])', value) else None
+
+
+def _first(items: list[Any]) -> Body:
+    return next(iter(objects_in(items)), {})
+
+
+class _Bytes:
+    """Text as the UTF-8 that ijson reads, with a limit on one item's length."""
+
+    def __init__(self, start: str, stream: TextIO, path: str) -> None:
+        self._start, self._stream, self._path = start, stream, path
+        self.in_item = 0
+
+    def read(self, size: int) -> bytes:
+        if not size:
+            return b""
+        text, self._start = self._start or self._stream.read(size // 4), ""
+        self.in_item += len(text)
+        if self.in_item > MAX_FILE_BYTES:
+            raise too_long(self._path)
+        return text.encode()
+
+
+def _items(source: _Bytes, prefix: str, path: str) -> Iterator[Record]:
+    number = 0
+    try:
+        items = ijson.items(source, prefix, use_float=True, multiple_values=True)
+        for number, item in enumerate(items, 1):
+            source.in_item = 0
+            yield Record(where := f"Item {number} of {label(path)}", check_nesting(item, where))
+    except (ijson.JSONError, ValueError, SystemError) as error:
+        if isinstance(error, UnicodeError):
+            raise
+        cause = " ".join(str(error).splitlines()[:1])[:100].rstrip(".")
+        message = f"{label(path)} is not valid JSON after item {number}, so the rest is unread"
+        yield Record(label(path), PrefixStoreError(f"{message}: {cause}. Correct it there."))

@@ -1,0 +1,46 @@
+"""Where a template's text stops being fixed, under each syntax that it might be written in."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_NAME = r"[^\W\d][\w.\-\[\]]{0,80}"
+_FIELD = re.compile(rf"(?<!\{{)[#%]?\{{(?:{_NAME}|\d{{0,2}})(?:![rsa])?(?::[^{{}}\n]{{0,40}})?\}}")
+_SYNTAXES = {
+    # Jinja, Handlebars, Mustache, Go and ERB. Two braces before a quote are Python's escaped JSON.
+    "braces": re.compile(r"""\$?\{\{(?!\s{0,80}["'][^\n]{0,80}["']\s*:)|\{[%#]|<%"""),
+    "format": _FIELD,
+    "shell": re.compile(r"\$(?:\{[^\W\d]|\(\w|[A-Za-z_]\w)"),
+    "percent": re.compile(r"%(?:\(\w{1,80}\)[-.\d]{0,8}[sdrf]|[sd]\b)"),
+}
+_ESCAPED = re.compile(r"(?:[^{}]++|\{\{|\}\})*+")
+_SHOWN = re.compile(r"[^\n]{0,40}?(?:\}+|%>|\))|\S{1,40}")
+
+
+class Placeholder(NamedTuple):
+    syntax: str
+    at: int
+    before: str
+    """The text ahead of it, as a client would send that."""
+    shown: str
+
+
+def first_placeholders(text: str) -> Iterator[Placeholder]:
+    """The first of each syntax, since the others' look-alikes may be meant literally."""
+    found = {name: match for name, each in _SYNTAXES.items() if (match := each.search(text))}
+    # Python's format halves doubled braces, even in a text with no field.
+    escaped = _ESCAPED.match(text)
+    end = escaped.end() if escaped else 0
+    is_format = _FIELD.match(text, end) or (end == len(text) and "braces" not in found)
+    if is_format and "{{" in text[:end]:
+        found.pop("format", None)
+        sent = text[:end].replace("{{", "{").replace("}}", "}")
+        yield Placeholder("format", end, sent, _shown(text, end))
+    for name, match in found.items():
+        yield Placeholder(name, match.start(), text[: match.start()], _shown(text, match.start()))
+
+
+def _shown(text: str, at: int) -> str:
+    bare = re.match(r"[$%]\w{1,40}", text[at : at + 41])
+    match = bare or _SHOWN.match(text, at)
+    return match[0] if match else ""

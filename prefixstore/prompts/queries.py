@@ -1,0 +1,109 @@
+"""Files of users' texts, for `bench`."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prefixstore.errors import PrefixStoreError
+from prefixstore.progress import SILENT, Progress
+from prefixstore.prompts.logs import NotJson, logged_request, records
+from prefixstore.prompts.passages import is_text_part, passages
+from prefixstore.prompts.requests import each_input
+from prefixstore.prompts.routes import is_request
+from prefixstore.prompts.text import label, read_lines
+
+MAX_QUERIES = 1_000_000
+TEXT_COLUMNS = ("text", "query", "input", "prompt", "question", "message", "utterance", "content")
+_DELIMITERS = "\t;|,"
+_TITLE_ROWS = 10
+
+
+def read_queries(path: str, column: str | None = None, progress: Progress = SILENT) -> list[str]:
+    """Users' texts from lines of text, CSV or JSON, as the file's suffix says."""
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    if suffix in (".csv", ".tsv"):
+        found = _csv_queries(path, column)
+    elif suffix in (".jsonl", ".ndjson", ".json"):
+        found = _json_queries(path, column, progress)
+    else:
+        found = read_lines(path)
+    texts = (text.strip().replace("\r\n", "\n").replace("\r", "\n") for text in found)
+    queries = list(itertools.islice(filter(None, texts), MAX_QUERIES + 1))
+    if not queries:
+        raise PrefixStoreError(f"{label(path)} holds no requests. Put one on each line.")
+    if len(queries) > MAX_QUERIES:
+        raise PrefixStoreError(f"{label(path)} has over {MAX_QUERIES:,} requests. Give a sample.")
+    return queries
+
+
+def _csv_queries(path: str, column: str | None) -> Iterator[str]:
+    wanted = (column.strip().lower(),) if column else TEXT_COLUMNS
+    names = "|".join(map(re.escape, wanted))
+    heading = re.compile(
+        rf'(?:^|([{_DELIMITERS}])) *"? *(?:{names}) *"? *([{_DELIMITERS}]|\s*$)', re.I
+    )
+    lines = read_lines(path)
+    for line in itertools.islice((each for each in lines if each.strip()), _TITLE_ROWS):
+        if found := heading.search(line):
+            break
+    else:
+        raise PrefixStoreError(
+            f"{label(path)} has no header with a column called {' or '.join(wanted)}. Name the "
+            "column with --column."
+        )
+    # Other columns' names may hold punctuation, so the delimiter is the one beside this name.
+    delimiter = found[1] or found[2].strip(" \r\n") or ","
+    rows = csv.reader(itertools.chain([line], lines), delimiter=delimiter, skipinitialspace=True)
+    try:
+        header = [cell.strip().lower() for cell in next(rows)]
+        if (at := next((header.index(name) for name in wanted if name in header), None)) is None:
+            raise csv.Error("the header mixes delimiters")
+        for row in rows:
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise csv.Error("it has more cells than the header")
+            if at < len(row) and [cell.strip().lower() for cell in row] != header:
+                yield row[at]
+    except csv.Error as error:
+        raise PrefixStoreError(
+            f"Row {rows.line_num - 1} below the header of {label(path)} is not valid CSV: {error}. "
+            "Put quotes around each text."
+        ) from None
+
+
+def _json_queries(path: str, column: str | None, progress: Progress) -> Iterator[str]:
+    for number, (where, record) in enumerate(records(path)):
+        if isinstance(record, NotJson) and not number:
+            progress.warn(f"{where} is not JSON, so it is taken for a title.")
+        elif isinstance(record, PrefixStoreError):
+            raise record
+        else:
+            yield from _queries_in(record, column, where)
+
+
+def _queries_in(record: Any, column: str | None, where: str) -> list[str]:
+    if isinstance(record, dict):
+        fields = record["body"] if isinstance(record.get("body"), dict) else record
+        text = next(
+            (fields[n] for n in ([column] if column else TEXT_COLUMNS) if n in fields), None
+        )
+        is_more = fields.keys() & {"messages", "documents", "type"} or not isinstance(text, str)
+        if column is None and is_more and is_request(fields) and not _is_parts(text):
+            return [_last_text(each) for each in each_input(logged_request(record, where, set()))]
+        record = text
+    if _is_parts(record):
+        return ["\n".join(part["text"] for part in record)]
+    if not isinstance(record, str):
+        raise PrefixStoreError(f"{where} holds no request text. Name its field with --column.")
+    return [record]
+
+
+def _is_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_text_part, value))
+
+
+def _last_text(body: dict[str, Any]) -> str:
+    found = passages(body)
+    return "\n".join(each.text for each in found if each.path[:2] == found[-1].path[:2])

@@ -1,0 +1,81 @@
+"""Requests that a command sends to see what the engine does with them.
+
+A trial may run cold and pause where a hit would begin. vLLM can cut a prefill short only while
+another request waits, so such a trial has a partner, which waits for it to end.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from prefixstore.control.tickets import Answer, EngineFacts, Seen, Trial
+from prefixstore.runtime.captures import Delivery
+from prefixstore.runtime.eligibility import Miss
+from prefixstore.store.records import pack_tokens
+from prefixstore.transfer.plan import Step
+
+_PARTNER_SECONDS = 5.0
+# The limit applies to every request in the step, and one under this would slow their decoding.
+MIN_CHUNK = 8
+
+
+@dataclass
+class _Job:
+    salt: str
+    trial: Trial
+    tokens: bytes
+    deadline: float
+    computed: int = 0
+    saved: int = 0
+    miss: Miss | None = None
+    paused: bool = False
+
+
+class Trials:
+    def __init__(self, engine: EngineFacts, clock: Callable[[], float]) -> None:
+        self._engine, self._clock = engine, clock
+        self._jobs: dict[str, _Job] = {}
+        self._pausing: _Job | None = None
+
+    def get(self, request: str) -> Trial | None:
+        job = self._jobs.get(request)
+        return job.trial if job else None
+
+    @property
+    def chunk_limit(self) -> int:
+        """The most tokens that a request may compute in the next step, or 0 for no limit."""
+        return 0 if (job := self._pausing) is None else job.trial.pause - job.computed
+
+    def add(self, request: str, salt: str, trial: Trial, tokens: Sequence[int]) -> None:
+        self._jobs[request] = _Job(
+            salt, trial, pack_tokens(tokens), self._clock() + _PARTNER_SECONDS
+        )
+
+    def must_wait(self, request: str) -> bool:
+        job = self._jobs[request]
+        if not job.trial.pair or job is self._pausing or job.computed:
+            return False
+        return self._clock() < job.deadline or (not job.trial.pause and self._has_partner(job))
+
+    def admit(self, request: str, saved: int, miss: Miss | None) -> None:
+        if (job := self._jobs.get(request)) is not None and not job.computed:
+            job.saved, job.miss = saved, miss
+
+    def order(self, step: Step) -> None:
+        self._pausing = None
+        for request, job in self._jobs.items():
+            job.computed += step.tokens.get(request, 0)
+            job.paused |= 0 < job.computed <= job.trial.pause
+            if job.trial.pause - job.computed >= MIN_CHUNK and self._has_partner(job):
+                self._pausing = self._pausing or job
+
+    def finish(self, request: str) -> list[Delivery]:
+        if (job := self._jobs.pop(request, None)) is None:
+            return []
+        for other in self._jobs.values():
+            if other.trial.pair == job.trial.pair:
+                other.deadline = 0
+        seen = Seen(job.tokens, job.saved, job.miss or "", job.paused)
+        return [Delivery(job.salt, Answer(self._engine, seen=seen), [])]
+
+    def _has_partner(self, job: _Job) -> bool:
+        return any(o is not job and o.trial.pair == job.trial.pair for o in self._jobs.values())

@@ -1,0 +1,72 @@
+"""A reranker, served over TLS under a private authority."""
+
+import json
+import os
+import ssl
+import subprocess
+
+import pytest
+
+from cases import CASES, SHOP
+from commands import command
+from engines import zeroed
+from miniatures import miniature
+from prefixstore.store.store import Store
+from servers import SERVE, VLLM_ARGS, Server
+
+pytestmark = pytest.mark.engine
+TEMPLATE = (
+    "Judge whether the document meets the query, and answer only yes or no.\n"
+    "Instruct: {{ instruction | default('Find it.') }}\n"
+    "Query: {{ messages[0].content }}\nDocument: {{ messages[1].content }}\nAnswer:"
+)
+
+
+def certificates(folder):
+    new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
+    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1"]
+    signed += ["-addext", "basicConstraints=CA:FALSE"]
+    for name, more in (("ca", ["-addext", "keyUsage=keyCertSign"]), ("server", signed)):
+        files = ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
+        subprocess.run([*new, *files, *more], cwd=folder, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=folder / "ca.pem")
+
+
+def test_register_explain_and_verify(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFIXSTORE_STORE", "store")
+    (tmp_path / "score.jinja").write_text(TEMPLATE)
+    (tmp_path / "judge.json").write_text(json.dumps({"instruction": SHOP, "query": "{{input}}"}))
+    model = [miniature("qwen3.5-reranker"), *VLLM_ARGS, "--runner", "pooling"]
+    model += ["--convert", "classify", "--chat-template", "score.jinja"]
+    words = [*SERVE, *model, "--ssl-keyfile", "server.key", "--ssl-certfile", "server.pem"]
+    documents = [f"Bicycle {n} is ready." for n in range(12)]
+    body = {"instruction": SHOP, "query": "Is it ready?", "documents": documents}
+    (tmp_path / "log.jsonl").write_text(json.dumps(body))
+
+    with Server(words, tmp_path / "log", tls=certificates(tmp_path)) as server:
+        (built,) = cli("register", "judge.json", "--json").json()
+        assert built["tokens"] > 130
+        server.post("/rerank", **body)
+        saved = server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["judge"]
+        assert cli("explain", "log.jsonl", "--json").json()["tokens_saved"] == saved
+        assert saved == 12 * built["tokens"]
+        other = cli("explain", CASES / "requests" / "rerank.json", "--json").json()
+        assert (other["hit"], other["prompt"]) == (False, "judge")
+        assert "another instruction" in other["fix"]
+
+        found = cli("verify", "--answers", "--requests", "log.jsonl", "--json").json()["requests"]
+        assert (found["hits"], found["changed"]) == (12, found["changed_cold"])
+        assert cli("verify", "--answers").code == 0
+        with zeroed(Store(tmp_path / "store"), "judge", "recurrent"):
+            assert cli("verify", "--answers", "--requests", "log.jsonl").code == 1
+
+        Store(tmp_path / "elsewhere").folder.create()
+        remote = ["explain", "log.jsonl", "--url", server.url, "--store", "elsewhere"]
+        assert cli(*remote).refused("SSL_CERT_FILE")
+        assert command(*remote, env=os.environ | {"SSL_CERT_FILE": "ca.pem"}).code == 0
+
+    with Store(tmp_path / "store").write() as txn:
+        arguments = tuple(map(str, model[1:]))
+        txn.put_settings(type(txn.settings())(str(model[0]), arguments))
+    assert cli("explain", "log.jsonl", "--json").json()["tokens_saved"] == saved

@@ -1,0 +1,127 @@
+"""vLLM's command lines, as operators really write them."""
+
+import json
+
+import pytest
+
+from prefixstore import arguments
+from prefixstore.errors import PrefixStoreError
+from prefixstore.server.commandline import expanded, launchable, merged
+from prefixstore.server.process import _failure
+from prefixstore.server.serve import local_url
+from prefixstore.server.target import Target, connector_arguments
+from prefixstore.store.records import Settings
+
+
+@pytest.fixture
+def config(tmp_path):
+    def save(text):
+        (tmp_path / "c.yaml").write_text(text)
+        return ["--config", str(tmp_path / "c.yaml")]
+
+    return save
+
+
+def test_a_config_file_counts_as_its_flags_and_other_words_beat_it(config):
+    words = config(
+        "model: m\nport: 9\nhost: '::'\nenforce_eager: true\nhf-overrides: {a: 1}\nx: []"
+    )
+    assert local_url(expanded(words)) == "http://[::1]:9"
+    assert local_url(expanded(["--por", "7", *words])) == "http://[::1]:7"
+    assert Target(vllm_args=words).settings(Settings("remembered")).model == "m"
+    assert Target(model="given", vllm_args=words).settings(Settings()).model == "given"
+    assert expanded([*words, "--no-enforce-eager"])[-3:] == [
+        "--hf-overrides",
+        '{"a": 1}',
+        "--no-enforce-eager",
+    ]
+
+
+def test_a_files_secrets_and_false_keys_stay_in_a_file(config, tmp_path):
+    words = launchable(
+        "m", config("model: x\napi-key: s\ntrust-remote-code: false\nseed: 1"), tmp_path
+    )
+    assert words == ["m", "--seed", "1", "--config", str(tmp_path / "vllm.yaml")]
+    assert json.loads((tmp_path / "vllm.yaml").read_text()) == {
+        "api-key": "s",
+        "trust-remote-code": False,
+    }
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("api-key: [hunter2", "line 1"),
+        ("- a", "not a mapping"),
+        (BOMB, "too large"),
+        ("a: &a [*a]", "not a --config"),
+        ("kv-offloading-size: 4", "--kv-offloading-size"),
+        ("kv_transfer_config: {kv_role: kv_both}", "MultiConnector"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_config_that_cannot_work_is_refused_by_name(config, tmp_path, text, cause):
+    from prefixstore.options import ConnectorOptions
+
+    with pytest.raises(PrefixStoreError, match=cause) as caught:
+        launchable("m", connector_arguments(ConnectorOptions(tmp_path), config(text)), tmp_path)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def parser():
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--compilation-config", "-cc", type=json.loads)
+    return parser
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "remembered",
+    [
+        ['--compilation-config={"a": {"x": [1], "y": 1}, "b": "1"}'],
+        ["-cc.a.x+", "1", "--compilation_config.a.y", "1", '-cc.b="1"'],
+    ],
+)
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (["-cc", '{"b": 2}'], {"b": 2}),
+        (["--compilation-conf", '{"b": 2}'], {"b": 2}),
+        (["-cc.a.x=[2]"], {"a": {"x": [2], "y": 1}, "b": "1"}),
+        (["--compilation_config.a", "2"], {"a": 2, "b": "1"}),
+    ],
+)
+def test_given_arguments_beat_remembered_ones_in_vllms_own_parser(
+    parser, remembered, given, expected
+):
+    assert parser.parse_args(merged(remembered, given)).compilation_config == expected
+
+
+def test_paths_are_anchored_in_any_flag_and_words_are_not(tmp_path):
+    for name in ("fp8", "vllm", "draft", "log.json"):
+        (tmp_path / name).touch()
+    words = ["-q", "fp8", "--generation-config", "vllm", "--served-model-name", "draft"]
+    assert arguments.anchored(words, tmp_path) == tuple(words)
+    given = ["--log-config-file=log.json", "-sc.model", "draft", "--download-dir", "new"]
+    given += ["--lora-modules", '{"name": "draft", "path": "draft"}', "--novel", "./draft"]
+    found = " ".join(arguments.anchored(given, tmp_path)).replace(str(tmp_path), "BASE")
+    assert found == (
+        "--log-config-file BASE/log.json -sc.model BASE/draft --download-dir BASE/new "
+        '--lora-modules {"name": "draft", "path": "BASE/draft"} --novel BASE/draft'
+    )
+
+
+def test_a_dead_engines_own_error_is_shown(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (tmp_path / "log").write_text(
+        "(EngineCore pid=2) ERROR [core.py:1] IndexError: index 9 is out of bounds\n"
+        "(APIServer pid=1) ERROR [llm.py:1] vllm.v1.engine.exceptions.EngineDeadError: See above.\n"
+        "(APIServer pid=1) asyncio.exceptions.CancelledError: later\n"
+    )
+    assert "index 9 is out of bounds" in str(_failure(tmp_path / "log"))

@@ -1,0 +1,83 @@
+"""The one reader of requests."""
+
+import json
+
+import pytest
+
+from cases import CASES, SHOP, chat, parts, turn
+from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts import routes
+from prefixstore.prompts.files import read_prompts
+from prefixstore.prompts.placeholders import first_placeholders
+from prefixstore.prompts.prompt import make_prompt
+from prefixstore.prompts.requests import read_request
+
+
+def fixed(body):
+    return make_prompt("p", body, "It").request()
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("sytem", "x"), ("chat_template", "x"), ("previous_response_id", "r"), ("functions", [{}])],
+)
+def test_a_field_that_is_not_understood_is_refused_by_name(field, value):
+    with pytest.raises(PrefixStoreError, match=field):
+        read_request(chat(SHOP) | {field: value}, "It")
+
+
+@pytest.mark.parametrize("mark", ["cache_control", "prompt_cache_breakpoint"])
+def test_a_cache_mark_ends_the_fixed_text(mark):
+    blocks = parts(SHOP, "Account 7")
+    blocks[0][mark] = {"type": "ephemeral"}
+    found = fixed({"system": blocks, "messages": [turn("user", "Hi")]})
+    assert [block["text"] for block in found["system"]] == [SHOP + "{{input}}"]
+    assert found["messages"] == []
+
+
+def test_of_several_inputs_what_they_share_is_fixed():
+    assert fixed({"prompt": ["Q: one", "Q: two"]}) == {"prompt": "Q: {{input}}"}
+    assert fixed({"input": [[1, 2, 3], [1, 2, 4]]}) == {"prompt_token_ids": [1, 2]}
+    assert fixed({"text_1": "q", "text_2": ["a", "b"]}) == {"query": "q"}
+
+
+def test_front_matter_is_refused_with_the_remedy():
+    with pytest.raises(PrefixStoreError, match=r"front matter.*\.txt"):
+        read_prompts([str(CASES / "prompts" / "front-matter.prompt")])
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "{{ a }}",
+        "{{a.b}}",
+        "{% if a %}",
+        "{{#each a}}",
+        "{a}",
+        "{}",
+        "{a!r:>5}",
+        "$AB",
+        "${a}",
+        "%(a)s",
+    ],
+)
+def test_a_placeholder_is_found_in_any_usual_spelling(spelling):
+    assert min(each.at for each in first_placeholders(f"Cost $5, 9%. {spelling} end")) == 13
+
+
+@pytest.mark.slow
+def test_every_field_of_vllms_requests_is_known():
+    from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
+    from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
+    from vllm.entrypoints.scale_out.render import serving
+
+    for kind, body in (
+        (serving.ChatCompletionRequest, chat("x")),
+        (serving.CompletionRequest, {"prompt": "x"}),
+        (serving.ResponsesRequest, {"instructions": "x"}),
+        (serving.AnthropicMessagesRequest, {"system": "x"}),
+        (EmbeddingCompletionRequest, {"input": "x"}),
+        (RerankRequest, {"query": "x"}),
+    ):
+        for name in kind.model_fields.keys() - routes._UNSUPPORTED.keys():
+            assert not routes.unknown_fields({name: {}} | body, json.dumps(name)), (kind, name)
