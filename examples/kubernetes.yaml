@@ -1,6 +1,17 @@
-# Replicas that pull their states before they start, and then only read them.
-# Checked against the Kubernetes schema, and never run on a cluster.
-# Set the image (see Dockerfile), the bundle's URL and the secret that holds its credentials.
+# Replicas that follow the prompts in a ConfigMap, and build their own states. An edit to it reaches
+# them with no restart. To follow a bundle instead, give --follow its URL, and add its credentials.
+# Checked against the Kubernetes schema, and never run on a cluster. Set the image (see Dockerfile).
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: prompts
+data:
+  prefixstore.toml: |
+    [[prompt]]
+    file = "intent.txt"
+  intent.txt: |
+    Sort the customer's message into refund, delivery or other. Answer with that word alone.
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -20,24 +31,17 @@ spec:
         runAsUser: 10001
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
-      initContainers:
-        - name: pull
-          image: &image prefixstore:0.1.0
-          args: [pull, "s3://my-bucket/prompts", --store, /store]
-          envFrom:
-            - secretRef: {name: prefixstore-bundle}
-          securityContext: &restricted
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: store, mountPath: /store}
-            - {name: tmp, mountPath: /tmp}
       containers:
         - name: server
-          image: *image
-          # The model and arguments must give the fingerprint that the bundle was built for.
-          args: [serve, Qwen/Qwen3.5-0.8B, --store, /store, --host-budget, 2GiB, --max-model-len, "4096"]
+          image: prefixstore:0.1.0
+          args:
+            - serve
+            - Qwen/Qwen3.5-0.8B
+            - --revision=2fc06364715b967f1860aea9cf38778875588b17
+            - --max-model-len=4096
+            - --store=/store
+            - --host-budget=2GiB
+            - --follow=/prompts/prefixstore.toml
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -48,13 +52,19 @@ spec:
             httpGet: {path: /health, port: http}
           resources:
             limits: {nvidia.com/gpu: 1, memory: 24Gi}
-          securityContext: *restricted
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: store, mountPath: /store, readOnly: true}
+            # Not with subPath: Kubernetes never updates such a mount.
+            - {name: prompts, mountPath: /prompts, readOnly: true}
+            - {name: store, mountPath: /store}
             - {name: home, mountPath: /home/prefixstore}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        - {name: prompts, configMap: {name: prompts}}
         - {name: store, emptyDir: {}}
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

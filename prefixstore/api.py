@@ -84,13 +84,12 @@ class PrefixStore:
         lora_requests: Sequence[Any] = (),
     ) -> Sequence[Registered]:
         """Make the store match a manifest. States are built for `llm`, whatever model it names."""
-        path = os.fspath(manifest)
-        wanted = read_manifest(path)
-        service.prepare(self._store, wanted.prompts)
-        found = manifests.compare(self._store, wanted, path)
+        wanted = read_manifest(os.fspath(manifest))
+        settings = service.prepare(self._store, wanted.prompts).following(wanted)
+        found = manifests.compare(self._store, wanted.prompts, settings)
         engine = service.Running(_frontend(llm, lora_requests))
         remove = found.extra if prune else ()
-        return service.register(self._store, wanted.prompts, found.wanted, engine, remove=remove)
+        return service.register(self._store, wanted.prompts, settings, engine, remove=remove)
 
     def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
         """What a request body of any route would hit, or why it would miss."""

@@ -10,7 +10,11 @@ from prefixstore.display import parse_size
 from prefixstore.errors import UsageError
 
 STORE_VARIABLE = "PREFIXSTORE_STORE"
+ADMIN_VARIABLE = "PREFIXSTORE_ADMIN_KEY"
+CONNECTOR = "PrefixStoreConnector"
 LOAD_TIMEOUT = 2.0
+FOLLOW_INTERVAL = 10.0
+_EXTRA = "kv_connector_extra_config"
 
 
 def store_path(given: str | os.PathLike[str] | None = None) -> Path:
@@ -25,6 +29,28 @@ class ConnectorOptions:
     device_budget: int | None = None
     host_budget: int | None = None
     load_timeout: float = LOAD_TIMEOUT
+    follow: str = ""
+    follow_interval: float = FOLLOW_INTERVAL
+
+    @property
+    def fills_itself(self) -> bool:
+        """Whether an engine has any use for an empty store."""
+        return bool(self.follow or os.environ.get(ADMIN_VARIABLE))
+
+    @classmethod
+    def among(cls, config: Any) -> "ConnectorOptions":
+        """Ours, in an engine's `kv_transfer_config`, alone or inside a MultiConnector."""
+        name, extra = (
+            (config.kv_connector, config.kv_connector_extra_config) if config else ("", {})
+        )
+        each: Any
+        for each in (*extra.get("connectors", ()), {"kv_connector": name, _EXTRA: extra}):
+            if each.get("kv_connector") == CONNECTOR:
+                return cls.parse(each.get(_EXTRA, {}))
+        raise UsageError(
+            "prefixstore's middleware needs its connector. Give vLLM all that "
+            "`prefixstore config --args` prints."
+        )
 
     @classmethod
     def parse(cls, extra: Mapping[str, Any]) -> "ConnectorOptions":
@@ -43,7 +69,16 @@ class ConnectorOptions:
             None if extra.get(key) is None else parse_size(extra[key], key)
             for key in ("device_budget", "host_budget")
         )
-        return cls(store_path(store), device, host, timeout)
+        follow, interval = extra.get("follow", ""), extra.get("follow_interval", FOLLOW_INTERVAL)
+        if not isinstance(follow, str):
+            raise UsageError(f"follow is {follow!r}. Give a bundle's URL or a manifest's path.")
+        if not isinstance(interval, int | float) or not 0.1 <= interval <= 86_400:
+            raise UsageError(f"The follow interval is {interval!r}. Give 0.1 to 86,400 seconds.")
+        return cls(store_path(store), device, host, timeout, follow, interval)
+
+    def changed(self, more: Mapping[str, Any]) -> "ConnectorOptions":
+        """With these keys, checked."""
+        return self.parse({**self.kv_transfer_config()[_EXTRA], **more})
 
     def kv_transfer_config(self) -> dict[str, Any]:
         extra: dict[str, Any] = {"store": str(self.store)}
@@ -51,8 +86,8 @@ class ConnectorOptions:
             if (value := getattr(self, field.name)) != field.default:
                 extra[field.name] = value
         return {
-            "kv_connector": "PrefixStoreConnector",
+            "kv_connector": CONNECTOR,
             "kv_connector_module_path": "prefixstore.connector",
             "kv_role": "kv_both",
-            "kv_connector_extra_config": extra,
+            _EXTRA: extra,
         }

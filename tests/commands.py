@@ -35,3 +35,14 @@ def command(*words, before=(), **options):
     line = [*before, sys.executable, "-m", "prefixstore_cli", *map(str, words)]
     done = subprocess.run(line, capture_output=True, text=True, **options)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def without_vllm(*words, **options):
+    """As on a machine that has only this package."""
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['vllm', 'torch', 'fastapi']))\n"
+        "from prefixstore_cli.main import main; sys.exit(main())"
+    )
+    line = [sys.executable, "-c", script, *map(str, words)]
+    done = subprocess.run(line, capture_output=True, text=True, **options)
+    return Result(done.returncode, done.stdout, done.stderr)

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,8 +13,11 @@ os.environ.update(
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     OMP_NUM_THREADS="1",
 )
+SHIM = str(Path(__file__).parent.parent / "scripts" / "lanes" / "shim")
+paths = filter(None, [os.environ.get("PYTHONPATH"), SHIM])
+os.environ.update(LANE_FORK="1", PYTHONPATH=os.pathsep.join(paths))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-for variable in ("PREFIXSTORE_STORE", "VLLM_API_KEY"):
+for variable in ("PREFIXSTORE_STORE", "PREFIXSTORE_ADMIN_KEY", "VLLM_API_KEY"):
     os.environ.pop(variable, None)
 
 

@@ -3,11 +3,10 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -53,20 +52,33 @@ def seaweed(folder):
     words += ["-master.telemetry=false", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"]
     words += ["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
     words += [f"-{name}={port}" for name, port in ports.items()]
-    with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
+    service = Service(credentials(f"http://127.0.0.1:{ports['s3.port']}"))
+    service.words, service.folder, service.filer = words, folder, ports["filer.port"]
     try:
-        endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-        for _ in range(600):
-            try:
-                httpx.post(f"http://127.0.0.1:{ports['filer.port']}/buckets/test/", trust_env=False)
-                httpx.get(endpoint, trust_env=False)
-                break
-            except httpx.TransportError:
-                time.sleep(0.1)
-        else:
-            pytest.fail((folder / "log").read_text()[-2000:])
-        yield credentials(endpoint)
+        service.start()
+        yield service
     finally:
-        server.send_signal(signal.SIGKILL)
-        server.wait()
+        service.stop()
+
+
+class Service(dict):
+    def start(self):
+        with (self.folder / "log").open("wb") as log:
+            self._process = subprocess.Popen(self.words, cwd=self.folder, stdout=log, stderr=log)
+        for _ in range(600):
+            with suppress(httpx.TransportError):
+                httpx.post(f"http://127.0.0.1:{self.filer}/buckets/test/", trust_env=False)
+                httpx.get(self["AWS_ENDPOINT_URL"], trust_env=False)
+                return
+            time.sleep(0.1)
+        pytest.fail((self.folder / "log").read_text()[-2000:])
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    @contextmanager
+    def stopped(self):
+        self.stop()
+        yield
+        self.start()

@@ -1,12 +1,14 @@
 """Real servers on loopback."""
 
+import http.client
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import psutil
@@ -33,6 +35,7 @@ class Server:
             (port,) = free_ports(1)
             line += ["--host", "127.0.0.1", "--port", str(port)]
             line += ["--api-key", api_key] if api_key else []
+        self._tls = tls
         self.url, self._log = f"http{'s' * bool(tls)}://127.0.0.1:{port}", log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
@@ -102,6 +105,14 @@ class Server:
                     found[sample.labels.get(label)] += sample.value
         return +found
 
+    def answers_unread(self, route, length, key):
+        """The status of a request whose body is announced, and never sent."""
+        connection = http.client.HTTPSConnection(self.url.partition("//")[2], context=self._tls)
+        headers = {"Content-Length": str(length), "Authorization": f"Bearer {key}"}
+        connection.request("POST", route, headers=headers)
+        with closing(connection):
+            return connection.getresponse().status
+
     def _healthy(self):
         with suppress(httpx.TransportError):
             return self.http.get("/health").is_success
@@ -113,6 +124,16 @@ def save_config(folder, model, more=""):
     text = (CASES / "config" / "server.yaml").read_text().replace("8123", str(port))
     (folder / "server.yaml").write_text(text.replace("MODEL", str(miniature(model))) + more)
     return folder / "server.yaml", port
+
+
+def certificates(folder):
+    new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
+    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1"]
+    signed += ["-addext", "basicConstraints=CA:FALSE"]
+    for name, more in (("ca", ["-addext", "keyUsage=keyCertSign"]), ("server", signed)):
+        files = ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
+        subprocess.run([*new, *files, *more], cwd=folder, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=folder / "ca.pem")
 
 
 def is_alive(process):

@@ -80,3 +80,33 @@ def _report(verb: str, done: "Transferred", as_json: bool) -> None:
     )
     if done.replaced:
         say(f"Replaced the text of: {', '.join(done.replaced)}")
+
+
+def versions(
+    url: BundleUrl,
+    limit: Annotated[int, Option(min=1, metavar="N", help="Only the latest N.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List a bundle's versions, and what changed in each.
+
+    Example: prefixstore versions s3://my-bucket/prompts
+    """
+    from prefixstore.bundles.history import history
+
+    found = history(url, limit, ShownProgress())
+    if as_json:
+        say_json(found)
+        return
+    for each in found:
+        held = f"{each.created}, {count(each.prompts, 'prompt')}"
+        say(f"Version {each.version}: {'damaged' if each.damaged else held}")
+        for what, names in (
+            ("added", each.added),
+            ("new text", each.changed),
+            ("new flags or states", each.updated),
+            ("removed", each.removed),
+            ("new settings", ["the model, vLLM arguments or budgets"] * each.settings),
+        ):
+            if names:
+                more = f" and {len(names) - 10:,} more" * (len(names) > 10)
+                say(f"  {what}: {', '.join(names[:10])}{more}")

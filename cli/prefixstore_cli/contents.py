@@ -1,72 +1,69 @@
 """The quick commands: list, show, remove and config."""
 
 import json
+import shlex
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from prefixstore.display import count, format_size
-from prefixstore.store.bindings import Engine
-from prefixstore.store.store import require_prompt
-from prefixstore.store.summary import describe, describe_best, summarise
+from prefixstore.server.launching import launch_arguments, transfer_config
+from prefixstore.store import summary
 from prefixstore_cli.options import (
     AsJson,
     DeviceBudget,
+    Follow,
+    FollowInterval,
     HostBudget,
     StoreDir,
+    Url,
     connector_options,
+    open_admin,
     open_store,
+    with_source,
 )
 from prefixstore_cli.output import prompt_json, say, say_json, say_prompts, say_stops, warn
 
 
-def list_prompts(store: StoreDir = None, as_json: AsJson = False) -> None:
+def list_prompts(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
     """List the registered prompts.
 
     Example: prefixstore list --json
     """
-    opened = open_store(store)
-    prompts = summarise(opened)
+    admin = open_admin(opened := open_store(store), url)
+    prompts = admin.prompts() if admin else summary.summarise(opened)
     if as_json:
         say_json([*map(prompt_json, prompts)])
     elif prompts:
         say_prompts((info, "" if info.tokens else "no state") for info in prompts)
     else:
-        warn(f"No prompts in {opened.path}. Add one with `prefixstore register FILE`.")
+        place = "that server" if admin else opened.path
+        warn(f"No prompts in {place}. Add one with `prefixstore register FILE`.")
 
 
 def show(
     name: Annotated[str, Argument(metavar="NAME", help="The prompt's name.")],
     store: StoreDir = None,
+    url: Url = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a prompt's text, its stops and its states on each engine.
 
     Example: prefixstore show intent
     """
-    with open_store(store).read() as txn:
-        prompt, known = require_prompt(txn, name), txn.fingerprints()
-        info = describe_best(txn, prompt, Engine.of_last_build(txn.settings()), known)
-        engines = [
-            (known[binding.fingerprint], describe(txn, prompt, binding, known))
-            for binding in txn.bindings(prompt.name)
-            if binding.fingerprint in known
-        ]
+    admin = open_admin(opened := open_store(store), url)
+    shown = admin.show(name) if admin else summary.show(opened, name)
     if as_json:
-        states = [
-            {"fingerprint": each.id, "tokens": on.tokens, "bytes": on.bytes, "engine": each.fields}
-            for each, on in engines
-        ]
-        say_json(prompt_json(info) | {"source": prompt.request(), "states": states})
+        say_json(prompt_json(shown.prompt) | {"source": shown.source, "states": shown.states})
         return
-    say_prompts([(info, "" if info.tokens else "no state")])
-    say_stops(info)
+    say_prompts([(shown.prompt, "" if shown.prompt.tokens else "no state")])
+    say_stops(shown.prompt)
     say()
-    for each, on in engines:
-        engine = ", ".join(each.fields.get(field, "?") for field in ("vllm", "dtype", "device"))
-        size = f"{count(on.tokens, 'token')}, {format_size(on.bytes)}, {count(each.ranks, 'rank')}"
-        say(f"Fingerprint {each.id[:12]} (vLLM {engine}): {size}")
-    for field, value in prompt.request().items():
+    for on in shown.states:
+        engine = ", ".join(on.engine.get(field, "?") for field in ("vllm", "dtype", "device"))
+        size = f"{count(on.tokens, 'token')}, {format_size(on.bytes)}, {count(on.ranks, 'rank')}"
+        say(f"Fingerprint {on.fingerprint[:12]} (vLLM {engine}): {size}")
+    for field, value in shown.source.items():
         for part in value if field == "messages" else [{"role": field, "content": value}]:
             content = part.get("content")
             text = (
@@ -80,22 +77,42 @@ def show(
 def remove(
     names: Annotated[list[str], Argument(metavar="NAME...", help="The prompts' names.")],
     store: StoreDir = None,
+    url: Url = None,
 ) -> None:
     """Remove prompts and their states. Running servers stop using them.
 
     Example: prefixstore remove intent
     """
-    open_store(store).remove(names)
+    opened = open_store(store)
+    (open_admin(opened, url) or opened).remove(names)
     say(f"Removed {', '.join(names)}.")
 
 
 def config(
-    store: StoreDir = None, device_budget: DeviceBudget = None, host_budget: HostBudget = None
+    store: StoreDir = None,
+    args: Annotated[
+        bool, Option("--args", help="Print every argument that gives vLLM what `serve` has.")
+    ] = False,
+    beside: Annotated[
+        str | None,
+        Option(metavar="JSON", help="Keep this other connector: its --kv-transfer-config value."),
+    ] = None,
+    device_budget: DeviceBudget = None,
+    host_budget: HostBudget = None,
+    follow: Follow = None,
+    follow_interval: FollowInterval = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Print the value of --kv-transfer-config for a plain `vllm serve`.
+    """Print the value of --kv-transfer-config for a plain `vllm serve`, or all its arguments.
 
-    Example: vllm serve MODEL --kv-transfer-config "$(prefixstore config)"
+    Example: vllm serve MODEL $(prefixstore config --args --follow s3://my-bucket/prompts)
     """
     opened = open_store(store)
     options = connector_options(opened, opened.settings(), device_budget, host_budget)
-    print(json.dumps(options.kv_transfer_config()))
+    value = transfer_config(with_source(options, follow, follow_interval), beside)
+    if not args:
+        if follow:
+            warn("The connector alone follows nothing. Add --args for all that vLLM needs.")
+        print(json.dumps(value))
+    else:
+        print((json.dumps if as_json else shlex.join)(launch_arguments(value)))

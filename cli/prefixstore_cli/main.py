@@ -11,7 +11,7 @@ import typer
 
 from prefixstore import __version__
 from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore_cli import benchmark, building, bundles, contents, maintenance, traffic
+from prefixstore_cli import benchmark, building, bundles, contents, maintenance, serving, traffic
 from prefixstore_cli.output import warn
 
 _PASS_TO_VLLM = ("register", "serve", "bench")
@@ -25,12 +25,12 @@ app = typer.Typer(
     context_settings={"max_content_width": 110},
 )
 app.command()(building.register)
-app.command(context_settings={"ignore_unknown_options": True})(building.serve)
+app.command(context_settings={"ignore_unknown_options": True})(serving.serve)
 app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),
     *(traffic.explain, traffic.suggest, benchmark.bench),
-    *(maintenance.verify, maintenance.gc, bundles.push, bundles.pull),
+    *(maintenance.verify, maintenance.gc, bundles.push, bundles.pull, bundles.versions),
 ):
     app.command()(command)
 

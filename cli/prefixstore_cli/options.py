@@ -1,14 +1,19 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from prefixstore.display import parse_size
+from prefixstore.errors import UsageError
 from prefixstore.options import STORE_VARIABLE, ConnectorOptions, store_path
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from prefixstore_cli.output import ShownProgress
+
+if TYPE_CHECKING:
+    from prefixstore.server.admin_client import Admin
 
 StoreDir = Annotated[
     str | None,
@@ -25,7 +30,11 @@ Model = Annotated[
 ]
 Url = Annotated[
     str | None,
-    Option("--url", metavar="URL", help="Use this running server, which must share the store."),
+    Option(
+        "--url",
+        metavar="URL",
+        help="Use this running server: on this store, or with $PREFIXSTORE_ADMIN_KEY.",
+    ),
 ]
 ApiKey = Annotated[
     str | None,
@@ -45,17 +54,53 @@ HostBudget = Annotated[
     str | None,
     Option("--host-budget", metavar="SIZE", help="Host memory for states on each worker: 8GiB."),
 ]
+NoBuild = Annotated[
+    bool, Option("--no-build", help="Store the text alone, for servers to build. Needs no vLLM.")
+]
+Follow = Annotated[
+    str | None,
+    Option("--follow", metavar="SOURCE", help="Keep up with this bundle's URL, or this manifest."),
+]
+FollowInterval = Annotated[
+    float | None,
+    Option("--follow-interval", metavar="SECONDS", help="How often to look at it. Default: 10."),
+]
 TrustSettings = Annotated[
     bool,
     Option(
         "--trust-settings",
-        help="Also take the bundle's model, vLLM arguments and budgets. They can run code.",
+        help="Also take the source's model, vLLM arguments and budgets. They can run code.",
     ),
 ]
 
 
 def open_store(folder: str | None) -> Store:
     return Store(store_path(folder), ShownProgress())
+
+
+def open_admin(store: Store, url: str | None, shared_will_do: bool = False) -> "Admin | None":
+    """The server's admin routes, unless the command is to use the store here."""
+    if not url:
+        return None
+    from prefixstore.server.admin_client import admin_for
+
+    return admin_for(store, url, shared_will_do)
+
+
+def with_source(
+    options: ConnectorOptions, follow: str | None, interval: float | None
+) -> ConnectorOptions:
+    if not follow:
+        if interval is not None:
+            raise UsageError("--follow-interval needs a source. Add --follow SOURCE.")
+        return options
+    from prefixstore.bundles.remote import url_parts
+
+    source = follow if url_parts(follow) else str(Path(follow).expanduser().absolute())
+    more: dict[str, object] = {"follow": source} | (
+        {} if interval is None else {"follow_interval": interval}
+    )
+    return options.changed(more)
 
 
 def connector_options(

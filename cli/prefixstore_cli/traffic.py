@@ -3,15 +3,18 @@
 import shlex
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from prefixstore.control import presence
 from prefixstore.display import count, format_size, visible
 from prefixstore.prompts.text import label, parse_json, read_text
-from prefixstore_cli.options import ApiKey, AsJson, Model, StoreDir, Url, open_store
+from prefixstore_cli.options import ApiKey, AsJson, Model, StoreDir, Url, open_admin, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
+
+if TYPE_CHECKING:
+    from prefixstore.build.explain import Explanation
 
 
 def explain(
@@ -37,6 +40,9 @@ def explain(
     where = "The request" if inline else label(request)
     body = read_request(parse_json(request if inline else read_text(request), where), where)
     opened = open_store(store)
+    if not model and (admin := open_admin(opened, url, shared_will_do=True)):
+        _say_explanation(admin.explain(body), as_json)
+        return
     opened.folder.require()
     settings = Target(url, api_key, model).settings(opened.settings())
     if not (url or model):
@@ -48,6 +54,10 @@ def explain(
             client = stack.enter_context(renderer(settings, progress))
             adapters = adapter_digests(settings.vllm_args, str(body.get("model")))
             found = job.explain(opened, client, body, where, adapters)
+    _say_explanation(found, as_json)
+
+
+def _say_explanation(found: "Explanation", as_json: bool) -> None:
     if as_json:
         say_json(found)
         return

@@ -23,9 +23,10 @@ from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.server.commandline import expanded
 from prefixstore.server.guardians import private_folder
+from prefixstore.server.launching import RENDER_ROUTE
 from prefixstore.server.process import private_server
 from prefixstore.server.serve import gpu_memory, reserve_device_tier
-from prefixstore.server.target import RENDER_ROUTE, connector_arguments
+from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from prefixstore.build.capturing import Captured, Capturer, Wanted
-from prefixstore.build.planning import Plan, cannot_build
+from prefixstore.build.planning import BuildError, Plan
 from prefixstore.control import suspects, tickets
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store import space
@@ -20,7 +20,7 @@ from prefixstore.transfer.pages import shard_bytes
 BATCH_PROMPTS = 32
 BATCH_BYTES = 256 * 2**20
 
-Result = Registered | PrefixStoreError
+Result = Registered | BuildError
 
 
 @dataclass
@@ -32,10 +32,16 @@ class _Batch:
 
 class Batches:
     def __init__(
-        self, store: Store, capturer: Capturer, settings: Settings | None, force: bool = False
+        self,
+        store: Store,
+        capturer: Capturer,
+        settings: Settings | None = None,
+        force: bool = False,
+        rebuild: bool = False,
     ) -> None:
-        """`settings` are committed with the prompts. Without them this is a rebuild, which never
+        """`settings` are committed with the prompts. A `rebuild` is of stored prompts, and never
         undoes a removal or an edit that was made meanwhile."""
+        self._rebuild = rebuild
         self._store, self._capturer, self._settings, self._force = store, capturer, settings, force
         self._fingerprint = capturer.facts.fingerprint
         self._captured: set[str] = set()
@@ -88,13 +94,13 @@ class Batches:
         prompt, binding, states = plan.prompt, plan.binding, []
         for outcome in (outcomes[each] for each in binding.states if each in outcomes):
             if isinstance(outcome, PrefixStoreError):
-                return cannot_build(prompt, outcome)
+                return BuildError(prompt, outcome)
             states.append(outcome.state)
-        if self._settings is not None:
+        if not self._rebuild:
             txn.put_prompt(prompt)
         elif (now := txn.intact_prompt(prompt.name)) is None or now.source != prompt.source:
             txn.garbage_bytes += sum(state.size for state in states)
-            return PrefixStoreError(f"{prompt.name!r} was edited or removed during its build.")
+            return BuildError(prompt, "It was edited or removed meanwhile.")
         same = [b for b in txn.bindings(prompt.name) if replace(binding, created=b.created) == b]
         binding = next(iter(same), binding)
         txn.put_built(Built(binding, self._fingerprint, tuple(states)))

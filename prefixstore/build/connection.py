@@ -24,8 +24,11 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def open_http(url: str, key: str | None, certificate: str = "") -> httpx.Client:
-    """`certificate` is a file with the server's own, which is then the only one trusted."""
+def open_http(
+    url: str, key: str | None, certificate: str = "", remote: bool = False
+) -> httpx.Client:
+    """`certificate` is a file with the server's own, which is then the only one trusted. Only
+    a `remote` server is reached through the environment's proxy."""
     socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
     base = "http://localhost" if socket else url.rstrip("/").removesuffix("/v1")
     try:
@@ -36,9 +39,13 @@ def open_http(url: str, key: str | None, certificate: str = "") -> httpx.Client:
         raise UsageError(
             f"{url!r} is not a server's URL. Write it like http://127.0.0.1:8000 or unix:PATH."
         )
+    verify = parsed.scheme == "https" and _trust(certificate)
     # With a transport of its own, httpx puts no proxy in between.
-    transport = httpx.HTTPTransport(parsed.scheme == "https" and _trust(certificate), uds=socket)
-    return httpx.Client(base_url=base, headers=bearer(key), timeout=TIMEOUT, transport=transport)
+    direct = not remote or parsed.host in ("localhost", "127.0.0.1", "::1")
+    transport = httpx.HTTPTransport(verify, uds=socket) if direct else None
+    return httpx.Client(
+        base_url=base, headers=bearer(key), timeout=TIMEOUT, verify=verify, transport=transport
+    )
 
 
 def _trust(certificate: str) -> ssl.SSLContext:
@@ -61,12 +68,13 @@ class Connection:
         self.http, self.socket = http, socket
         self._served: dict[str, bool] = {}
 
-    @property
+    @functools.cached_property
     def model(self) -> str:
-        return str(self._models[0]["id"])
+        return str(self._cards()[0]["id"])
 
     def adapters(self) -> list[str]:
-        return [card["id"] for card in self._models if card.get("parent")]
+        """Asked anew each time, as they can be loaded while the server runs."""
+        return [card["id"] for card in self._cards() if card.get("parent")]
 
     @property
     def generates(self) -> bool:
@@ -122,8 +130,7 @@ class Connection:
     def shown_url(self) -> str:
         return UNIX + self.socket if self.socket else shown_url(self.http)
 
-    @functools.cached_property
-    def _models(self) -> list[Body]:
+    def _cards(self) -> list[Body]:
         try:
             cards = [card for card in self.call("GET", "/v1/models")["data"] if card["id"]]
         except (RefusedError, KeyError, TypeError):

@@ -116,6 +116,8 @@ def _explain_one(
         with store.read() as txn:
             prompt = txn.intact_prompt(nearest.name)
         fix = prompt and advise(frontend, prompt, prefix, body, at)
+        if result.prompt != nearest.name:
+            fix = f"The request is more like {nearest.name!r}. {fix}".strip()
         result = replace(result, difference=difference, fix=fix or result.fix)
     if result.hit:
         return result

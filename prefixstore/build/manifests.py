@@ -2,12 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from msgspec.structs import replace
-
-from prefixstore import arguments
-from prefixstore.prompts.manifest import Manifest
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.bindings import Engine, current_binding
 from prefixstore.store.records import Settings
@@ -17,7 +12,6 @@ from prefixstore.store.transaction import Transaction
 
 @dataclass(frozen=True)
 class Differences:
-    wanted: Settings
     settings: bool
     """Whether the model, vLLM arguments or budgets differ."""
     extra: list[str]
@@ -28,17 +22,10 @@ class Differences:
     """Unchanged, but with no state on the engine of the last build."""
 
 
-def compare(store: Store, manifest: Manifest, path: str) -> Differences:
-    remembered, base = store.settings(), Path(path).absolute().parent
-    wanted = replace(
-        remembered,
-        model=arguments.located(manifest.model, base),
-        vllm_args=arguments.anchored(manifest.vllm_args, base),
-        device_budget=manifest.device_budget,
-        host_budget=manifest.host_budget,
-    )
-    extra = sorted(set(store.names()) - {prompt.name for prompt in manifest.prompts})
-    found = Differences(wanted, wanted.without_secrets() != remembered, extra)
+def compare(store: Store, wanted: Sequence[Prompt], settings: Settings) -> Differences:
+    remembered = store.settings()
+    extra = sorted(set(store.names()) - {prompt.name for prompt in wanted})
+    found = Differences(settings.without_secrets() != remembered, extra)
 
     def sort(txn: Transaction, prompts: Sequence[Prompt]) -> None:
         for prompt in prompts:
@@ -47,5 +34,5 @@ def compare(store: Store, manifest: Manifest, path: str) -> Differences:
             elif current_binding(txn, prompt, Engine.of_last_build(remembered)) is None:
                 found.build.append(prompt.name)
 
-    list(store.in_batches(manifest.prompts, sort))
+    list(store.in_batches(wanted, sort))
     return found

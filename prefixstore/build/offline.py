@@ -11,6 +11,7 @@ from vllm.v1.engine.core_client import InprocClient
 from prefixstore.build.frontend import Prefill
 from prefixstore.compat.rendering import pools_every_token, render_offline
 from prefixstore.errors import RefusedError
+from prefixstore.prompts.requests import rendered_fields
 from prefixstore.prompts.routes import Body
 
 
@@ -25,7 +26,7 @@ class OfflineFrontend:
 
     def render(self, body: Body) -> list[int]:
         try:
-            return render_offline(self._llm, body)
+            return render_offline(self._llm, rendered_fields(body))
         except (ValueError, VLLMError, TemplateError) as error:
             raise RefusedError(str(error)) from None
 

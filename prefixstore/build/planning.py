@@ -32,7 +32,7 @@ class Plan:
 
 class Planner:
     def __init__(self, capturer: Capturer) -> None:
-        self._capturer, self._frontend = capturer, capturer.frontend
+        self.capturer, self._frontend = capturer, capturer.frontend
         self._fingerprint = capturer.facts.fingerprint
         self._max_model_len = capturer.facts.max_model_len
         self.renderer = renderer_digest(self._frontend)
@@ -41,13 +41,13 @@ class Planner:
     def plan(self, prompt: Prompt) -> Plan:
         body = prompt.request()
         try:
-            adapter = self._capturer.adapter_digest(prompt.adapter)
+            adapter = self.capturer.adapter_digest(prompt.adapter)
             kinds, warnings = self._prefixes(prompt)
             chat = route_of(body) not in (Route.COMPLETION, Route.INPUT)
             dated = chat and holds_date(self._frontend.decode([*next(iter(kinds))]), prompt)
             stops = () if prompt.is_token_ids else tuple(starmap(self._stop, kinds.items()))
         except PrefixStoreError as error:
-            raise cannot_build(prompt, error) from None
+            raise BuildError(prompt, error) from None
         packed = {state_id(self._fingerprint.id, adapter, p): p for p in map(pack_tokens, kinds)}
         binding = Binding(
             prompt.name,
@@ -60,7 +60,7 @@ class Planner:
             int(time.time()),
             stops,
         )
-        if self._capturer.facts.pools_every_token:
+        if self.capturer.facts.pools_every_token:
             warnings.append(ADVICE[Miss.POOLING])
         if dated:
             warnings.append(
@@ -122,5 +122,7 @@ class Planner:
         )
 
 
-def cannot_build(prompt: Prompt, error: PrefixStoreError) -> PrefixStoreError:
-    return PrefixStoreError(f"Cannot build {prompt.name!r}. {error}")
+class BuildError(PrefixStoreError):
+    def __init__(self, prompt: Prompt, cause: object) -> None:
+        super().__init__(f"Cannot build {prompt.name!r}. {cause}")
+        self.name = prompt.name

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
+from prefixstore.build.capturing import Capturer
 from prefixstore.build.client import Client
 from prefixstore.build.runs import cold_pair, is_changed, run
 from prefixstore.control.tickets import Trial
@@ -69,11 +70,12 @@ def read_inputs(path: str, progress: Progress) -> list[Body]:
 
 
 def replay(client: Client, folder: Folder, inputs: list[Body], progress: Progress) -> Changes:
-    folder.require_writable()
+    # On CPU, vLLM's engine dies if a request that samples with a seed has its prefill paused.
+    can_seed = not Capturer(folder, client).facts.fingerprint.is_on_cpu
     misses: Counter[str] = Counter()
     refused = hits = changed = changed_cold = paused = 0
     for given in progress.over("Comparing answers", inputs):
-        body = _repeatable(given, client)
+        body = _repeatable(given, client, can_seed)
         try:
             try:
                 (warm,) = run(client, folder, body, Trial(True, given.get("cache_salt")))
@@ -99,7 +101,7 @@ def replay(client: Client, folder: Folder, inputs: list[Body], progress: Progres
     return Changes(len(inputs), refused, dict(misses), hits, changed, changed_cold, paused, ok)
 
 
-def _repeatable(body: Body, client: Client) -> Body:
+def _repeatable(body: Body, client: Client, can_seed: bool) -> Body:
     body = {name: value for name, value in body.items() if name not in _DROPPED}
     if body.get("model") not in client.adapters():
         body["model"] = client.model
@@ -107,7 +109,9 @@ def _repeatable(body: Body, client: Client) -> Body:
         return body | ({"encoding_format": "float"} if "encoding_format" in body else {})
     # Messages has no seed. A null length is the route's own default.
     route = route_of(body)
+    if route is Route.MESSAGES or not can_seed:
+        body["temperature"] = 0
     if route is Route.MESSAGES:
-        return body | {"temperature": 0}
+        return body
     length = {Route.CHAT: "max_completion_tokens", Route.COMPLETION: "max_tokens"}
     return {"seed": 0, length.get(route, "max_output_tokens"): None} | body

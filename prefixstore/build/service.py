@@ -1,16 +1,16 @@
 """Every build goes through here: the commands', the Python API's, and a starting server's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from prefixstore.build.batches import Batches, Result
+from prefixstore.build.batches import Batches
 from prefixstore.build.capturing import Capturer
 from prefixstore.build.frontend import Frontend
-from prefixstore.build.planning import Planner
+from prefixstore.build.planning import BuildError, Plan, Planner
 from prefixstore.control import presence, suspects
 from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
@@ -59,22 +59,25 @@ def register(
     store: Store,
     prompts: Sequence[Prompt],
     settings: Settings,
-    source: EngineSource,
+    source: EngineSource | None,
     force: bool = False,
     remove: Sequence[str] = (),
     progress: Progress = SILENT,
 ) -> list[Registered]:
     """Add or replace prompts, and then `remove` others. Running servers have seen it on return.
 
-    All are rendered and checked before any is committed.
+    All are rendered and checked before any is committed. With no `source`, only their text is
+    stored, and servers build their own states.
     """
     forget_secrets(store)
-    if not force and _need_no_engine(store, prompts, source.inputs()):
+    if source is None or (not force and _need_no_engine(store, prompts, source.inputs())):
         with store.write() as txn:
             for prompt in prompts:
                 txn.put_prompt(prompt)
             txn.put_settings(settings)
         results = [Registered(info, False) for info in summarise(store, [p.name for p in prompts])]
+        if source is None and presence.servers(store.folder):
+            presence.want_builds(store.folder)
     else:
         with source.connect(store) as capturer:
             results = _build(store, prompts, settings, source, capturer, force, progress)
@@ -87,29 +90,34 @@ def register(
 
 
 def rebuild(store: Store, frontend: Frontend, model: str, progress: Progress) -> None:
-    """Build what the store's prompts lack on a starting engine. One failure stops no other."""
-    with presence.sole_builder(store.folder, progress.note):
-        capturer = Capturer(store.folder, frontend)
-        planner = Planner(capturer)
-        missing = list(_missing(store, capturer, planner.engine))
-        for number, result in enumerate(_rebuilt(store, capturer, planner, missing), 1):
-            if isinstance(result, PrefixStoreError):
-                progress.warn(str(result))
-                continue
-            name, tokens = result.prompt.name, count(result.prompt.tokens, "token")
-            progress.note(f"built {name!r}, {tokens} ({number} of {len(missing)}).")
-            for warning in result.warnings:
-                progress.warn(f"{name!r}: {warning}")
-        # After an upgrade, `list` and `gc --old` should take this engine for the current one.
-        with store.write() as txn:
-            old = txn.settings()
-            new = _built_by(old, planner)
-            # A key that the server may rely on is erased only by a command, which can say so.
-            if new != old and old.model in ("", model) and old == old.without_secrets():
-                txn.put_settings(replace(new, inputs=""))
-        store.await_servers()
-        if missing:
-            collect_if_due(store)
+    """Build what the store's prompts lack on a running engine. One failure stops no other."""
+    planner = Planner(Capturer(store.folder, frontend))
+    is_served = _is_served(store, planner)
+    missing = [p for p, b in _bound(store, store.names(), planner.engine) if not is_served(p, b)]
+    for error in _build_each(store, planner, missing, progress, rebuild=True):
+        progress.warn(str(error))
+    # After an upgrade, `list` and `gc --old` should take this engine for the current one.
+    with store.write() as txn:
+        old = txn.settings()
+        new = _built_by(old, planner)
+        # A key that the server may rely on is erased only by a command, which can say so.
+        if new != old and old.model in ("", model) and old == old.without_secrets():
+            txn.put_settings(replace(new, inputs=""))
+    store.await_servers()
+    if missing:
+        collect_if_due(store)
+
+
+def adopt(
+    store: Store, frontend: Frontend, prompts: Sequence[Prompt], progress: Progress
+) -> dict[str, BuildError]:
+    """Add or replace prompts, each once its states are ready. Returns why the others were not."""
+    planner = Planner(Capturer(store.folder, frontend))
+    is_served = _is_served(store, planner)
+    stored = _bound(store, [prompt.name for prompt in prompts], planner.engine)
+    served = {prompt for prompt, binding in stored if is_served(prompt, binding)}
+    wanted = [prompt for prompt in prompts if prompt not in served]
+    return {each.name: each for each in _build_each(store, planner, wanted, progress)}
 
 
 def _build(
@@ -132,11 +140,11 @@ def _build(
             raise result
         results.append(result)
         progress.update("Building states", len(results), len(plans))
-    _add_stops(store, capturer, planner, progress)
+    _add_stops(store, planner, progress)
     return results
 
 
-def _add_stops(store: Store, capturer: Capturer, planner: Planner, progress: Progress) -> None:
+def _add_stops(store: Store, planner: Planner, progress: Progress) -> None:
     """To the other prompts, where looking at them all is quick. `serve` does it in any store."""
     with store.read() as txn:
         names = txn.names() if txn.key_count() <= SMALL_KEYS else []
@@ -144,21 +152,36 @@ def _add_stops(store: Store, capturer: Capturer, planner: Planner, progress: Pro
     old = [p for p, b in _bound(store, sorted({*bare}), planner.engine) if b and lacks_stops(p, b)]
     if old:
         progress.note(f"Adding stops to {count(len(old), 'earlier prompt')}.")
-    for result in _rebuilt(store, capturer, planner, old):
-        if isinstance(result, PrefixStoreError):
-            progress.warn(f"Warning: {result}")
+    for error in _build_each(store, planner, old, SILENT, rebuild=True):
+        progress.warn(f"Warning: {error}")
 
 
-def _rebuilt(
-    store: Store, capturer: Capturer, planner: Planner, prompts: Sequence[Prompt]
-) -> Iterator[Result]:
-    plans = []
-    for prompt in prompts:
-        try:
-            plans.append(planner.plan(prompt))
-        except PrefixStoreError as error:
-            yield error
-    yield from Batches(store, capturer, settings=None).build(plans)
+def _build_each(
+    store: Store,
+    planner: Planner,
+    prompts: Sequence[Prompt],
+    progress: Progress,
+    rebuild: bool = False,
+) -> list[BuildError]:
+    errors: list[BuildError] = []
+
+    def plans() -> Iterator[Plan]:
+        for prompt in prompts:
+            try:
+                yield planner.plan(prompt)
+            except BuildError as error:
+                errors.append(error)
+
+    results = Batches(store, planner.capturer, rebuild=rebuild).build(plans())
+    for number, result in enumerate(results, 1):
+        if isinstance(result, BuildError):
+            errors.append(result)
+            continue
+        name, tokens = result.prompt.name, count(result.prompt.tokens, "token")
+        progress.note(f"built {name!r}, {tokens} ({number} of {len(prompts)}).")
+        for warning in result.warnings:
+            progress.warn(f"{name!r}: {warning}")
+    return errors
 
 
 def _built_by(settings: Settings, planner: Planner) -> Settings:
@@ -174,17 +197,20 @@ def _bound(
     return (each for batch in store.in_batches(names, read) for each in batch)
 
 
-def _missing(store: Store, capturer: Capturer, engine: Engine) -> Iterator[Prompt]:
+def _is_served(store: Store, planner: Planner) -> Callable[[Prompt, Binding | None], bool]:
+    capturer = planner.capturer
     doubted, offered = suspects.reported(store.folder), ["", *capturer.frontend.adapters()]
-    for prompt, binding in _bound(store, store.names(), engine):
-        if (
+
+    def is_served(prompt: Prompt, binding: Binding | None) -> bool:
+        return not (
             binding is None
             or lacks_stops(prompt, binding)
             or prompt.adapter not in offered
             or binding.adapter != capturer.adapter_digest(prompt.adapter)
             or any(map(store.damaged_chunks, doubted.intersection(binding.states)))
-        ):
-            yield prompt
+        )
+
+    return is_served
 
 
 def _need_no_engine(store: Store, prompts: Sequence[Prompt], inputs: str) -> bool:

@@ -1,7 +1,7 @@
 """Bringing one version of a bundle into a store."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
@@ -10,12 +10,14 @@ from prefixstore.bundles import bundle
 from prefixstore.bundles.bundle import Item
 from prefixstore.bundles.remote import Remote, in_parallel
 from prefixstore.bundles.staging import Staging, Transferred
+from prefixstore.control import presence
 from prefixstore.errors import DamageError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.store.garbage import collect_if_due
+from prefixstore.store.origins import Origin
 from prefixstore.store.records import Buffer, Built, ChunkRef, Settings
 from prefixstore.store.repair import repair_if_in_the_way
-from prefixstore.store.store import BATCH_CHUNKS, Store
+from prefixstore.store.store import BATCH_CHUNKS, Chunks, Store
 
 
 def pull(
@@ -33,37 +35,59 @@ def pull(
     repair_if_in_the_way(store)
     copied: list[int] = []
 
-    def fetch_entry(item: Item) -> tuple[Item, Buffer]:
-        return item, remote.get(bundle.object_name(item.entry), bundle.MAX_RECORD_BYTES)
-
-    def fetch_chunk(ref: ChunkRef) -> tuple[ChunkRef, Buffer]:
-        with _blaming_bundle(number, url):
-            data = remote.get(bundle.object_name(ref.digest), ref.size)
-            if not ref.matches(data, deep=True):
-                raise DamageError(f"{bundle.object_name(ref.digest)} fails its checksum.")
-        copied.append(ref.size)
-        return ref, data
+    def counted(chunks: Chunks) -> Chunks:
+        for ref, data in chunks:
+            copied.append(ref.size)
+            yield ref, data
 
     with closing(Staging()) as staging:
-        with _blaming_bundle(number, url):
+        with blaming_bundle(number, url):
             published = remote.version(number)
-            for done, fetched in enumerate(in_parallel(fetch_entry, published.items), 1):
-                staging.add(*fetched)
-                progress.update("Pulling prompts", done, len(published.items))
+            stage(remote, published.items, staging, progress)
         with store.filling() as put_chunks:
-            # A batch ahead, so that the next one arrives while this one is being committed.
-            put_chunks(in_parallel(fetch_chunk, _absent(store, staging, progress), BATCH_CHUNKS))
-            replaced = _commit(
-                store, staging, published.settings if trust_settings else None, prune
-            )
+            put_chunks(counted(fetch_chunks(remote, number, store, staging, progress)))
+            settings = published.settings if trust_settings else None
+            replaced = _commit(store, Origin(store.folder, url), staging, settings, prune)
+        names = {item.name for item in staging.items}
+        for server in presence.servers(store.folder):
+            fits = server.fingerprint.id if server.fingerprint else ""
+            if names - {item.name for item in staging.items if item.engine.startswith(fits)}:
+                presence.want_builds(store.folder)
         store.await_servers()
         collect_if_due(store)
-        prompts, skipped = len({i.name for i in staging.items}), staging.chunk_count - len(copied)
+        prompts, skipped = len(names), staging.chunk_count - len(copied)
         return Transferred(number, prompts, len(copied), skipped, sum(copied), replaced)
 
 
+def stage(
+    remote: Remote, items: Sequence[Item], staging: Staging, progress: Progress = SILENT
+) -> None:
+    def fetch(item: Item) -> tuple[Item, Buffer]:
+        return item, remote.get(bundle.object_name(item.entry), bundle.MAX_RECORD_BYTES)
+
+    for done, fetched in enumerate(in_parallel(fetch, items), 1):
+        staging.add(*fetched)
+        progress.update("Pulling prompts", done, len(items))
+
+
+def fetch_chunks(
+    remote: Remote, number: int, store: Store, staging: Staging, progress: Progress = SILENT
+) -> Chunks:
+    """Those that the store lacks, each checked."""
+
+    def fetch(ref: ChunkRef) -> tuple[ChunkRef, Buffer]:
+        with blaming_bundle(number, remote.url):
+            data = remote.get(bundle.object_name(ref.digest), ref.size)
+            if not ref.matches(data, deep=True):
+                raise DamageError(f"{bundle.object_name(ref.digest)} fails its checksum.")
+        return ref, data
+
+    # A batch ahead, so that the next one arrives while this one is being committed.
+    return in_parallel(fetch, _absent(store, staging, progress), BATCH_CHUNKS)
+
+
 @contextmanager
-def _blaming_bundle(number: int, url: str) -> Iterator[None]:
+def blaming_bundle(number: int, url: str) -> Iterator[None]:
     try:
         yield
     except DamageError as error:
@@ -83,10 +107,13 @@ def _absent(store: Store, staging: Staging, progress: Progress) -> Iterator[Chun
         progress.update("Pulling chunks", done, staging.chunk_count)
 
 
-def _commit(store: Store, staging: Staging, settings: Settings | None, prune: bool) -> list[str]:
+def _commit(
+    store: Store, origin: Origin, staging: Staging, settings: Settings | None, prune: bool
+) -> list[str]:
     """Returns the names of the prompts whose text was replaced."""
     replaced = set()
     with store.write() as txn:
+        origin.claim(txn, {item.name: item.source for item in staging.items})
         for entry in staging.entries():
             old = txn.intact_prompt(entry.prompt.name)
             if old is not None and old.source != entry.prompt.source:

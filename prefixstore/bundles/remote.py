@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
@@ -35,19 +35,24 @@ RETRY: Any = {
 }
 
 
+def url_parts(url: str) -> SplitResult | None:
+    """None for a plain path."""
+    parts = urlsplit(url) if re.match(r"\w+://[^\[\]]*\Z", url) else None
+    if "://" in url and (parts is None or parts.scheme not in (*SCHEMES, "file")):
+        raise UsageError("That URL is not a folder, nor does it start with s3://, gs:// or az://.")
+    return parts
+
+
 class Remote:
-    def __init__(self, url: str, create: bool = False) -> None:
+    def __init__(self, url: str, create: bool = False, patient: bool = True) -> None:
         """Credentials and endpoints come from the provider's usual environment variables."""
-        self.url = url
-        parts = urlsplit(url) if re.match(r"\w+://[^\[\]]*\Z", url) else None
-        if "://" in url and (parts is None or parts.scheme not in (*SCHEMES, "file")):
-            raise UsageError(
-                "That URL is not a folder, nor does it start with s3://, gs:// or az://."
-            )
+        self.url, parts = url, url_parts(url)
         self._store: Any
         with self._explained():
             if parts is not None and parts.scheme != "file":
-                self._store = from_url(url, retry_config=RETRY)
+                self._store = from_url(
+                    url, retry_config=RETRY if patient else RETRY | {"max_retries": 1}
+                )
                 return
             folder = Path(unquote(parts.path) if parts else url).expanduser()
             if create:
@@ -56,15 +61,21 @@ class Remote:
                 raise self._empty()
             self._store = LocalStore(folder)
 
+    def listing(self, first: int) -> dict[int, object]:
+        """What tells apart each version from `first` on. One request for up to 1,000."""
+        offset = bundle.version_name(first - 1) if first else None
+        with self._explained():
+            pages = obstore.list(self._store, "versions", offset=offset)
+            return {
+                int(match[1]): (each["size"], each["e_tag"])
+                for page in pages
+                for each in page
+                if (match := re.fullmatch(r"versions/([0-9]{8})", each["path"]))
+            }
+
     def versions(self, progress: Progress = SILENT) -> list[int]:
         """In order. Unreadable objects after a gap in the numbers are strays, not damage."""
-        with self._explained():
-            names = [
-                each["path"] for page in obstore.list(self._store, "versions") for each in page
-            ]
-        numbers = sorted(
-            int(m[1]) for name in names if (m := re.fullmatch(r"versions/([0-9]{8})", name))
-        )
+        numbers = sorted(self.listing(0))
         while numbers and not self._ends_in_version(numbers):
             stray = bundle.version_name(numbers.pop())
             progress.note(f"Ignoring {stray} at {self.url}, which no push made. Delete it.")
@@ -80,10 +91,13 @@ class Remote:
                 return bool(self.version(number))
         return numbers[first] == 1
 
-    def choose(self, number: int | None, progress: Progress = SILENT) -> int:
-        numbers = self.versions(progress)
-        if not numbers:
+    def existing_versions(self, progress: Progress = SILENT) -> list[int]:
+        if not (numbers := self.versions(progress)):
             raise self._empty()
+        return numbers
+
+    def choose(self, number: int | None, progress: Progress = SILENT) -> int:
+        numbers = self.existing_versions(progress)
         if number is not None and number not in numbers:
             raise PrefixStoreError(
                 f"{self.url} has no version {number}. Choose from {numbers[0]} to {numbers[-1]}."

@@ -32,7 +32,8 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = ConnectorOptions.parse(self._kv_transfer_config.kv_connector_extra_config)
         check_supported(vllm_config)
-        Folder(self._options.store).require()
+        folder = Folder(self._options.store)
+        (folder.create if self._options.fills_itself else folder.require)()
         self._groups = compat.cache_groups(kv_cache_config)
         if not self._groups:
             raise UnsupportedError("This model keeps no cache, so serve it without prefixstore.")

@@ -16,6 +16,7 @@ from prefixstore.store.locks import Lock
 from prefixstore.store.records import Fingerprint, seal, unseal
 
 _LOOK_SECONDS = 0.2
+_WANTED = "wanted"
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -29,6 +30,9 @@ class Server(msgspec.Struct, frozen=True):
     """The file of its TLS certificate."""
     config: str = ""
     """Its --config file, which may hold its API key."""
+
+    def is_at(self, url: str) -> bool:
+        return self.url == url.rstrip("/").removesuffix("/v1")
 
 
 class Presence:
@@ -100,6 +104,19 @@ def engine_facts(folder: Folder) -> tickets.EngineFacts | None:
     """Those of the engines on this store, if they all have the same."""
     found = [server.facts for server in servers(folder) if server.fingerprint is not None]
     return found[0] if found and found.count(found[0]) == len(found) else None
+
+
+def want_builds(folder: Folder) -> None:
+    """Tell running servers that some prompts lack states."""
+    with suppress(OSError):
+        folder.write(folder.subfolder(RUN) / _WANTED, secrets.token_bytes(8))
+
+
+def builds_wanted(folder: Folder) -> bytes:
+    """Changes with each `want_builds`."""
+    with suppress(OSError):
+        return (folder.path / RUN / _WANTED).read_bytes()
+    return b""
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def check_count(number: int) -> None:
 
 
 def _named(selection: Selection) -> list[tuple[str, str]]:
-    files = [file for path in selection.paths for file in _expand(path)]
+    files = [file for path in selection.paths for file in expand(path)]
     if selection.name is None and STDIN in files:
         raise UsageError("A prompt from standard input needs a name. Add --name NAME.")
     if selection.name is None:
@@ -92,7 +92,7 @@ def _size(file: str, may_be_pipe: bool) -> int:
     return min(status.st_size, MAX_FILE_BYTES)
 
 
-def _expand(path: str) -> list[str]:
+def expand(path: str) -> list[str]:
     if path == STDIN or not os.path.isdir(path):  # noqa: PTH112  (never raises)
         return [path]
     try:

@@ -1,5 +1,6 @@
 """prefixstore.toml: a store's whole contents, as code."""
 
+import os
 import re
 import tomllib
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import msgspec
 
 from prefixstore.display import parse_size
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.files import Selection, check_count, read_all
+from prefixstore.prompts.files import Selection, check_count, expand, read_all
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.text import read_text
 
@@ -34,7 +35,7 @@ class _PromptTable(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
-    model: str
+    model: str | None = None
     vllm_args: list[str | int | float] = []
     device_budget: str | int | None = None
     host_budget: str | int | None = None
@@ -44,14 +45,20 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 @dataclass(frozen=True)
 class Manifest:
     model: str
+    """Empty in a manifest of text alone."""
     vllm_args: tuple[str, ...]
     device_budget: int | None
     host_budget: int | None
     prompts: list[Prompt]
+    paths: list[str]
+    """The files and folders that the prompts came from."""
+    base: Path
 
 
-def read_manifest(path: str) -> Manifest:
-    """Prompt files are found relative to the manifest."""
+def read_manifest(path: str, confined: bool = False) -> Manifest:
+    """Prompt files are found relative to the manifest. If `confined`, only in its folder."""
+    if confined and os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
+        raise PrefixStoreError(f"{path} is not an ordinary file. Put the manifest in its place.")
     try:
         document = msgspec.convert(_parse(read_text(path)), _Document)
     except (ValueError, RecursionError) as error:
@@ -59,27 +66,32 @@ def read_manifest(path: str) -> Manifest:
             f"{path} is not a valid manifest: {str(error)[:300]}. See `prefixstore apply --help`."
         ) from None
     vllm_args = tuple(map(str, document.vllm_args))
-    if any("\0" in word for word in (document.model, *vllm_args)):
+    if any("\0" in word for word in (document.model or "", *vllm_args)):
         raise PrefixStoreError(f"{path} has a zero byte in model or vllm_args. Remove it.")
     check_count(len(document.prompt))
-    base = Path(path).parent
-    selections = (
+    base = Path(path).absolute().parent
+    selections = [
         Selection(
-            [str((base / table.file).absolute())],
+            [str(base / table.file)],
             table.name,
             table.raw,
             {"pin": table.pin, "common": table.common, "adapter": table.adapter},
         )
         for table in document.prompt
-    )
+    ]
+    named = [each.paths[0] for each in selections]
+    paths = list(dict.fromkeys(f for each in dict.fromkeys(named) for f in (each, *expand(each))))
+    for each in paths if confined else ():
+        if "\0" in each or not Path(os.path.realpath(each)).is_relative_to(os.path.realpath(base)):
+            raise PrefixStoreError(f"{each} is outside the followed manifest's folder. Move it in.")
     prompts = read_all(selections, pipes=False)
     device, host = (
         None if value is None else parse_size(value, f"A budget in {path}")
         for value in (document.device_budget, document.host_budget)
     )
-    if not document.model.strip():
+    if document.model is not None and not document.model.strip():
         raise PrefixStoreError(f"{path} names no model. Set model to a hub name or a folder.")
-    return Manifest(document.model, vllm_args, device, host, prompts)
+    return Manifest(document.model or "", vllm_args, device, host, prompts, paths, base)
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -27,6 +27,8 @@ from prefixstore.prompts.starts import common_length, shared_start
 
 # A stop is worth its memory only if it gives some request this many more tokens.
 MIN_GAIN = 8
+# Or this many, if it has none of the prompt's text, or only adds what a thinking switch changes.
+_LARGE_GAIN = 32
 _MAX_SYSTEM_STOPS = 3
 _FOLLOWERS = ("a", " x", "\n\nx", ")")
 # A tokenizer splits text between words first, so only the last word can merge with what follows.
@@ -57,10 +59,10 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
     """`wholes` are the prefixes of the prompt's spellings, the one as written first."""
     stops, written = Stops(), render(with_input(body, PROBES[0]))
 
-    def consider(found: Found, requests: list[list[int]]) -> None:
+    def consider(found: Found, requests: list[list[int]], gain: int) -> None:
         held = [*wholes, *(each.tokens for each in stops.found)]
         hits = (max((len(p) for p in held if r[: len(p)] == p), default=0) for r in requests)
-        if len(found.tokens) >= min(hits) + MIN_GAIN:
+        if len(found.tokens) >= min(hits) + gain:
             stops.found.append(found)
 
     early: list[tuple[int, str]] = [(len(wholes[0]), MARKER)] * (MARKER in str(body))
@@ -70,7 +72,9 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
         for cut in _cuts(variant):
             with suppress(RefusedError):
                 tokens, requests = _measure(variant, cut, render)
-                candidates.append((Found(tokens, cut.kind + switch), requests))
+                has_text = len(cut.text.split()) > 1 or len(cut.text) > 2 * MIN_GAIN
+                gain = MIN_GAIN if has_text else _LARGE_GAIN
+                candidates.append((Found(tokens, cut.kind + switch), requests, gain))
                 if variant is body and cut.placeholder:
                     early.append((len(tokens), cut.placeholder))
                 elif variant is body and cut.passage.role == "system":
@@ -79,13 +83,17 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
             with suppress(RefusedError):
                 requests = [render(with_input(variant, probe)) for probe in PROBES]
                 candidates.append(
-                    (Found(shared_start(requests), "the whole prompt" + switch), requests)
+                    (
+                        Found(shared_start(requests), "the whole prompt" + switch),
+                        requests,
+                        _LARGE_GAIN,
+                    )
                 )
         for candidate in sorted(candidates, key=lambda each: len(each[0].tokens)):
             consider(*candidate)
 
     length, placeholder = min(early, default=(len(written), ""))
-    if len(written) - length > max(length, 4 * MIN_GAIN):
+    if len(written) - length > max(length, _LARGE_GAIN):
         stops.warnings.append(
             f"{placeholder} comes after only {length:,} of its {len(written):,} tokens. Where that "
             "is filled in, nothing after it is saved. Move it to the end of the text."

@@ -164,11 +164,10 @@ class Scheduler:
     def _decide(self, request: Request) -> Entry | Miss | Wait:
         if (salt := request.traits.salt) and salt.startswith(SALT_PREFIX):
             self._own.add(request.id)
-            if (trial := self.trials.get(request.id)) is not None:
-                if not request.traits.skips_cache and self.trials.must_wait(request.id):
-                    return Wait.TRIAL
-                if trial.may_hit:
-                    request.traits.salt = trial.salt
+            if (trial := self.trials.get(request.id)) is not None and trial.may_hit:
+                request.traits.salt = trial.salt
+        if self.trials.must_wait(request.id) and not request.traits.skips_cache:
+            return Wait.TRIAL
         if self._weights_changed:
             self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
             return Miss.WEIGHTS_CHANGED

@@ -51,7 +51,9 @@ class Trials:
         )
 
     def must_wait(self, request: str) -> bool:
-        job = self._jobs[request]
+        if (job := self._jobs.get(request)) is None:
+            # On CPU, vLLM's engine dies if a request that samples with a seed is cut short.
+            return self._pausing is not None and self._engine.fingerprint.is_on_cpu
         if not job.trial.pair or job is self._pausing or job.computed:
             return False
         return self._clock() < job.deadline or (not job.trial.pause and self._has_partner(job))

@@ -14,9 +14,10 @@ from prefixstore.build.connection import UNIX
 from prefixstore.control import renderer
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UsageError
-from prefixstore.options import ConnectorOptions
+from prefixstore.options import ADMIN_VARIABLE, ConnectorOptions
 from prefixstore.server.commandline import launchable
 from prefixstore.server.guardians import private_folder
+from prefixstore.server.launching import BUILD_BEFORE_SERVING
 from prefixstore.server.process import GRACE_SECONDS, vllm_process
 from prefixstore.server.target import connector_arguments
 from prefixstore.store.folder import Folder
@@ -25,7 +26,6 @@ MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
 DEFAULT_DEVICE_SHARE = 0.025
 VLLM_MEMORY_SHARE = 0.92
 _SHARE_FLAG = "--gpu-memory-utilization"
-BUILD_BEFORE_SERVING = "prefixstore.server.middleware.BuildBeforeServing"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 
 
@@ -35,7 +35,10 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions, confi
     `vllm_args` hold the flags of any `config` file.
     """
     options, vllm_args = reserve_device_tier(options, vllm_args, gpu_memory())
-    words = [*connector_arguments(options, vllm_args), "--middleware", BUILD_BEFORE_SERVING]
+    words = [*connector_arguments(options, vllm_args), *BUILD_BEFORE_SERVING]
+    keys = arguments.values(vllm_args, "--api-key") or [os.environ.get("VLLM_API_KEY", "")]
+    if (admin_key := os.environ.get(ADMIN_VARIABLE, "").strip()) and admin_key in keys:
+        raise UsageError(f"{ADMIN_VARIABLE} is also an API key, which clients hold. Change it.")
     stops = 0
 
     with private_folder() as folder, ExitStack() as stack:

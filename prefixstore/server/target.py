@@ -19,14 +19,13 @@ from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.server.commandline import expanded, model_in
 from prefixstore.server.guardians import private_folder
+from prefixstore.server.launching import RENDER_ROUTE
 from prefixstore.server.models import inputs_digest, require_model
 from prefixstore.server.process import private_server
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from prefixstore.versions import installed_vllm
-
-RENDER_ROUTE = ("--middleware", "prefixstore.server.middleware.RenderRoute")
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,16 @@ class Target:
     vllm_args: Sequence[str] | None = None
     own_engine: bool = False
 
-    def settings(self, remembered: Settings) -> Settings:
-        """Remembered arguments belong to the remembered model, and new ones replace them."""
+    def check(self) -> None:
         if self.url and (self.model or self.vllm_args or self.own_engine):
             raise UsageError(
                 "--url uses the server's own model and arguments. Leave out --model, --own-engine "
                 "and anything after `--`."
             )
+
+    def settings(self, remembered: Settings) -> Settings:
+        """Remembered arguments belong to the remembered model, and new ones replace them."""
+        self.check()
         given = self.model or model_in(self.vllm_args or ())
         model = arguments.located(given, Path.cwd()) if given else remembered.model
         if self.vllm_args is not None:
@@ -60,7 +62,7 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
     if "--kv-transfer-config" in arguments.flags(vllm_args):
         raise UsageError(
             "prefixstore sets --kv-transfer-config itself. To combine connectors, run `vllm serve` "
-            "with a MultiConnector that lists what `prefixstore config` prints."
+            "with the MultiConnector that `prefixstore config --args --beside JSON` prints."
         )
     config = json.dumps(options.kv_transfer_config())
     return [*vllm_args, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
@@ -68,7 +70,7 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
 
 def reach(store: Store, url: str, api_key: str | None) -> Client:
     """With the certificate and the key file of the store's server at that URL, if there is one."""
-    servers = (s for s in presence.servers(store.folder) if s.url and url.startswith(s.url))
+    servers = (s for s in presence.servers(store.folder) if s.is_at(url))
     server = next(servers, presence.Server(0))
     if server.config and not api_key:
         with suppress(PrefixStoreError):  # the server will ask for the key

@@ -7,7 +7,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 from blake3 import blake3
@@ -15,6 +15,9 @@ from xxhash import xxh3_128_digest
 
 from prefixstore import arguments
 from prefixstore.errors import DamageError
+
+if TYPE_CHECKING:
+    from prefixstore.prompts.manifest import Manifest
 
 FORMAT = 1
 CHUNK_BYTES = 2**20
@@ -66,6 +69,18 @@ class Settings(msgspec.Struct, frozen=True):
     renderer: OptionalDigest = ""
     inputs: str = ""
 
+    def following(self, manifest: "Manifest") -> "Settings":
+        """With a manifest's own, unless it holds only text."""
+        if not manifest.model:
+            return self
+        return msgspec.structs.replace(
+            self,
+            model=arguments.located(manifest.model, manifest.base),
+            vllm_args=arguments.anchored(manifest.vllm_args, manifest.base),
+            device_budget=manifest.device_budget,
+            host_budget=manifest.host_budget,
+        )
+
     def without_secrets(self) -> "Settings":
         return msgspec.structs.replace(self, vllm_args=arguments.without_secrets(self.vllm_args))
 
@@ -96,6 +111,10 @@ class Fingerprint(msgspec.Struct, frozen=True, dict=True):
     @property
     def recurrent(self) -> bool:
         return any(group.kind == "recurrent" for group in self.groups)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return not self.fields.get("device", "").startswith(("cuda", "rocm"))
 
     def stock_tokens(self, tokens: int) -> int:
         """How many of a prefix's tokens vLLM's own cache could hold."""

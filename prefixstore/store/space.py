@@ -50,8 +50,8 @@ def clear_garbage(folder: Folder) -> None:
 
 
 def keep_reserve(folder: Folder) -> None:
-    """Grow the reserve to a sixteenth of the file, or as far as the disk allows."""
-    wanted = min(_MAX_RESERVE, (1 + file_bytes(folder) // 16 // _RESERVE_STEP) * _RESERVE_STEP)
+    """Grow the reserve to an eighth of the file, or as far as the disk allows."""
+    wanted = min(_MAX_RESERVE, (1 + file_bytes(folder) // 8 // _RESERVE_STEP) * _RESERVE_STEP)
     with suppress(OSError), (folder.path / "reserve").open("ab", buffering=0) as file:
         if (held := file.tell()) < wanted:
             folder.adopt(folder.path / "reserve")

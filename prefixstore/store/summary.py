@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.bindings import Engine, ranked_bindings
 from prefixstore.store.records import Binding, Fingerprint
-from prefixstore.store.store import Store
+from prefixstore.store.store import Store, require_prompt
 from prefixstore.store.transaction import Transaction
 
 
@@ -46,6 +47,35 @@ class Registered:
     built: bool
     """False if the prompt already had these states."""
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OnEngine:
+    fingerprint: str
+    tokens: int
+    bytes: int
+    ranks: int
+    engine: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Shown:
+    prompt: PromptInfo
+    source: dict[str, Any]
+    states: list[OnEngine]
+
+
+def show(store: Store, name: str) -> Shown:
+    with store.read() as txn:
+        prompt, known = require_prompt(txn, name), txn.fingerprints()
+        engines = [
+            OnEngine(each.id, on.tokens, on.bytes, each.ranks, each.fields)
+            for binding in txn.bindings(prompt.name)
+            if (each := known.get(binding.fingerprint))
+            for on in [describe(txn, prompt, binding, known)]
+        ]
+        info = describe_best(txn, prompt, Engine.of_last_build(txn.settings()), known)
+    return Shown(info, prompt.request(), engines)
 
 
 def summarise(store: Store, names: Sequence[str] | None = None) -> list[PromptInfo]:

@@ -35,7 +35,7 @@ def test_one_push_feeds_two_replicas_and_a_later_pull_needs_no_restart(
         right = engine.cold(REQUEST, 100)
         assert command("push", url, "--store", store.path).code == 0
 
-        # The second replica is set up as examples/kubernetes.yaml does it.
+        # The second replica only reads its store.
         assert command("pull", url, "--store", two.path).code == 0
         subprocess.run(["chmod", "-R", "a-w", two.path], check=True)
         (template := tmp_path / "edited.jinja").write_text("Edited. " + TEMPLATE)

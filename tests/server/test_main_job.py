@@ -85,7 +85,7 @@ class TestServe:
     @classmethod
     def server(cls, registered, oracle):
         store, _ = registered
-        separate_workers = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        separate_workers = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "LANE_FORK": ""}
         with Server(
             [*SERVE, "--store", store.path], store.path.parent / "log", separate_workers
         ) as it:

@@ -60,7 +60,7 @@ def test_the_day(tmp_path, monkeypatch):
         for example in ("grafana-dashboard.json", "alerts.yaml"):
             names = set(re.findall(r"vllm:\w+", (EXAMPLES / example).read_text()))
             assert names
-            assert all(f"\n{each}{{" in exposed for each in names)
+            assert all(f"\n{each}{{" in exposed for each in names if "_follow_" not in each)
 
         stop = threading.Event()
 

@@ -2,8 +2,6 @@
 
 import json
 import os
-import ssl
-import subprocess
 
 import pytest
 
@@ -12,7 +10,7 @@ from commands import command
 from engines import zeroed
 from miniatures import miniature
 from prefixstore.store.store import Store
-from servers import SERVE, VLLM_ARGS, Server
+from servers import SERVE, VLLM_ARGS, Server, certificates
 
 pytestmark = pytest.mark.engine
 TEMPLATE = (
@@ -20,16 +18,6 @@ TEMPLATE = (
     "Instruct: {{ instruction | default('Find it.') }}\n"
     "Query: {{ messages[0].content }}\nDocument: {{ messages[1].content }}\nAnswer:"
 )
-
-
-def certificates(folder):
-    new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
-    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1"]
-    signed += ["-addext", "basicConstraints=CA:FALSE"]
-    for name, more in (("ca", ["-addext", "keyUsage=keyCertSign"]), ("server", signed)):
-        files = ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
-        subprocess.run([*new, *files, *more], cwd=folder, check=True, capture_output=True)
-    return ssl.create_default_context(cafile=folder / "ca.pem")
 
 
 def test_register_explain_and_verify(tmp_path, cli, monkeypatch):

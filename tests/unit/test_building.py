@@ -1,7 +1,5 @@
-"""Tickets, batches and rebuilds, with a scripted frontend that answers as an engine's connector
-does. Real engines run the same code in tests/engine."""
+"""Tickets, batches and rebuilds, with no engine. Real ones run the same code in tests/engine."""
 
-import json
 import os
 import signal
 import subprocess
@@ -13,56 +11,12 @@ import torch
 from prefixstore.build import service
 from prefixstore.control import tickets
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.records import Settings, pack_tokens
 from prefixstore.store.transaction import Transaction
 from prefixstore.transfer.layout import CacheLayout, Layer
 from prefixstore.transfer.orders import Capture
-from prefixstore.transfer.pages import shard_bytes
 from prefixstore.transfer.saver import Saver
-from stores import Notes, engine, eventually
-
-FACTS = tickets.EngineFacts(engine(), max_model_len=100, step_tokens=64)
-
-
-class Scripted:
-    pools_every_token = False
-
-    def __init__(self, store, during=lambda tokens: None):
-        store.folder.create()
-        self.folder, self.during, self.waves = store.folder, during, []
-
-    def render(self, body):
-        return [1]
-
-    def adapters(self):
-        return []
-
-    def prefill(self, prefills):
-        wave = []
-        for tokens, salt, _ in prefills:
-            shards, error = [], ""
-            if tickets.take_ticket(self.folder, salt, pack_tokens(tokens)).capture:
-                wave.append(tokens)
-                error = self.during(tokens) or ""
-                size = shard_bytes(FACTS.fingerprint.groups, len(tokens))
-                shards = [tickets.Saved(shard=os.urandom(size))]
-            tickets.deliver(self.folder, salt, tickets.Answer(FACTS, error=error), shards)
-        self.waves += [wave] * bool(wave)
-
-
-def prompt(name, *tokens):
-    return Prompt(name, json.dumps({"prompt_token_ids": tokens}))
-
-
-def register(store, prompts, frontend=None, **options):
-    source = service.Running(frontend or Scripted(store))
-    return [each.built for each in service.register(store, prompts, Settings(), source, **options)]
-
-
-def bound(store):
-    with store.read() as txn:
-        return {b.name: txn.state(b.states[0]).revision for b in txn.bindings()}
+from scripted import FACTS, Scripted, bound, prompt, register
+from stores import Notes, eventually
 
 
 def test_prefills_and_commits_are_batched_and_a_shared_state_is_built_once(store, monkeypatch):

@@ -236,5 +236,5 @@ def test_the_kubernetes_example_fits_the_schema():
     ]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("passed for") == 2
+    assert done.stdout.count("passed for") == 3
     assert json.loads((ROOT / "examples/grafana-dashboard.json").read_text())["panels"]

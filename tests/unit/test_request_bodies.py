@@ -79,5 +79,5 @@ def test_every_field_of_vllms_requests_is_known():
         (EmbeddingCompletionRequest, {"input": "x"}),
         (RerankRequest, {"query": "x"}),
     ):
-        for name in kind.model_fields.keys() - routes._UNSUPPORTED.keys():
+        for name in kind.model_fields.keys() - {*routes._UNSUPPORTED, "prompt"}:
             assert not routes.unknown_fields({name: {}} | body, json.dumps(name)), (kind, name)

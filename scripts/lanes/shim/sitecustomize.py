@@ -1,13 +1,20 @@
-"""Lets official vLLM run its Triton kernels in the interpreter on a machine with no GPU.
+"""What the test lanes change in every Python process. None of it is part of the product."""
 
-vLLM uses Triton on CPU only if a backend called "cpu" exists. This adds one that is never active.
-"""
-
+import multiprocessing
+import os
 from types import SimpleNamespace
 
-import triton.backends
+if os.environ.get("LANE_CPU_TRITON"):
+    # vLLM uses Triton on CPU only if a backend called "cpu" exists. This one is never active.
+    import triton.backends
 
-triton.backends.backends["cpu"] = SimpleNamespace(
-    driver=SimpleNamespace(is_active=lambda: False),
-    compiler=SimpleNamespace(supports_target=lambda target: False),
-)
+    triton.backends.backends["cpu"] = SimpleNamespace(
+        driver=SimpleNamespace(is_active=lambda: False),
+        compiler=SimpleNamespace(supports_target=lambda target: False),
+    )
+
+if os.environ.get("LANE_FORK"):
+    # On CPU vLLM spawns its engine, for OpenMP's sake, and so imports itself again. With one thread
+    # it can fork, as it does on CUDA, and a server starts in two thirds of the time.
+    get_context = multiprocessing.get_context
+    multiprocessing.get_context = lambda method=None: get_context(method and "fork")

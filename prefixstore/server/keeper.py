@@ -1,0 +1,100 @@
+"""The thread in an API server that builds what the store lacks, and follows its source."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefixstore.build import service
+from prefixstore.build.client import Client
+from prefixstore.build.following import Follower
+from prefixstore.build.frontend import renderer_digest
+from prefixstore.control import presence, renderer
+from prefixstore.display import printable
+from prefixstore.errors import PrefixStoreError
+from prefixstore.log import log
+from prefixstore.options import ConnectorOptions
+from prefixstore.progress import Progress
+from prefixstore.server.metrics import FollowMetrics
+from prefixstore.store.repair import repair_if_in_the_way
+from prefixstore.store.store import Store
+
+_TICK_SECONDS = 0.25
+
+
+class Logged(Progress):
+    def note(self, message: str) -> None:
+        log.info("prefixstore: %s", printable(message, keep=""))
+
+    def warn(self, message: str) -> None:
+        log.warning("prefixstore: %s", printable(message, keep=""))
+
+
+class Keeper:
+    def __init__(self, options: ConnectorOptions, client: Client, model: str) -> None:
+        self._options, self._client, self._model = options, client, model
+        self._store = Store(options.store, Logged())
+        self._follower: Follower | None = None
+        if options.follow:
+            self._follower = Follower(self._store, options.follow, client, self._store.progress)
+            self._metrics = FollowMetrics()
+        self._failing = False
+        self._wanted = presence.builds_wanted(self._store.folder)
+        self._renderer: str | None = None
+        self.stopped = threading.Event()
+
+    def catch_up(self) -> None:
+        """Before the server accepts a connection."""
+        store = self._store
+        try:
+            with self._surviving():
+                self._renderer = renderer_digest(self._client)
+                if not store.folder.writable():
+                    log.info("prefixstore: the store is read-only, so no states are built.")
+                    self._poll()
+                    return
+                with presence.sole_builder(store.folder, store.progress.note):
+                    repair_if_in_the_way(store)
+                    self._poll()
+                    service.rebuild(store, self._client, self._model, store.progress)
+        finally:
+            renderer.tell(self._renderer)
+
+    def keep_up(self) -> None:
+        """Of one engine's API servers, only one need do this."""
+        due = time.monotonic() + self._options.follow_interval
+        store = self._store
+        while not self.stopped.wait(_TICK_SECONDS):
+            with self._surviving():
+                if self._follower is not None:
+                    self._metrics.age()
+                    if time.monotonic() >= due:
+                        due = time.monotonic() + self._options.follow_interval
+                        self._poll()
+                if (wanted := presence.builds_wanted(store.folder)) != self._wanted:
+                    self._wanted = wanted
+                    with presence.sole_builder(store.folder, store.progress.note):
+                        service.rebuild(store, self._client, self._model, store.progress)
+
+    def _poll(self) -> None:
+        if self._follower is None:
+            return
+        failing = False
+        try:
+            self._follower.poll()
+        except (PrefixStoreError, OSError) as error:
+            failing = True
+            if not (self._failing or self.stopped.is_set()):
+                self._store.progress.warn(f"cannot follow the source, and serves on. {error}")
+        if self._failing and not failing:
+            self._store.progress.note("following the source again.")
+        self._failing = failing
+        self._metrics.polled(self._follower.origin, failing)
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # no fault here may stop the server, or this thread
+            if not self.stopped.is_set():
+                self._store.progress.warn(f"cannot build states. {error}")
