@@ -27,3 +27,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests that match a prompt miss because of {{ $labels.reason }}.
+      - alert: PrefixStoreCannotFollow
+        expr: vllm:prefixstore_follow_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not up with the source that it follows."

@@ -2,19 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from prefixstore import arguments
 from prefixstore.build import manifests, service
 from prefixstore.build.explain import Explanation, explain
 from prefixstore.build.frontend import Frontend
+from prefixstore.build.in_memory import InMemory, build_shared
+from prefixstore.compat.config import channel_address
 from prefixstore.errors import UsageError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
+from prefixstore.prompts.requests import read_request
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
 
@@ -95,6 +98,25 @@ class PrefixStore:
         """What a request body of any route would hit, or why it would miss."""
         adapters = dict.fromkeys(arguments.adapters(self._store.settings().vllm_args), "")
         return explain(self._store, _frontend(llm, ()), request, "The request", adapters)
+
+    def prepare(
+        self, llm: Any, requests: Iterable[Any], *, lora_request: Any = None
+    ) -> Sequence[int]:
+        """Build the prefixes that a batch shares, in memory, and return their lengths.
+
+        A request is a text, a list of messages, or a request body. The next call replaces them.
+        """
+        if isinstance(requests, str | dict):
+            raise UsageError("prepare takes a batch. Pass a list of requests.")
+        loras = [] if lora_request is None else [lora_request]
+        if not (engine := channel_address(llm.llm_engine.vllm_config, 0)).is_there():
+            raise UsageError("That LLM lacks the connector. Pass it kv_transfer_config=config().")
+        bodies = (
+            read_request({"prompt": each} if isinstance(each, str) else each, f"Request {number}")
+            for number, each in enumerate(requests, 1)
+        )
+        memory = InMemory.of(engine, _frontend(llm, loras))
+        return build_shared(memory, bodies, loras[0].lora_name if loras else "", _Warnings())
 
     def prompts(self) -> Sequence[PromptInfo]:
         return summarise(self._store)

@@ -31,11 +31,13 @@ class ConnectorOptions:
     load_timeout: float = LOAD_TIMEOUT
     follow: str = ""
     follow_interval: float = FOLLOW_INTERVAL
+    learn: bool = False
+    learn_budget: int | None = None
 
     @property
     def fills_itself(self) -> bool:
         """Whether an engine has any use for an empty store."""
-        return bool(self.follow or os.environ.get(ADMIN_VARIABLE))
+        return bool(self.follow or self.learn or os.environ.get(ADMIN_VARIABLE))
 
     @classmethod
     def among(cls, config: Any) -> "ConnectorOptions":
@@ -65,16 +67,18 @@ class ConnectorOptions:
             raise UsageError(f"store is {store!r}. Give the store's folder as a string.")
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise UsageError(f"load_timeout is {timeout!r}. Give a number of seconds.")
-        device, host = (
+        device, host, learned = (
             None if extra.get(key) is None else parse_size(extra[key], key)
-            for key in ("device_budget", "host_budget")
+            for key in ("device_budget", "host_budget", "learn_budget")
         )
         follow, interval = extra.get("follow", ""), extra.get("follow_interval", FOLLOW_INTERVAL)
         if not isinstance(follow, str):
             raise UsageError(f"follow is {follow!r}. Give a bundle's URL or a manifest's path.")
         if not isinstance(interval, int | float) or not 0.1 <= interval <= 86_400:
             raise UsageError(f"The follow interval is {interval!r}. Give 0.1 to 86,400 seconds.")
-        return cls(store_path(store), device, host, timeout, follow, interval)
+        if not isinstance(learn := extra.get("learn", False), bool):
+            raise UsageError(f"learn is {learn!r}. Give true or false.")
+        return cls(store_path(store), device, host, timeout, follow, interval, learn, learned)
 
     def changed(self, more: Mapping[str, Any]) -> "ConnectorOptions":
         """With these keys, checked."""

@@ -1,4 +1,7 @@
-"""Registers an example prompt, serves it, and compares the server with stock vLLM."""
+"""Registers an example prompt, serves it, and compares the server with stock vLLM.
+
+Then it sends a prompt that nobody registered, for the server to learn.
+"""
 
 import argparse
 import os
@@ -110,7 +113,7 @@ def main() -> None:
         replies = []
         for title, words in (
             ("vllm serve", [*VLLM, "serve", model, *vllm_args, "--enable-prompt-tokens-details"]),
-            ("prefixstore serve", [*PREFIXSTORE, "serve"]),
+            ("prefixstore serve --learn", [*PREFIXSTORE, "serve", "--learn"]),
         ):
             print(f"$ {title}", flush=True)
             with server(words, Path(scratch, "log")) as http:
@@ -118,12 +121,20 @@ def main() -> None:
                 replies.append(
                     [ask(http, PROMPT.read_text(), q, 1 if seeded else 6) for q in queries]
                 )
+                if "--learn" in words:
+                    unregistered = "Answer in French.\n" + PROMPT.read_text()
+                    learning = [ask(http, unregistered, query, 1) for query in queries[:5]]
+                    listing = subprocess.check_output([*PREFIXSTORE, "learned"], text=True)
     report(queries, *replies)
     if seeded:
         print(
             "There is no GPU here, so the model is a seeded Qwen3.5 miniature. Its labels mean "
             "nothing; the timings and the agreement are real."
         )
+    print(f"\n{'A prompt that nobody registered':44}{'cached':>9}{'ms':>7}")
+    for query, reply in zip(queries, learning, strict=False):
+        print(f"{query[:42]:44}{reply.cached:9}{reply.milliseconds:7.0f}")
+    print(f"\n$ prefixstore learned\n{listing}", end="")
 
 
 if __name__ == "__main__":

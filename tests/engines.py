@@ -84,13 +84,14 @@ def _reset_process():
 
 
 class Engine:
-    def __init__(self, model, store=None, connector=None, wrap=None, **options):
+    def __init__(self, model, store=None, connector=None, wrap=None, learn=False, **options):
         """With no `store` this is stock vLLM."""
         from vllm import LLM
 
         if store is not None:
             self.api, self.store = PrefixStore(store), Store(store)
             config = self.api.config(**{"load_timeout": 60} | (connector or {}))
+            config["kv_connector_extra_config"]["learn"] = learn
             options["kv_transfer_config"] = wrap(config) if wrap else config
         folder = model if "/" in str(model) else miniature(model)
         try:
@@ -171,6 +172,14 @@ class Engine:
         assert hit.cached == length
         assert hit.same(self.cold(prompt, length, **options))
         return hit
+
+    def learn(self, prefix):
+        """Teach a prefix, and send its build as an API server would."""
+        learner = self.scheduler.connector._scheduler.runtime.learner
+        learner.builder_until = float("inf")
+        self.ask_all([[*prefix, 100 + next(_ids) % 9000] for _ in range(2)], max_tokens=1)
+        build = learner.orders.get_nowait()
+        return self.submit(unpack_tokens(build.tokens), salt=build.salt, max_tokens=1)
 
     def blocks_in_use(self):
         self.steps.step()  # requests that ended in the last step are freed in this one

@@ -7,14 +7,15 @@ It checks each step's orders against what the workers' memory really holds at th
 import itertools
 import random
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prefixstore.control.tickets import EngineFacts, Saved, Ticket
 from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import Traits, Wait
+from prefixstore.runtime.eligibility import Adapter, Traits, Wait
+from prefixstore.runtime.learner import NAME
 from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.runtime.scheduler import Request, Scheduler
-from prefixstore.store.records import Fingerprint, Group, pack_tokens
+from prefixstore.store.records import Fingerprint, Group, pack_tokens, unpack_tokens
 from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
 from prefixstore.transfer.pages import shard_bytes
 from prefixstore.transfer.plan import Step
@@ -45,6 +46,7 @@ class Client:
     id: str
     tokens: list
     arrived: float
+    traits: Traits
     salt: str | None = None
     waited: float = 0.0
     verdict: object = None
@@ -52,11 +54,12 @@ class Client:
 
 
 class ModelEngine:
-    def __init__(self, seed=0, ranks=1, device=0, host=4 * ONE_STATE, lag=0, chaos=0.0):
+    def __init__(self, seed=0, ranks=1, device=0, host=4 * ONE_STATE, lag=0, chaos=0.0, learned=0):
         self.rng, self.lag, self.chaos = random.Random(seed), lag, chaos
         self.now, self.stalled, self.damaged = 0.0, False, set()
         self.catalog, self.stored = Catalog(), {}
-        self.capacity = {"device": device, "host": host}
+        self.capacity = {"device": device, "host": host, "learned": learned}
+        self.built, self.builder_is_lost = [], False
         self.workers = [Worker() for _ in range(ranks)]
         fingerprint = Fingerprint({}, GROUPS, ranks, BLOCK)
         self.runtime = Scheduler(
@@ -82,10 +85,11 @@ class ModelEngine:
         self.stored.pop(name, None)
         self.catalog.apply(Update({name: None}))
 
-    def submit(self, tokens, capture=False):
-        client = Client(f"r{next(self._numbers)}", tokens, self.now)
+    def submit(self, tokens, capture=False, traits=None):
+        client = Client(f"r{next(self._numbers)}", tokens, self.now, traits or Traits())
         if capture:
             client.salt = f"prefixstore-{client.id}"
+            client.traits.salt = client.salt
             self.runtime.add_ticket(
                 client.id, client.salt, Ticket(pack_tokens(tokens), True), tokens
             )
@@ -106,6 +110,8 @@ class ModelEngine:
 
     def in_flight_work(self):
         busy = any(w.other or (w.disk and not self.stalled) for w in self.workers)
+        learner = self.runtime.learner
+        busy = busy or (learner and not learner.orders.empty())
         return busy or self.held or any(r != Report() or c for r, c, _ in self.in_flight)
 
     def resident(self):
@@ -113,6 +119,7 @@ class ModelEngine:
 
     def step(self):
         self.now += STEP_SECONDS
+        self._send_builds()
         admitted = self._schedule()
         tokens = {c.id: len(c.tokens) - getattr(c.verdict, "length", 0) for c in admitted}
         orders = self.runtime.orders(Step(tokens, {c.id: c.tables for c in admitted}.get))
@@ -131,6 +138,19 @@ class ModelEngine:
                 self.held.remove(request)
         self.deliveries += self.runtime.take_deliveries()
 
+    def _send_builds(self):
+        """As the API server does."""
+        if (learner := self.runtime.learner) is not None:
+            learner.builder_until = self.now + 1
+            while not learner.orders.empty():
+                build = learner.orders.get()
+                if not self.builder_is_lost:
+                    traits = Traits(build.salt, "digest" if build.adapter else Adapter.NONE)
+                    client = self.submit(unpack_tokens(build.tokens), traits=traits)
+                    client.salt = build.salt
+                    assert self.runtime.memory_builds.arrive(client.id, build.salt, build.tokens)
+                    self.built.append(client.tokens)
+
     def _schedule(self):
         admitted = []
         for client in list(self.waiting):
@@ -138,7 +158,7 @@ class ModelEngine:
                 self.waiting.remove(client)
                 assert not self.runtime.finish(client.id, ([], []))
                 continue
-            request = Request(client.id, client.tokens, len(client.tokens), Traits(client.salt))
+            request = Request(client.id, client.tokens, len(client.tokens), replace(client.traits))
             client.verdict = self.runtime.match(request)
             if client.verdict is Wait.LOAD:
                 client.waited += STEP_SECONDS
@@ -146,7 +166,8 @@ class ModelEngine:
             if isinstance(client.verdict, Wait):
                 continue
             if isinstance(client.verdict, Entry):
-                assert self.stored[client.verdict.name].revision == client.verdict.revision
+                if client.verdict.name != NAME:
+                    assert self.stored[client.verdict.name].revision == client.verdict.revision
                 assert pack_tokens(client.tokens).startswith(client.verdict.tokens)
             if self._unlucky():  # no blocks are free, so the offer is dropped
                 break
@@ -189,6 +210,10 @@ class ModelEngine:
             assert got == (
                 {client.verdict.revision} if isinstance(client.verdict, Entry) else set()
             )
+        for capture in orders.capture:
+            if capture.slot is not None:
+                worker.overwrite(capture.slot)
+                worker.slots.add(capture.slot)
         worker.other += orders.capture
         self.saving |= {(capture.request, rank) for capture in orders.capture}
 
@@ -221,7 +246,7 @@ class ModelEngine:
                 else:
                     worker.buffers[job.revision] = job.size
                 report.loaded.append(Loaded(job.revision))
-        allowed = sum(self.capacity.values()) / 16
+        allowed = (self.capacity["device"] + self.capacity["host"]) / 16
         assert len(worker.buffers) <= 1 or sum(worker.buffers.values()) <= allowed
         return report
 

@@ -52,7 +52,7 @@ def bench(
     sweep: Annotated[bool, Option(help="Also plot prompts of 200 to 1,400 tokens.")] = True,
     skip: Annotated[
         list[str] | None,
-        Option(metavar="ARM", help="Leave out primed, padded or suffix. Repeatable."),
+        Option(metavar="ARM", help="Leave out primed, padded, learned or suffix. Repeatable."),
     ] = None,
     suffix_tokens: Annotated[
         int, Option(min=1, max=MAX_LENGTH, metavar="N", help="The length of a random query.")
@@ -72,7 +72,8 @@ def bench(
     """Measure prefixstore beside its alternatives. Arguments after `--` go to vLLM.
 
     The arms are stock prefix caching, a primed --prefix-match-unit 16, the prompt padded to a
-    block, prefixstore, and the suffix alone. Three servers run at once. The store is only read.
+    block, the prompt registered, the prompt learned, and the suffix alone. Four servers run at
+    once. The store is only read.
 
     Example: prefixstore bench intent --requests queries.csv
     """
@@ -83,8 +84,10 @@ def bench(
     from prefixstore.server.target import Target
     from prefixstore.versions import installed_vllm
 
-    if wrong := set(skip or ()) - {"primed", "padded", "suffix"}:
-        raise UsageError(f"--skip takes primed, padded or suffix, and not {wrong.pop()!r}.")
+    if wrong := set(skip or ()) - {"primed", "padded", "learned", "suffix"}:
+        raise UsageError(
+            f"--skip takes primed, padded, learned or suffix, and not {wrong.pop()!r}."
+        )
     opened, prompts = open_store(store), []
     with opened.read() as txn:
         settings = Target(model=model, vllm_args=context.obj).settings(txn.settings())
@@ -98,7 +101,7 @@ def bench(
     queries = read_queries(requests, column, ShownProgress()) if requests else []
     if presence.servers(opened.folder) and not own_engine:
         raise PrefixStoreError(
-            "A server is running on this store, and three more could run it out of memory. Stop "
+            "A server is running on this store, and four more could run it out of memory. Stop "
             "it, or add --own-engine."
         )
     installed_vllm()

@@ -82,9 +82,7 @@ def register(
             settings = target.settings(service.prepare(opened, prompts))
             engine = None if no_build else engine_source(opened, settings, target, progress)
             results = service.register(opened, prompts, settings, engine, force, progress=progress)
-    if as_json:
-        say_json([_flat(result) for result in results])
-    _report(results, table=not as_json)
+    report(results, as_json)
 
 
 def apply(
@@ -105,8 +103,9 @@ def apply(
 ) -> None:
     """Make the store match a manifest.
 
-    A manifest may have `model`, `vllm_args`, `device_budget` and `host_budget`. Each
-    `[[prompt]]` table has `file`, and may have `name`, `raw`, `pin`, `common` and `adapter`.
+    A manifest may have `model`, `vllm_args`, `device_budget`, `host_budget`, `learn` and
+    `learn_budget`. Each `[[prompt]]` has `file`, and may have `name`, `raw`, `pin`, `common`
+    and `adapter`.
 
     Example: prefixstore apply prefixstore.toml --prune
     """
@@ -166,6 +165,12 @@ def _status(result: Registered) -> str:
 
 def _flat(result: Registered) -> dict[str, object]:
     return prompt_json(result.prompt) | {"built": result.built, "warnings": result.warnings}
+
+
+def report(results: Sequence[Registered], as_json: bool) -> None:
+    if as_json:
+        say_json([_flat(result) for result in results])
+    _report(results, table=not as_json)
 
 
 def _report(results: Sequence[Registered], table: bool) -> None:

@@ -15,11 +15,14 @@ from prefixstore_cli.options import (
     Follow,
     FollowInterval,
     HostBudget,
+    Learn,
+    LearnBudget,
     StoreDir,
     Url,
     connector_options,
     open_admin,
     open_store,
+    with_learning,
     with_source,
 )
 from prefixstore_cli.output import prompt_json, say, say_json, say_prompts, say_stops, warn
@@ -99,6 +102,8 @@ def config(
     ] = None,
     device_budget: DeviceBudget = None,
     host_budget: HostBudget = None,
+    learn: Learn = None,
+    learn_budget: LearnBudget = None,
     follow: Follow = None,
     follow_interval: FollowInterval = None,
     as_json: AsJson = False,
@@ -109,10 +114,11 @@ def config(
     """
     opened = open_store(store)
     options = connector_options(opened, opened.settings(), device_budget, host_budget)
+    options = with_learning(options, opened.settings(), learn, learn_budget)
     value = transfer_config(with_source(options, follow, follow_interval), beside)
     if not args:
-        if follow:
-            warn("The connector alone follows nothing. Add --args for all that vLLM needs.")
+        if follow or options.learn:
+            warn("The connector alone cannot follow or learn. Add --args for all that vLLM needs.")
         print(json.dumps(value))
     else:
         print((json.dumps if as_json else shlex.join)(launch_arguments(value)))

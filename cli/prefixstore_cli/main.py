@@ -11,7 +11,16 @@ import typer
 
 from prefixstore import __version__
 from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore_cli import benchmark, building, bundles, contents, maintenance, serving, traffic
+from prefixstore_cli import (
+    benchmark,
+    building,
+    bundles,
+    contents,
+    learning,
+    maintenance,
+    serving,
+    traffic,
+)
 from prefixstore_cli.output import warn
 
 _PASS_TO_VLLM = ("register", "serve", "bench")
@@ -29,6 +38,7 @@ app.command(context_settings={"ignore_unknown_options": True})(serving.serve)
 app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),
+    *(learning.learned, learning.keep),
     *(traffic.explain, traffic.suggest, benchmark.bench),
     *(maintenance.verify, maintenance.gc, bundles.push, bundles.pull, bundles.versions),
 ):

@@ -65,6 +65,18 @@ FollowInterval = Annotated[
     float | None,
     Option("--follow-interval", metavar="SECONDS", help="How often to look at it. Default: 10."),
 ]
+Learn = Annotated[
+    bool | None,
+    Option(
+        "--learn/--no-learn",
+        help="Find and serve the prefixes that requests share.",
+        show_default=False,
+    ),
+]
+LearnBudget = Annotated[
+    str | None,
+    Option("--learn-budget", metavar="SIZE", help="Memory for learned states on each worker."),
+]
 TrustSettings = Annotated[
     bool,
     Option(
@@ -101,6 +113,18 @@ def with_source(
         {} if interval is None else {"follow_interval": interval}
     )
     return options.changed(more)
+
+
+def with_learning(
+    options: ConnectorOptions, settings: Settings, learn: bool | None, budget: str | None
+) -> ConnectorOptions:
+    if not (bool(settings.learn) if learn is None else learn):
+        if budget is not None:
+            raise UsageError("--learn-budget is for learning, which is off. Add --learn.")
+        return options
+    remembered = settings.learn_budget if isinstance(settings.learn_budget, int) else None
+    size = remembered if budget is None else parse_size(budget, "--learn-budget")
+    return options.changed({"learn": True, "learn_budget": size})
 
 
 def connector_options(

@@ -15,10 +15,13 @@ from prefixstore_cli.options import (
     Follow,
     FollowInterval,
     HostBudget,
+    Learn,
+    LearnBudget,
     StoreDir,
     TrustSettings,
     connector_options,
     open_store,
+    with_learning,
     with_source,
 )
 from prefixstore_cli.output import ShownProgress, warn
@@ -34,13 +37,15 @@ def serve(
     device_budget: DeviceBudget = None,
     host_budget: HostBudget = None,
     pull: Annotated[str | None, Option(metavar="URL", help="Pull this bundle first.")] = None,
+    learn: Learn = None,
+    learn_budget: LearnBudget = None,
     follow: Follow = None,
     follow_interval: FollowInterval = None,
     trust_settings: TrustSettings = False,
 ) -> None:
     """Run vLLM's OpenAI server on the store. Missing states are built before it is healthy.
 
-    Example: prefixstore serve --port 8000 --device-budget 2GiB
+    Example: prefixstore serve Qwen/Qwen3.5-0.8B --learn --port 8000
     """
     from prefixstore import arguments
     from prefixstore.server import serve as job
@@ -79,6 +84,7 @@ def serve(
             "and `gc` erase. Give it to `serve` itself, or set VLLM_API_KEY or HF_TOKEN."
         )
     options = connector_options(opened, settings, device_budget, host_budget)
+    options = with_learning(options, settings, learn, learn_budget)
     options = with_source(options, follow, follow_interval)
     vllm_args = merged(expanded(settings.vllm_args), given)
     in_file = arguments.value(vllm_args, "--model")

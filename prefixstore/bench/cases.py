@@ -18,6 +18,7 @@ ARMS = {
     "primed": "primed",
     "padded": "stock",
     "prefixstore": "prefixstore",
+    "learned": "learned",
     "suffix": "stock",
 }
 # Ordinary tokens in any vocabulary of a useful size.

@@ -8,6 +8,7 @@ from prefixstore.bench.results import Report
 
 # arm: (legend, colour, line)
 _STYLES = {
+    "learned": ("prefixstore, learned", "#56B4E9", "--"),
     "suffix": ("no system prompt (the limit)", "#777777", ":"),
     "prefixstore": ("prefixstore", "#0072b2", "-"),
     "padded": ("prompt padded to a block", "#009e73", "--"),

@@ -23,12 +23,14 @@ from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.server.commandline import expanded
 from prefixstore.server.guardians import private_folder
-from prefixstore.server.launching import RENDER_ROUTE
+from prefixstore.server.launching import BUILD_BEFORE_SERVING, RENDER_ROUTE
 from prefixstore.server.process import private_server
 from prefixstore.server.serve import gpu_memory, reserve_device_tier
 from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
+
+_TEACHING_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
                 start("primed", [*shared, "--prefix-match-unit", str(MATCH_UNIT), *checkpoint])
             except PrefixStoreError as error:
                 progress.note(f"Leaving out the primed arm. {error}")
+
+        if "learned" in engines:
+            learning = ConnectorOptions(scratch / "empty", host_budget=0, learn=True)
+            start("learned", [*connector_arguments(learning, shared), *BUILD_BEFORE_SERVING])
 
         client = servers["prefixstore"]
         todo = [cases.real(p, work.queries, client, work.suffix_tokens) for p in work.prompts]
@@ -121,6 +127,7 @@ class _Trial:
         self._firsts: dict[str, list[float]] = defaultdict(list)
         self._bursts: dict[str, list[Burst]] = defaultdict(list)
         self._lengths: list[int] = []
+        self._salt = secrets.token_hex(8)
 
     def repeat(self) -> None:
         """A new salt for each burst gives it an empty cache, so each has a first request."""
@@ -130,6 +137,9 @@ class _Trial:
         turn = len(self._bursts["stock"]) % len(arms)
         for arm in arms[turn:] + arms[:turn]:
             server, start, salt = self._servers[arm], self._starts[arm], secrets.token_hex(8)
+            if arm == "learned":
+                self._measure_learned(server, [start + each for each in (first, second, *suffixes)])
+                continue
             opening = case.primer(self._filler) if arm == "primed" else start + first
             self._firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
             send(server, [start + second], salt, 1, 1)  # vLLM learns of a shared prefix from two
@@ -137,6 +147,18 @@ class _Trial:
             self._bursts[arm].append(
                 send(server, prompts, salt, work.concurrency, work.output_tokens)
             )
+
+    def _measure_learned(self, server: Client, prompts: list[list[int]]) -> None:
+        """It keeps one salt, so only the first repeat has a first request, and teaches."""
+        if not self._firsts["learned"]:
+            for suffix in itertools.islice(self._case.suffixes, _TEACHING_REQUESTS):
+                taught = send(server, [self._case.prefix + suffix], self._salt, 1, 1)
+                self._firsts["learned"] = self._firsts["learned"] or taught.first_token_seconds
+                if taught.cached_tokens >= len(self._case.prefix) - 1:
+                    break
+        work = self._work
+        burst = send(server, prompts[2:], self._salt, work.concurrency, work.output_tokens)
+        self._bursts["learned"].append(burst)
 
     def result(self) -> CaseResult:
         case, stock = self._case, self._bursts["stock"]

@@ -1,12 +1,14 @@
 """What a request would hit, or why it would not."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from prefixstore.build.advice import advise
 from prefixstore.build.capturing import AdapterInDoubtError, Capturer
 from prefixstore.build.frontend import Frontend
+from prefixstore.build.learned import engines_on, learned_states
 from prefixstore.build.nearby import Nearby, find_nearby, likeness
 from prefixstore.control import presence
 from prefixstore.errors import PrefixStoreError
@@ -16,8 +18,8 @@ from prefixstore.prompts.requests import each_input, read_request, wants_prompt_
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
 from prefixstore.runtime.catalog import NEAR_TOKENS, Entry
-from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
-from prefixstore.store.records import pack_tokens, unpack_tokens
+from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits, bar
+from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
 
@@ -76,10 +78,14 @@ def explain(
         or bool(facts and facts.pools_every_token)
         or str(body.get("task")).startswith("token_"),
     )
-    found = [
-        view.catalog.lookup(tokens, len(tokens), replace(traits, first_media_token=media))
-        for _, tokens, media in rendered
-    ]
+    learned = [] if bar(traits) else _learned(store, traits, str(body.get("model")))
+    found: list[list[Entry] | Miss] = []
+    for _, tokens, media in rendered:
+        hits = view.catalog.lookup(tokens, len(tokens), replace(traits, first_media_token=media))
+        start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
+        more = [each for each in learned if start.startswith(each.tokens)]
+        both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)
+        found.append(both or hits)
     first = next((n for n, each in enumerate(found) if isinstance(each, Miss)), 0)
     return replace(
         _explain_one(store, frontend, view, found[first], *rendered[first]),
@@ -127,6 +133,18 @@ def _explain_one(
     if view.difference:
         fix += f" Their states were made for an engine that differs in {view.difference}."
     return replace(result, fix=fix)
+
+
+def _learned(store: Store, traits: Traits, model: str) -> list[Entry]:
+    salt = digest(traits.salt.encode(errors="replace")) if traits.salt else ""
+    adapter = "" if traits.adapter is Adapter.NONE else model
+    with suppress(PrefixStoreError):  # no server learns
+        return [
+            Entry("", f"(learned) {s.id}", s.tokens, len(s.tokens) // TOKEN_BYTES, s.size)
+            for s in learned_states(engines_on(store))
+            if (s.salt, s.adapter) == (salt, adapter)
+        ]
+    return []
 
 
 def _nearest(view: Nearby, tokens: list[int]) -> Entry | None:

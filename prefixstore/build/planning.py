@@ -4,9 +4,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, starmap
+from typing import Generic, Protocol, TypeVar
 
-from prefixstore.build.capturing import Capturer
-from prefixstore.build.frontend import renderer_digest
+from prefixstore.build.frontend import Frontend, renderer_digest
+from prefixstore.control.tickets import EngineFacts
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
 from prefixstore.prompts.prompt import MARKER, Prompt
@@ -30,18 +31,33 @@ class Plan:
     warnings: tuple[str, ...]
 
 
-class Planner:
-    def __init__(self, capturer: Capturer) -> None:
-        self.capturer, self._frontend = capturer, capturer.frontend
-        self._fingerprint = capturer.facts.fingerprint
-        self._max_model_len = capturer.facts.max_model_len
+class Target(Protocol):
+    """An engine to plan for."""
+
+    @property
+    def frontend(self) -> Frontend: ...
+
+    @property
+    def facts(self) -> EngineFacts: ...
+
+    def adapter_digest(self, name: str) -> str: ...
+
+
+T = TypeVar("T", bound=Target)
+
+
+class Planner(Generic[T]):
+    def __init__(self, target: T) -> None:
+        self.target, self._frontend = target, target.frontend
+        self._fingerprint = target.facts.fingerprint
+        self._max_model_len = target.facts.max_model_len
         self.renderer = renderer_digest(self._frontend)
         self.engine = Engine(self._fingerprint.id, self.renderer)
 
     def plan(self, prompt: Prompt) -> Plan:
         body = prompt.request()
         try:
-            adapter = self.capturer.adapter_digest(prompt.adapter)
+            adapter = self.target.adapter_digest(prompt.adapter)
             kinds, warnings = self._prefixes(prompt)
             chat = route_of(body) not in (Route.COMPLETION, Route.INPUT)
             dated = chat and holds_date(self._frontend.decode([*next(iter(kinds))]), prompt)
@@ -60,7 +76,7 @@ class Planner:
             int(time.time()),
             stops,
         )
-        if self.capturer.facts.pools_every_token:
+        if self.target.facts.pools_every_token:
             warnings.append(ADVICE[Miss.POOLING])
         if dated:
             warnings.append(
@@ -109,11 +125,7 @@ class Planner:
                 "It has one fixed token, and on this CPU a prompt of one token can stop vLLM. It "
                 "would save next to nothing, so leave it out."
             )
-        # At a block's end, vLLM may hold the attention blocks without the recurrent state, and
-        # then leaves no token for us to supply. One token earlier, it always does.
-        sizes = [group.block_size for group in self._fingerprint.groups if group.block_size]
-        at_block_end = any(len(prefix) % size == 0 for size in sizes)
-        return prefix[:-1] if self._fingerprint.recurrent and at_block_end else prefix
+        return prefix[: self._fingerprint.fitted(len(prefix))]
 
     def _too_long(self) -> PrefixStoreError:
         return PrefixStoreError(

@@ -93,7 +93,7 @@ def rebuild(store: Store, frontend: Frontend, model: str, progress: Progress) ->
     """Build what the store's prompts lack on a running engine. One failure stops no other."""
     planner = Planner(Capturer(store.folder, frontend))
     is_served = _is_served(store, planner)
-    missing = [p for p, b in _bound(store, store.names(), planner.engine) if not is_served(p, b)]
+    missing = [p for p, b in bound(store, store.names(), planner.engine) if not is_served(p, b)]
     for error in _build_each(store, planner, missing, progress, rebuild=True):
         progress.warn(str(error))
     # After an upgrade, `list` and `gc --old` should take this engine for the current one.
@@ -114,7 +114,7 @@ def adopt(
     """Add or replace prompts, each once its states are ready. Returns why the others were not."""
     planner = Planner(Capturer(store.folder, frontend))
     is_served = _is_served(store, planner)
-    stored = _bound(store, [prompt.name for prompt in prompts], planner.engine)
+    stored = bound(store, [prompt.name for prompt in prompts], planner.engine)
     served = {prompt for prompt, binding in stored if is_served(prompt, binding)}
     wanted = [prompt for prompt in prompts if prompt not in served]
     return {each.name: each for each in _build_each(store, planner, wanted, progress)}
@@ -144,12 +144,12 @@ def _build(
     return results
 
 
-def _add_stops(store: Store, planner: Planner, progress: Progress) -> None:
+def _add_stops(store: Store, planner: Planner[Capturer], progress: Progress) -> None:
     """To the other prompts, where looking at them all is quick. `serve` does it in any store."""
     with store.read() as txn:
         names = txn.names() if txn.key_count() <= SMALL_KEYS else []
         bare = [b.name for name in names for b in txn.bindings(name) if not b.stops]
-    old = [p for p, b in _bound(store, sorted({*bare}), planner.engine) if b and lacks_stops(p, b)]
+    old = [p for p, b in bound(store, sorted({*bare}), planner.engine) if b and lacks_stops(p, b)]
     if old:
         progress.note(f"Adding stops to {count(len(old), 'earlier prompt')}.")
     for error in _build_each(store, planner, old, SILENT, rebuild=True):
@@ -158,7 +158,7 @@ def _add_stops(store: Store, planner: Planner, progress: Progress) -> None:
 
 def _build_each(
     store: Store,
-    planner: Planner,
+    planner: Planner[Capturer],
     prompts: Sequence[Prompt],
     progress: Progress,
     rebuild: bool = False,
@@ -172,7 +172,7 @@ def _build_each(
             except BuildError as error:
                 errors.append(error)
 
-    results = Batches(store, planner.capturer, rebuild=rebuild).build(plans())
+    results = Batches(store, planner.target, rebuild=rebuild).build(plans())
     for number, result in enumerate(results, 1):
         if isinstance(result, BuildError):
             errors.append(result)
@@ -184,11 +184,11 @@ def _build_each(
     return errors
 
 
-def _built_by(settings: Settings, planner: Planner) -> Settings:
+def _built_by(settings: Settings, planner: Planner[Capturer]) -> Settings:
     return replace(settings, fingerprint=planner.engine.fingerprint, renderer=planner.renderer)
 
 
-def _bound(
+def bound(
     store: Store, names: Sequence[str], engine: Engine
 ) -> Iterator[tuple[Prompt, Binding | None]]:
     def read(txn: Transaction, batch: Sequence[str]) -> list[tuple[Prompt, Binding | None]]:
@@ -197,8 +197,10 @@ def _bound(
     return (each for batch in store.in_batches(names, read) for each in batch)
 
 
-def _is_served(store: Store, planner: Planner) -> Callable[[Prompt, Binding | None], bool]:
-    capturer = planner.capturer
+def _is_served(
+    store: Store, planner: Planner[Capturer]
+) -> Callable[[Prompt, Binding | None], bool]:
+    capturer = planner.target
     doubted, offered = suspects.reported(store.folder), ["", *capturer.frontend.adapters()]
 
     def is_served(prompt: Prompt, binding: Binding | None) -> bool:

@@ -21,10 +21,15 @@ COUNTERS = {
     "tokens_saved": ("prompt", "Prompt tokens supplied by the store, beyond vLLM's own cache."),
     "misses": ("reason", "Requests that used no stored state."),
     "evictions": ("tier", "States dropped from a tier to make room."),
+    "learn_builds": ("outcome", "Builds of learned prefixes."),
+    "learn_build_tokens": ("tier", "Prompt tokens that those builds computed."),
 }
 GAUGES = {
     "bytes": ("tier", "Bytes of this engine's states in a tier, on each worker."),
-    "prompts": ("status", "Registered prompts with (ready) and without (stale) a state."),
+    "prompts": (
+        "status",
+        "Registered prompts with (ready) and without (stale) a state, and learned ones.",
+    ),
 }
 HISTOGRAMS = {
     "load_seconds": "Time for a worker to read and verify one state from disk.",
@@ -90,6 +95,8 @@ class PromMetrics(KVConnectorPromMetrics):
         zeros = {
             "misses": {reason.value: 0 for reason in Miss},
             "evictions": dict.fromkeys(TIERS, 0),
+            "learn_builds": {"built": 0, "failed": 0},
+            "learn_build_tokens": {"learned": 0},
         }
         for engine in per_engine_labelvalues:  # so that rate() sees each first increase
             self.observe(zeros, engine)

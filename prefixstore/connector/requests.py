@@ -40,7 +40,7 @@ class RequestReader:
             # vLLM knows an adapter by its number, and may keep the weights it first had for it.
             if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
                 self._reused_ids.add(lora.lora_int_id)
-            traits.adapter = Adapter.WITHOUT_STATES
+            traits.adapter, traits.adapter_name = Adapter.WITHOUT_STATES, lora.lora_name
             if identify_adapter:
                 digest = None if lora.lora_int_id in self._reused_ids else self._digest(lora)
                 if digest is not None and not digest.done():

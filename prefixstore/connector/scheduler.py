@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from prefixstore.compat.config import channel_address, server_id
 from prefixstore.compat.rendering import pools_every_token
 from prefixstore.connector import compat
 from prefixstore.connector.messages import Handshake
 from prefixstore.connector.requests import RequestReader
 from prefixstore.control import tickets
+from prefixstore.control.channel import Listener
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
+from prefixstore.runtime.answering import Answering
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Wait
 from prefixstore.runtime.scheduler import Request, Scheduler
@@ -54,9 +57,14 @@ class SchedulerHalf:
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
+            own_block=fingerprint.block_size * config.cache_config.enable_prefix_caching,
+            secret=server_id(config),
         )
         self._watcher.start()
-        self._presence = Presence(store.folder, fingerprint=fingerprint, facts=facts)
+        address = channel_address(config, config.parallel_config.data_parallel_index)
+        self._listener = Listener(address, Answering(self.runtime, self._watcher, facts))
+        about = {"fingerprint": fingerprint, "facts": facts, "channel": self._listener.address}
+        self._presence = Presence(store.folder, **about)
         self._chunks = compat.ChunkLimit(config)
         self._postman = ThreadPoolExecutor(1, thread_name_prefix="prefixstore-answers")
 
@@ -76,6 +84,8 @@ class SchedulerHalf:
         if salt.startswith(tickets.SALT_PREFIX):
             tokens = request.prompt_token_ids or ()
             plain = pack_tokens(tokens) if self._reader.is_plain(request) else None
+            if self.runtime.memory_builds.arrive(request.request_id, salt, plain):
+                return
             if (ticket := tickets.take_ticket(self._folder, salt, plain)) is not None:
                 self.runtime.add_ticket(request.request_id, salt, ticket, tokens)
 
@@ -124,7 +134,7 @@ class SchedulerHalf:
         return held
 
     def close(self) -> None:
-        for part in (self._presence, self._watcher, self._reader):
+        for part in (self._presence, self._listener, self._watcher, self._reader):
             part.close()
         self._postman.shutdown()
 

@@ -19,7 +19,7 @@ from prefixstore.store.store import Store
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout
 from prefixstore.transfer.loader import Loader
-from prefixstore.transfer.orders import Orders, Outcome, Report, Started
+from prefixstore.transfer.orders import Captured, Orders, Outcome, Report, Started
 from prefixstore.transfer.saver import Saver
 from prefixstore.transfer.tiers import Tiers, default_host_budget
 
@@ -45,10 +45,11 @@ class WorkerHalf:
         still = not config.offload_config.prefetch.offload_group_size
         self._weights = WeightWatch(compat.loaded_modules(config), self._layout.device, still)
         self._rank = get_tensor_model_parallel_rank()
-        host_budget = options.host_budget
-        if host_budget is None:
-            host_budget = default_host_budget(config.parallel_config.world_size_across_dp)
-        self._tiers = Tiers(self._layout.device, options.device_budget or 0, host_budget)
+        usual = default_host_budget(config.parallel_config.world_size_across_dp)
+        host_budget = usual if options.host_budget is None else options.host_budget
+        learned = usual // 2 if options.learn_budget is None else options.learn_budget
+        budgets = (options.device_budget or 0, host_budget, learned * options.learn)
+        self._tiers = Tiers(self._layout.device, *budgets)
         self._copy = make_copier(self._layout, self._tiers.slabs)
         store = Store(options.store)
         self._loader = Loader(store, self._tiers, self._rank)
@@ -98,7 +99,11 @@ class WorkerHalf:
 
     def after_forward(self, orders: Orders) -> None:
         for capture in orders.capture:
-            self._saver.start(capture)
+            if capture.slot is None:
+                self._saver.start(capture)
+            else:  # in order with the steps that reuse its blocks or read its slot
+                self._layout.gather(capture.pages, self._tiers.memory(capture.slot))
+                self._report.captured.append(Captured(capture.request, self._rank))
         patience = IDLE_WAIT_SECONDS if orders.idle else 0
         self._report.loaded += self._loader.finished(patience if orders.awaited else 0)
         self._report.captured += self._saver.finished(patience)

@@ -30,6 +30,8 @@ class Server(msgspec.Struct, frozen=True):
     """The file of its TLS certificate."""
     config: str = ""
     """Its --config file, which may hold its API key."""
+    channel: tuple[str, str] | None = None
+    """The engine's socket and its token."""
 
     def is_at(self, url: str) -> bool:
         return self.url == url.rstrip("/").removesuffix("/v1")

@@ -39,6 +39,8 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     vllm_args: list[str | int | float] = []
     device_budget: str | int | None = None
     host_budget: str | int | None = None
+    learn: bool = False
+    learn_budget: str | int | None = None
     prompt: list[_PromptTable] = []
 
 
@@ -53,6 +55,8 @@ class Manifest:
     paths: list[str]
     """The files and folders that the prompts came from."""
     base: Path
+    learn: bool
+    learn_budget: int | None
 
 
 def read_manifest(path: str, confined: bool = False) -> Manifest:
@@ -85,13 +89,15 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
         if "\0" in each or not Path(os.path.realpath(each)).is_relative_to(os.path.realpath(base)):
             raise PrefixStoreError(f"{each} is outside the followed manifest's folder. Move it in.")
     prompts = read_all(selections, pipes=False)
-    device, host = (
+    device, host, learned = (
         None if value is None else parse_size(value, f"A budget in {path}")
-        for value in (document.device_budget, document.host_budget)
+        for value in (document.device_budget, document.host_budget, document.learn_budget)
     )
     if document.model is not None and not document.model.strip():
         raise PrefixStoreError(f"{path} names no model. Set model to a hub name or a folder.")
-    return Manifest(document.model or "", vllm_args, device, host, prompts, paths, base)
+    return Manifest(
+        document.model or "", vllm_args, device, host, prompts, paths, base, document.learn, learned
+    )
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from prefixstore.control.tickets import Answer, EngineFacts, Saved, Ticket
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
 from prefixstore.store.records import TOKEN_BYTES
-from prefixstore.transfer.orders import NULL_BLOCK, Capture, Captured, Orders, Pages
+from prefixstore.transfer.orders import NULL_BLOCK, Capture, Captured, Orders, Pages, Slot
 from prefixstore.transfer.plan import BlockTables, Planner, Step
 
 _INTERRUPTED = "The prefill was interrupted."
@@ -25,6 +25,7 @@ class Delivery(NamedTuple):
 class _Job:
     salt: str
     ticket: Ticket
+    slot: Slot | None
     adapter: str = ""
     begun: bool = False
     admitted: bool = False
@@ -48,8 +49,8 @@ class Captures:
     def __contains__(self, request: str) -> bool:
         return request in self._jobs
 
-    def add(self, request: str, salt: str, ticket: Ticket) -> None:
-        self._jobs[request] = _Job(salt, ticket)
+    def add(self, request: str, salt: str, ticket: Ticket, slot: Slot | None = None) -> None:
+        self._jobs[request] = _Job(salt, ticket, slot)
 
     def begin(self, request: str, traits: Traits) -> None:
         job = self._jobs[request]
@@ -86,7 +87,7 @@ class Captures:
                 if job.pages is None:
                     self._spoil(request, "vLLM did not keep the prefix's state whole.")
                 else:
-                    orders.capture.append(Capture(request, job.salt, job.pages))
+                    orders.capture.append(Capture(request, job.salt, job.pages, job.slot))
 
     def receive(self, shard: Captured) -> None:
         job = self._jobs[shard.request]

@@ -67,6 +67,8 @@ class Wait(Enum):
     """The workers are checking that the weights are unchanged."""
     SHARING = auto()
     """It must be looked up in the engine's own cache again, without sharing attention blocks."""
+    BUILD = auto()
+    """The learner is building its prefix."""
     TRIAL = auto()
     """A command's request waits for its partner."""
     FLUSH = auto()
@@ -92,6 +94,7 @@ class Traits:
     prompt_logprobs: bool = False
     pools_every_token: bool = False
     skips_cache: bool = False
+    adapter_name: str = ""
 
 
 def bar(traits: Traits) -> Miss | None:

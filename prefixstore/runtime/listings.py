@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -45,8 +46,24 @@ class Update:
     states: dict[str, Stored | None] = field(default_factory=dict)
 
 
+class InMemory(NamedTuple):
+    """States that were built for a prompt whose store cannot be written."""
+
+    source: str
+    renderer: str
+    states: dict[str, Stored]
+
+
 class Reader:
-    def __init__(self, store: Store, fingerprint: Fingerprint, renderer: str | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        fingerprint: Fingerprint,
+        renderer: str | None = None,
+        in_memory: dict[str, InMemory] | None = None,
+    ) -> None:
+        """Whatever of `in_memory` turns out to be outdated is deleted from it."""
+        self._in_memory = {} if in_memory is None else in_memory
         self._store, self._fingerprint = store, fingerprint
         self.engine = Engine(fingerprint.id, renderer)
 
@@ -61,7 +78,14 @@ class Reader:
         update = Update()
         for name in names:
             update.listings[name] = None
-            if (prompt := txn.intact_prompt(name)) is not None:
+            prompt, held = txn.intact_prompt(name), self._in_memory.get(name)
+            if prompt is not None and held is not None and held.source == prompt.source:
+                update.states |= held.states
+                flags = (True, prompt.common)
+                update.listings[name] = Listing(tuple(held.states), *flags, renderer=held.renderer)
+                continue
+            self._in_memory.pop(name, None)
+            if prompt is not None:
                 update.listings[name] = self._listing(txn, prompt, update.states)
         return update
 

@@ -4,11 +4,11 @@ A state is known by its revision.
 """
 
 import math
-from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.slab import Slab
 from prefixstore.transfer.orders import TIERS, Slot, Tier, footprint
 
 # A use counts half as much after this many further uses of any state.
@@ -18,11 +18,10 @@ HALF_LIFE = 2000
 class Residency:
     def __init__(self, capacity: dict[Tier, int]) -> None:
         self.capacity = capacity
-        self.used: Counter[Tier] = Counter()
         self.evictions: Counter[Tier] = Counter()
         self._pinned: set[str] = set()
         self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in TIERS}
-        self._gaps = {tier: [(0, capacity[tier])] for tier in TIERS}
+        self.slabs = {tier: Slab(capacity[tier]) for tier in TIERS}
         self._loading: dict[str, Slot] = {}
         self._scores: dict[str, float] = {}
         self._uses = 0
@@ -49,8 +48,8 @@ class Residency:
     def take_free(self, entry: Entry, tiers: Iterable[Tier] = TIERS[::-1]) -> Slot | None:
         """Reserve room for a load, if that evicts nothing."""
         for tier in tiers:
-            if (offset := _first_fit(self._gaps[tier], footprint(entry.size))) is not None:
-                return self.reserve(Slot(tier, offset, entry.size, entry.revision))
+            if (found := self.slabs[tier].room(entry.size)) is not None:
+                return self.reserve(Slot(tier, found[0], entry.size, entry.revision))
         return None
 
     def admit(self, entry: Entry, busy: Collection[str]) -> Slot | None:
@@ -65,11 +64,8 @@ class Residency:
         for tier in TIERS:
             if not self._pinned and footprint(entry.size) <= self.capacity[tier]:
                 return True
-            gaps = list(self._gaps[tier])
-            for slot in self._slots[tier].values():
-                if not self._held(slot):
-                    _release(gaps, slot)
-            if _first_fit(gaps, footprint(entry.size)) is not None:
+            spare = (slot for slot in self._slots[tier].values() if not self._held(slot))
+            if self.slabs[tier].room(entry.size, spare) is not None:
                 return True
         return False
 
@@ -109,58 +105,25 @@ class Residency:
     def _make_room(
         self, tier: Tier, entry: Entry, busy: Collection[str], below: float
     ) -> Slot | None:
-        need = footprint(entry.size)
-        if need > self.capacity[tier]:
-            return None
-        offset = _first_fit(self._gaps[tier], need)
-        if offset is None:
-            gaps, freed = list(self._gaps[tier]), []
+        def spare() -> Iterator[Slot]:
             for state in sorted(self._slots[tier], key=self._score):
-                slot = self._slots[tier][state]
                 if self._score(state) >= below:
-                    break
-                if state in busy or state in self._loading or self._held(slot):
-                    continue
-                freed.append(slot)
-                start, end = _release(gaps, slot)
-                if end - start >= need:
-                    offset = start
-                    break
-            if offset is None:
-                return None
-            for slot in freed:  # only those in the way
-                if slot.offset < offset + need and slot.end > offset:
-                    self._vacate(slot)
-                    self.evictions[tier] += 1
-        return Slot(tier, offset, entry.size, entry.revision)
+                    return
+                slot = self._slots[tier][state]
+                if not (state in busy or state in self._loading or self._held(slot)):
+                    yield slot
+
+        if (found := self.slabs[tier].room(entry.size, spare())) is None:
+            return None
+        for slot in found[1]:
+            self._vacate(slot)
+            self.evictions[tier] += 1
+        return Slot(tier, found[0], entry.size, entry.revision)
 
     def _occupy(self, slot: Slot) -> None:
-        gaps = self._gaps[slot.tier]
-        start, end = gaps.pop(bisect_left(gaps, (slot.offset + 1, 0)) - 1)
-        for gap in ((start, slot.offset), (slot.end, end)):
-            if gap[0] < gap[1]:
-                insort(gaps, gap)
+        self.slabs[slot.tier].occupy(slot)
         self._slots[slot.tier][slot.revision] = slot
-        self.used[slot.tier] += footprint(slot.size)
 
     def _vacate(self, slot: Slot) -> None:
         del self._slots[slot.tier][slot.revision]
-        _release(self._gaps[slot.tier], slot)
-        self.used[slot.tier] -= footprint(slot.size)
-
-
-def _first_fit(gaps: list[tuple[int, int]], need: int) -> int | None:
-    return next((start for start, end in gaps if end - start >= need), None)
-
-
-def _release(gaps: list[tuple[int, int]], slot: Slot) -> tuple[int, int]:
-    """Add a slot to sorted gaps, and return the gap that now holds it."""
-    start, end = slot.offset, slot.end
-    at = bisect_left(gaps, (start, end))
-    if at < len(gaps) and gaps[at][0] == end:
-        end = gaps.pop(at)[1]
-    if at > 0 and gaps[at - 1][1] == start:
-        at -= 1
-        start = gaps.pop(at)[0]
-    gaps.insert(at, (start, end))
-    return start, end
+        self.slabs[slot.tier].vacate(slot)

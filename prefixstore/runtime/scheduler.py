@@ -12,11 +12,13 @@ from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Ticket
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures, Delivery
 from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait
+from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait, bar
+from prefixstore.runtime.learner import Learned, Learner
 from prefixstore.runtime.loads import Loads
+from prefixstore.runtime.memory_builds import MemoryBuilds
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.trials import Trials
-from prefixstore.store.records import revised_state
+from prefixstore.store.records import pack_tokens, revised_state, token_array
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
 from prefixstore.transfer.plan import BlockTables, Injection, Planner, Step
 
@@ -35,6 +37,7 @@ class Request(NamedTuple):
 class _Offer(NamedTuple):
     entry: Entry
     local: int
+    learned: Learned | None = None
 
 
 class Scheduler:
@@ -46,12 +49,21 @@ class Scheduler:
         block_sizes: Sequence[int],
         load_timeout: float,
         clock: Callable[[], float] = time.monotonic,
+        own_block: int = 0,
+        secret: str = "",
     ) -> None:
+        """The last two are for the learner, which runs if the workers have memory for it."""
         self._catalog, self._ranks = catalog, len(workers)
         self._planner = Planner(engine.fingerprint.groups, block_sizes)
         self._loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, engine)
-        self.telemetry = Telemetry(catalog, self._loads.residency)
+        self.memory_builds, self.residency = MemoryBuilds(self._captures), self._loads.residency
+        self.follow_catalog = self._loads.follow_catalog
+        self.learner: Learner | None = None
+        if room := min(worker.capacity.get("learned", 0) for worker in workers):
+            limits = (room, own_block, load_timeout)
+            self.learner = Learner(self.memory_builds, engine.fingerprint, *limits, secret, clock)
+        self.telemetry = Telemetry(catalog, self.residency, self.learner)
         self.trials = Trials(engine, clock)
         self._own: set[str] = set()
         """Requests of our own commands."""
@@ -72,7 +84,7 @@ class Scheduler:
 
     def needs_adapter(self, request: str) -> bool:
         """Whether it is worth finding the digest of this request's adapter."""
-        return self._catalog.has_adapters or request in self._captures
+        return self._catalog.has_adapters or self.learner is not None or request in self._captures
 
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""
@@ -80,6 +92,9 @@ class Scheduler:
             self.step_begun = True
             self._between_steps()
         verdict = self._decide(request)
+        if isinstance(verdict, Learned):
+            self._verdicts[request.id] = _Offer(verdict.entry, request.local, verdict)
+            return verdict.entry
         if isinstance(verdict, Entry):
             self._verdicts[request.id] = _Offer(verdict, request.local)
         elif isinstance(verdict, Miss):
@@ -105,6 +120,9 @@ class Scheduler:
         elif isinstance(verdict, _Offer):
             # With no external tokens, vLLM's cache or another connector held the whole prefix.
             self.telemetry.hit(verdict.entry.name, external)
+            if verdict.learned is not None:
+                verdict.learned.hits += 1
+                verdict.learned.tokens_saved += external
         else:
             self.telemetry.miss(verdict)
 
@@ -139,13 +157,15 @@ class Scheduler:
         """Whether the request's blocks must be held until an order releases them."""
         self._verdicts.pop(request, None)
         self._own.discard(request)
+        if self.learner is not None:
+            self.learner.finish(request)
         self._captures.deliveries += self.trials.finish(request)
         self._loads.release(request)
         return self._captures.finish(request, tables)
 
     def take_deliveries(self) -> list[Delivery]:
         deliveries, self._captures.deliveries = self._captures.deliveries, []
-        return deliveries
+        return [each for each in deliveries if not self.memory_builds.deliver(each)]
 
     def doubt_weights(self) -> None:
         """Callers reset caches after changing weights, but also to sleep. So look, then go on."""
@@ -161,7 +181,7 @@ class Scheduler:
         self._loads.follow_catalog()
         self._loads.place_fetched()
 
-    def _decide(self, request: Request) -> Entry | Miss | Wait:
+    def _decide(self, request: Request) -> Entry | Learned | Miss | Wait:
         if (salt := request.traits.salt) and salt.startswith(SALT_PREFIX):
             self._own.add(request.id)
             if (trial := self.trials.get(request.id)) is not None and trial.may_hit:
@@ -177,7 +197,16 @@ class Scheduler:
         # vLLM never lets a request that skips caches wait.
         if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
             return Wait.WEIGHTS
-        found = self._catalog.lookup(request.tokens, request.length, request.traits)
+        learner = None if request.id in self._own or bar(request.traits) else self.learner
+        tokens = request.tokens if learner is None else token_array(request.tokens)
+        found = self._catalog.lookup(tokens, request.length, request.traits)
+        if learner is not None:
+            registered = 0 if isinstance(found, Miss) else found[0].length
+            asked = (request.id, pack_tokens(tokens), request.length, request.traits)
+            if learned := learner.match(*asked, registered, request.local):
+                self._loads.release(request.id)
+                return learned
+            found = Miss.NO_MATCH if found is Miss.NO_STATES else found
         if isinstance(found, Miss):
             return found
         for entry in found:
@@ -189,8 +218,11 @@ class Scheduler:
     def _injections(self, step: Step) -> list[Injection]:
         injections: list[Injection] = []
         sources: dict[str, Slot] = {}
-        for request, (entry, local) in self._accepted.items():
-            self._loads.residency.use(entry.revision)
+        for request, (entry, local, learned) in self._accepted.items():
+            if learned is not None:
+                sources[entry.revision] = learned.slot
+            else:
+                self.residency.use(entry.revision)
             if entry.revision not in sources:
                 sources[entry.revision] = self._loads.source(entry)
                 self._injected[revised_state(entry.revision)] = entry.revision

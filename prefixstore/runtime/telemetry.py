@@ -6,19 +6,27 @@ from typing import Any
 from prefixstore.log import log
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import ADVICE, Miss
+from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.residency import Residency
 from prefixstore.transfer.orders import TIERS, Report
 
 # Warn once when this many requests in a row miss, or when a fifth of this many nearly match.
 WINDOW = 50
+_LEARNER_COUNTS = {
+    "built": ("learn_builds", "built"),
+    "failed": ("learn_builds", "failed"),
+    "build_tokens": ("learn_build_tokens", "learned"),
+    "evictions": ("evictions", "learned"),
+}
+_LEARN = " `prefixstore serve --learn` finds the prefixes that requests share by itself."
 
 Figures = dict[str, Any]
 """For a counter or a gauge, an amount for each label. For a histogram, a list of seconds."""
 
 
 class Telemetry:
-    def __init__(self, catalog: Catalog, residency: Residency) -> None:
-        self._catalog, self._residency = catalog, residency
+    def __init__(self, catalog: Catalog, residency: Residency, learner: Learner | None) -> None:
+        self._catalog, self._residency, self._learner = catalog, residency, learner
         self._figures: Figures = {}
         self._gauges: Figures = {}
         self._recent: deque[Miss] = deque(maxlen=WINDOW)
@@ -55,9 +63,16 @@ class Telemetry:
         while residency.evictions:
             self._add("evictions", *residency.evictions.popitem())
         gauges = {
-            "bytes": {"disk": census.bytes} | {str(tier): residency.used[tier] for tier in TIERS},
+            "bytes": {"disk": census.bytes}
+            | {str(tier): residency.slabs[tier].used for tier in TIERS},
             "prompts": {"ready": census.ready, "stale": census.stale},
         }
+        if (learner := self._learner) is not None:
+            gauges["bytes"]["learned"] = learner.slab.used
+            gauges["prompts"]["learned"] = len(learner.states)
+            while learner.counts:
+                name, amount = learner.counts.popitem()
+                self._add(*_LEARNER_COUNTS[name], amount)
         if gauges != self._gauges:
             self._gauges = gauges
             self._figures |= gauges
@@ -73,8 +88,9 @@ class Telemetry:
         self._recent.clear()
         self._near.clear()
         log.warning(
-            "prefixstore: %s (%s). %s `prefixstore explain` shows why for any one request.",
+            "prefixstore: %s (%s). %s `prefixstore explain` shows why for any one request.%s",
             what,
             reason.value,
             ADVICE[reason],
+            _LEARN * (self._learner is None),
         )

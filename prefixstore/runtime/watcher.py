@@ -13,7 +13,7 @@ from prefixstore.display import count, format_size, printable
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
 from prefixstore.runtime.catalog import Catalog, Census, nearest_difference
-from prefixstore.runtime.listings import Reader, Update
+from prefixstore.runtime.listings import InMemory, Listing, Reader, Stored, Update
 from prefixstore.store.changes import Position
 from prefixstore.store.records import Fingerprint
 from prefixstore.store.store import Store
@@ -31,7 +31,9 @@ class Watcher:
         self.catalog = Catalog()
         self._position = Position(store.folder)
         self._awaiting_renderer = renderer.is_awaited()
-        self._reader = Reader(store, fingerprint, renderer.told())
+        self.in_memory: dict[str, InMemory] = {}
+        self._reading = threading.Lock()
+        self._reader = Reader(store, fingerprint, renderer.told(), self.in_memory)
         self._files: object = None
         self._outside_changes = 0
         self._fault, self._retry_at = "", 0.0
@@ -50,6 +52,16 @@ class Watcher:
             self._position.leave()
         else:
             self._thread.join(1)  # longer only behind a stopped writer
+
+    def hold(self, name: str, source: str, renderer: str, states: dict[str, Stored]) -> None:
+        """Serve these states, which are in memory alone, while the prompt has this text."""
+        with self._reading:
+            self.in_memory[name] = InMemory(source, renderer, states)
+            # First without looking, so that they are let go like any others if it has changed.
+            self.catalog.apply(Update({name: Listing(tuple(states), pin=True)}, dict(states)))
+            with suppress(PrefixStoreError):
+                for update in self._reader.updates([name]):
+                    self.catalog.apply(update)
 
     def look(self) -> None:
         """Catch up, if anything has changed."""
@@ -74,7 +86,8 @@ class Watcher:
 
     def _run(self) -> None:
         while not self._closed.wait(LOOK_SECONDS):
-            self.look()
+            with self._reading:
+                self.look()
         self._position.leave()
 
     def _catch_up(self, walk: bool) -> None:
@@ -93,7 +106,7 @@ class Watcher:
 
     def _learn_renderer(self) -> None:
         told = renderer.told()
-        self._reader = Reader(self._store, self._fingerprint, told)
+        self._reader = Reader(self._store, self._fingerprint, told, self.in_memory)
         others = [name for name, each in self.catalog.listings().items() if each.renderer != told]
         for update in self._reader.updates(others if told else ()):
             self.catalog.apply(update)

@@ -47,6 +47,12 @@ class Removal(msgspec.Struct, forbid_unknown_fields=True):
     names: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 
 
+class Keeping(msgspec.Struct, forbid_unknown_fields=True):
+    ids: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
+    name: str | None = None
+    common: bool = False
+
+
 @dataclass(frozen=True)
 class Changed:
     differences: Differences

@@ -11,6 +11,7 @@ import msgspec
 
 from prefixstore.build.connection import no_answer, open_http, shown_url
 from prefixstore.build.explain import Explanation
+from prefixstore.build.learned import LearnedInfo
 from prefixstore.control import presence
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
@@ -19,9 +20,9 @@ from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.routes import Body
 from prefixstore.server import admin
-from prefixstore.server.admin import Change, Changed, Line, Removal, Sent
+from prefixstore.server.admin import Change, Changed, Keeping, Line, Removal, Sent
 from prefixstore.store.store import Store
-from prefixstore.store.summary import PromptInfo, Shown
+from prefixstore.store.summary import PromptInfo, Registered, Shown
 
 T = TypeVar("T")
 
@@ -70,6 +71,12 @@ class Admin:
 
     def explain(self, request: Body) -> Explanation:
         return self._call("POST", "/explain", request, Explanation)
+
+    def learned(self) -> list[LearnedInfo]:
+        return self._call("GET", "/learned", None, list[LearnedInfo])
+
+    def keep(self, ids: Sequence[str], name: str | None, common: bool) -> list[Registered]:
+        return self._call("POST", "/keep", Keeping(list(ids), name, common), list[Registered])
 
     def change(self, prompts: Sequence[Prompt], progress: Progress, **flags: bool) -> Changed:
         with self._open("POST", "/prompts", Change([*map(Sent.of, prompts)], **flags)) as response:

@@ -23,18 +23,19 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
-from prefixstore.build import manifests, service
+from prefixstore.build import learned, manifests, service
 from prefixstore.build.client import Client
 from prefixstore.build.explain import explain
+from prefixstore.control.channel import Address
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
 from prefixstore.options import ADMIN_VARIABLE
-from prefixstore.progress import Progress
+from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.text import parse_json
 from prefixstore.server import admin
-from prefixstore.server.admin import Change, Changed, Line, Removal
+from prefixstore.server.admin import Change, Changed, Keeping, Line, Removal
 from prefixstore.store.store import Store
 from prefixstore.store.summary import show, summarise
 
@@ -45,14 +46,18 @@ _PROGRESS_SECONDS = 0.2
 
 
 def add_admin_routes(
-    app: FastAPI, store: Path, client: Client, inference_keys: Sequence[str | None]
+    app: FastAPI,
+    store: Path,
+    client: Client,
+    inference_keys: Sequence[str | None],
+    engines: Sequence[Address] = (),
 ) -> None:
     if not (key := os.environ.get(ADMIN_VARIABLE, "").strip()):
         return
     if key in inference_keys:
         log.error("prefixstore: no admin routes, as %s is also an API key.", ADMIN_VARIABLE)
         return
-    expected, routes = _hashed(key), _Routes(store, client)
+    expected, routes = _hashed(key), _Routes(store, client, engines)
     scheme = HTTPBearer(scheme_name="AdminKey", auto_error=False)
 
     async def check_key(
@@ -67,13 +72,15 @@ def add_admin_routes(
     router.post("/prompts", openapi_extra=_takes(Change))(routes.register)
     router.post("/remove", openapi_extra=_takes(Removal))(routes.remove)
     router.post("/explain", openapi_extra=_takes(dict))(routes.explain)
+    router.get("/learned")(routes.list_learned)
+    router.post("/keep", openapi_extra=_takes(Keeping))(routes.keep)
     app.include_router(router)
     app.openapi_schema = None
 
 
 class _Routes:
-    def __init__(self, store: Path, client: Client) -> None:
-        self._path, self._client = store, client
+    def __init__(self, store: Path, client: Client, engines: Sequence[Address]) -> None:
+        self._path, self._client, self._engines = store, client, engines
         self._queue = threading.BoundedSemaphore(admin.MAX_QUEUE)
         self._one_change = threading.Lock()
 
@@ -99,6 +106,22 @@ class _Routes:
 
         def job(body: bytes) -> object:
             return explain(Store(self._path), self._client, _parsed(body, dict), "The request")
+
+        return _json(await self._run(request, job))
+
+    async def list_learned(self) -> Response:
+        """List the prefixes that the server has learned."""
+        return _json(await self._run(None, lambda _: learned.list_learned(self._engines)))
+
+    async def keep(self, request: Request) -> Response:
+        """Register learned prefixes."""
+
+        def job(body: bytes) -> object:
+            wanted, store = _parsed(body, Keeping), Store(self._path)
+            prompts = learned.prompts_to_keep(
+                store, self._engines, wanted.ids, wanted.name, wanted.common
+            )
+            return self._change(Change([]), prompts, SILENT).prompts
 
         return _json(await self._run(request, job))
 

@@ -2,19 +2,22 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from prefixstore.build import service
 from prefixstore.build.client import Client
 from prefixstore.build.following import Follower
 from prefixstore.build.frontend import renderer_digest
+from prefixstore.build.in_memory import InMemory, build_prompts
 from prefixstore.control import presence, renderer
+from prefixstore.control.channel import Address
 from prefixstore.display import printable
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
+from prefixstore.server.learning import run_builds
 from prefixstore.server.metrics import FollowMetrics
 from prefixstore.store.repair import repair_if_in_the_way
 from prefixstore.store.store import Store
@@ -31,27 +34,38 @@ class Logged(Progress):
 
 
 class Keeper:
-    def __init__(self, options: ConnectorOptions, client: Client, model: str) -> None:
-        self._options, self._client, self._model = options, client, model
+    def __init__(
+        self,
+        options: ConnectorOptions,
+        client: Client,
+        engines: Mapping[Address, Client],
+        model: str,
+    ) -> None:
+        """`engines` are those on this machine, each with a client that reaches it alone."""
+        self._options, self._client, self._engines, self._model = options, client, engines, model
         self._store = Store(options.store, Logged())
         self._follower: Follower | None = None
         if options.follow:
             self._follower = Follower(self._store, options.follow, client, self._store.progress)
             self._metrics = FollowMetrics()
         self._failing = False
-        self._wanted = presence.builds_wanted(self._store.folder)
+        self._wanted = self._wants()
         self._renderer: str | None = None
         self.stopped = threading.Event()
 
-    def catch_up(self) -> None:
+    def catch_up(self, is_first: bool) -> None:
         """Before the server accepts a connection."""
         store = self._store
+        for engine in self._engines.items() if self._options.learn and is_first else ():
+            threading.Thread(target=run_builds, args=[*engine, self.stopped], daemon=True).start()
         try:
             with self._surviving():
                 self._renderer = renderer_digest(self._client)
                 if not store.folder.writable():
-                    log.info("prefixstore: the store is read-only, so no states are built.")
+                    log.info("prefixstore: the store is read-only, so builds stay in memory.")
                     self._poll()
+                    if is_first:
+                        self._build()
                     return
                 with presence.sole_builder(store.folder, store.progress.note):
                     repair_if_in_the_way(store)
@@ -63,7 +77,6 @@ class Keeper:
     def keep_up(self) -> None:
         """Of one engine's API servers, only one need do this."""
         due = time.monotonic() + self._options.follow_interval
-        store = self._store
         while not self.stopped.wait(_TICK_SECONDS):
             with self._surviving():
                 if self._follower is not None:
@@ -71,10 +84,26 @@ class Keeper:
                     if time.monotonic() >= due:
                         due = time.monotonic() + self._options.follow_interval
                         self._poll()
-                if (wanted := presence.builds_wanted(store.folder)) != self._wanted:
+                if (wanted := self._wants()) != self._wanted:
                     self._wanted = wanted
-                    with presence.sole_builder(store.folder, store.progress.note):
-                        service.rebuild(store, self._client, self._model, store.progress)
+                    self._build()
+
+    def _wants(self) -> bytes:
+        """A read-only server is unknown to writers, so it looks after each of their changes."""
+        folder = self._store.folder
+        with suppress(OSError):
+            if not folder.writable():
+                return folder.generation.read_bytes()
+        return presence.builds_wanted(folder)
+
+    def _build(self) -> None:
+        store = self._store
+        if store.folder.writable():
+            with presence.sole_builder(store.folder, store.progress.note):
+                service.rebuild(store, self._client, self._model, store.progress)
+        else:
+            for engine in self._engines.items():
+                build_prompts(store, InMemory.of(*engine), store.progress)
 
     def _poll(self) -> None:
         if self._follower is None:

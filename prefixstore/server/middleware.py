@@ -13,6 +13,7 @@ import httpx
 from prefixstore import arguments
 from prefixstore.build.client import Client
 from prefixstore.build.connection import TIMEOUT, bearer
+from prefixstore.compat.config import channel_address
 from prefixstore.options import ConnectorOptions
 from prefixstore.server.admin_routes import add_admin_routes
 from prefixstore.server.keeper import Keeper
@@ -63,24 +64,34 @@ class BuildBeforeServing(RenderRoute):
         loop, done, config = asyncio.get_running_loop(), asyncio.Event(), app.state.vllm_config
         options = ConnectorOptions.among(config.kv_transfer_config)
         keys = app.state.args.api_key or [os.environ.get("VLLM_API_KEY")]
-        http = httpx.Client(
-            transport=_OwnRoutes(app, loop),
-            base_url="http://localhost",
-            headers=bearer(keys[0]),
-            timeout=TIMEOUT,
-        )
-        client = Client(http, folder=Folder(options.store))
-        add_admin_routes(app, options.store, client, keys)
+
+        def client_with(headers: dict[str, str]) -> Client:
+            http = httpx.Client(
+                transport=_OwnRoutes(app, loop),
+                base_url="http://localhost",
+                headers=bearer(keys[0]) | headers,
+                timeout=TIMEOUT,
+            )
+            return Client(http, folder=Folder(options.store))
+
+        client, ranks = client_with({}), range(config.parallel_config.data_parallel_size)
+        here = {r: each for r in ranks if (each := channel_address(config, r)).is_there()}
+        engines = {
+            address: client_with({"X-data-parallel-rank": str(rank)}) if len(here) > 1 else client
+            for rank, address in here.items()
+        }
+        add_admin_routes(app, options.store, client, keys, list(engines))
         model = arguments.located(app.state.args.model, Path.cwd())
-        keeper = self._keeper = Keeper(options, client, model)
+        keeper = self._keeper = Keeper(options, client, engines, model)
 
         def keep() -> None:
+            is_first = config.parallel_config._api_process_rank <= 0
             try:
-                keeper.catch_up()
+                keeper.catch_up(is_first)
             finally:
                 with suppress(RuntimeError):  # the server was stopped meanwhile
                     loop.call_soon_threadsafe(done.set)
-            if config.parallel_config._api_process_rank <= 0:
+            if is_first:
                 keeper.keep_up()
 
         # A daemon, so that a signal during a long build ends the process.

@@ -45,15 +45,19 @@ def digest(data: Buffer) -> str:
     return blake3(data).hexdigest()
 
 
-def pack_tokens(tokens: Sequence[int]) -> bytes:
+def token_array(tokens: Sequence[int]) -> "array[int]":
     """On the hit path. vLLM 0.35 keeps tokens in an array already, and earlier ones in a list."""
-    if sys.byteorder != "little":
-        return struct.pack(f"<{len(tokens)}I", *tokens)
     if isinstance(tokens, array) and tokens.itemsize == TOKEN_BYTES:
-        return tokens.tobytes()
+        return tokens
     packed = array("I")
     packed.fromlist(tokens if type(tokens) is list else list(tokens))
-    return packed.tobytes()
+    return packed
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    if sys.byteorder != "little":
+        return struct.pack(f"<{len(tokens)}I", *tokens)
+    return token_array(tokens).tobytes()
 
 
 def unpack_tokens(data: bytes) -> list[int]:
@@ -68,6 +72,9 @@ class Settings(msgspec.Struct, frozen=True):
     fingerprint: OptionalDigest = ""
     renderer: OptionalDigest = ""
     inputs: str = ""
+    # Left out of the record unless set, so that the others keep their released bytes.
+    learn: bool | msgspec.UnsetType = msgspec.UNSET
+    learn_budget: Count | msgspec.UnsetType = msgspec.UNSET
 
     def following(self, manifest: "Manifest") -> "Settings":
         """With a manifest's own, unless it holds only text."""
@@ -79,6 +86,8 @@ class Settings(msgspec.Struct, frozen=True):
             vllm_args=arguments.anchored(manifest.vllm_args, manifest.base),
             device_budget=manifest.device_budget,
             host_budget=manifest.host_budget,
+            learn=manifest.learn or msgspec.UNSET,
+            learn_budget=msgspec.UNSET if manifest.learn_budget is None else manifest.learn_budget,
         )
 
     def without_secrets(self) -> "Settings":
@@ -115,6 +124,12 @@ class Fingerprint(msgspec.Struct, frozen=True, dict=True):
     @property
     def is_on_cpu(self) -> bool:
         return not self.fields.get("device", "").startswith(("cuda", "rocm"))
+
+    def fitted(self, tokens: int) -> int:
+        """At a block's end, vLLM may hold the attention blocks without the recurrent state, and
+        then leaves no token for us to supply. One token earlier, it always does."""
+        at_block_end = any(g.block_size and tokens % g.block_size == 0 for g in self.groups)
+        return tokens - (self.recurrent and at_block_end)
 
     def stock_tokens(self, tokens: int) -> int:
         """How many of a prefix's tokens vLLM's own cache could hold."""

@@ -22,7 +22,7 @@ _BILLING = "x-anthropic-billing-header"
 MAX_CHARACTERS = 400_000
 
 
-def flatten(body: Body, adapter: str, template: Template) -> str:
+def flatten(body: Body, adapter: str, template: Template) -> bytes:
     """`body` has one input."""
     body = text_before_media(body, "") or body
     route, (first, between) = route_of(body), _options(body, template)
@@ -142,6 +142,6 @@ def _messages(body: Body, route: Route) -> Iterator[Body]:
         yield turn
 
 
-def _joined(pieces: list[str]) -> str:
+def _joined(pieces: list[str]) -> bytes:
     # Half a surrogate pair can be neither tokenized nor saved.
-    return "".join(pieces)[:MAX_CHARACTERS].encode(errors="replace").decode()
+    return "".join(pieces)[:MAX_CHARACTERS].encode(errors="replace")

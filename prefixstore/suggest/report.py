@@ -13,7 +13,9 @@ from prefixstore.prompts.manifest import MANIFEST_NAME
 from prefixstore.prompts.passages import passages
 from prefixstore.prompts.routes import Body
 from prefixstore.store.records import Settings, digest
-from prefixstore.suggest.ranking import Candidate
+from prefixstore.suggest.ranking import Chosen
+
+_KEPT_SETTINGS = ("device_budget", "host_budget", "learn", "learn_budget")
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,7 @@ def require_empty(folder: Path) -> None:
         raise PrefixStoreError(f"{folder} is in the way. Name a new or empty folder with --output.")
 
 
-def write(
-    folder: Path, chosen: list[Candidate], settings: Settings, common: bool
-) -> list[Suggestion]:
+def write(folder: Path, chosen: list[Chosen], settings: Settings, common: bool) -> list[Suggestion]:
     if not chosen:
         return []
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,16 +48,21 @@ def write(
         (folder / name).write_bytes(text.encode())
         flags = {"raw": raw, "common": common, "adapter": each.adapter}
         tables.append({"file": name} | {key: value for key, value in flags.items() if value})
+        worth = each.worth
         start = " ".join(first[:200].split())[:40]
         suggestions.append(
             Suggestion(
-                name, each.requests, each.tokens, each.stock_tokens, each.saved, each.size, start
+                name,
+                worth.requests,
+                worth.tokens,
+                each.stock_tokens,
+                worth.saved,
+                worth.size,
+                start,
             )
         )
     head: dict[str, Any] = {"model": settings.model, "vllm_args": settings.vllm_args}
-    head |= {
-        k: v for k in ("device_budget", "host_budget") if (v := getattr(settings, k)) is not None
-    }
+    head |= {k: v for k in _KEPT_SETTINGS if isinstance(v := getattr(settings, k), int)}
     blocks = [tomli_w.dumps(head), *("[[prompt]]\n" + tomli_w.dumps(table) for table in tables)]
     (folder / MANIFEST_NAME).write_bytes("\n".join(blocks).encode())
     return suggestions

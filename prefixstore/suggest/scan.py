@@ -10,18 +10,19 @@ from prefixstore.prompts.passages import passages
 from prefixstore.prompts.requests import each_input, token_ids, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.text import label
+from prefixstore.runtime.branches import Tree
 from prefixstore.suggest.costs import TOKENS_PER_TURN
 from prefixstore.suggest.flat import flatten
 from prefixstore.suggest.template import Template
-from prefixstore.suggest.tree import Tree
 
 # A file whose first lines hold no request at all is not a log.
 _PATIENCE_LINES = 10_000
+TREE_BYTES = 256 * 2**20
 
 
 @dataclass
 class Scanned:
-    tree: Tree = field(default_factory=Tree)
+    tree: Tree = field(default_factory=lambda: Tree(1, TREE_BYTES))
     requests: int = 0
     skipped: int = 0
     first_problem: str = ""
@@ -53,7 +54,8 @@ class Scanner:
                 if obstacle := self._obstacle(each):
                     scanned.left_out[obstacle] += 1
                 else:
-                    scanned.tree.add(flatten(each, adapter, self.template))
+                    flat = flatten(each, adapter, self.template)
+                    scanned.tree.count(scanned.tree.add(None, flat))
         if not scanned.requests:
             raise PrefixStoreError(
                 f"{label(path)} holds no requests. Give JSON Lines or a JSON array of request "

@@ -52,6 +52,15 @@ class CacheLayout:
                 runs = bank.memory[block].cpu().numpy()
                 yield from (run.data for run in runs)
 
+    def gather(self, pages: Pages, memory: torch.Tensor) -> None:
+        """Copy these pages into a slot. On CUDA this is only queued, on the current stream."""
+        for group, block in pages:
+            for bank in self.banks[group]:
+                source = bank.memory[block]
+                source = torch.zeros_like(source) if block == NULL_BLOCK else source
+                bank.part(memory).copy_(source, non_blocking=True)
+            memory = memory[self.page_bytes[group] :]
+
     def zero(self, pages: Pages) -> None:
         for group, block in pages:
             for bank in self.banks[group]:

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 from prefixstore.control.tickets import Saved
 from prefixstore.store.records import Fingerprint
 
-Tier = Literal["device", "host"]
+Tier = Literal["device", "host", "learned"]
+# Those that hold stored states, the fastest first.
 TIERS: tuple[Tier, ...] = ("device", "host")
 ALIGNMENT = 256
 NULL_BLOCK = 0
@@ -52,6 +53,8 @@ class Capture(NamedTuple):
     salt: str
     pages: Pages
     """A null block stands for a page of zeros."""
+    slot: Slot | None = None
+    """Where the state goes, if not to a builder's mailbox."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ import torch
 from prefixstore.display import format_size
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
-from prefixstore.transfer.orders import Slot, Tier
+from prefixstore.transfer.orders import Slot, Tier, footprint
 
 MAX_DEFAULT_HOST_BYTES = 4 * 2**30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -26,24 +26,31 @@ def default_host_budget(workers: int) -> int:
 
 
 class Tiers:
-    def __init__(self, device: torch.device, device_bytes: int, host_bytes: int) -> None:
+    def __init__(
+        self, device: torch.device, device_bytes: int, host_bytes: int, learned_bytes: int = 0
+    ) -> None:
         self.device = device
         self._pinned = False
-        if host_bytes > psutil.virtual_memory().total:
+        apart = footprint(host_bytes)
+        total = apart + learned_bytes if learned_bytes else host_bytes
+        if total > psutil.virtual_memory().total:
             raise UnsupportedError(
-                f"host_budget is {format_size(host_bytes)}, more than this machine has. Lower it."
+                f"host_budget and learn_budget come to {format_size(total)}, more than this "
+                "machine has. Lower them."
             )
         # The loader thread writes to the slabs, which an inference tensor would forbid.
         with torch.inference_mode(False):
+            self._host = _host_slab(total)
             self.slabs: dict[Tier, torch.Tensor] = {
                 "device": _device_slab(device, device_bytes),
-                "host": _host_slab(host_bytes),
+                "host": self._host[:host_bytes],
+                "learned": self._host[apart:],
             }
-        if device.type == "cuda" and host_bytes:
+        if device.type == "cuda" and total:
             # torch's own pinned allocator would round the budget up to a power of two.
-            if int(torch.cuda.cudart().cudaHostRegister(self._host_address, host_bytes, 0)):
+            if int(torch.cuda.cudart().cudaHostRegister(self._host_address, total, 0)):
                 raise UnsupportedError(
-                    f"Cannot pin {format_size(host_bytes)} of host memory. Lower host_budget."
+                    f"Cannot pin {format_size(total)} of host memory. Lower host_budget."
                 )
             self._pinned = True
 
@@ -65,7 +72,7 @@ class Tiers:
 
     @property
     def _host_address(self) -> int:
-        return int(self.slabs["host"].data_ptr())
+        return int(self._host.data_ptr())
 
 
 def _host_slab(size: int) -> torch.Tensor:

@@ -26,6 +26,19 @@ def engine(shared):
     assert shared.blocks_in_use() == 0
 
 
+def test_a_batchs_shared_prefixes_are_built_into_memory_first(engine):
+    before = engine.store.folder.data.read_bytes()
+    for seed in ("one", "two"):
+        starts = [tokens(length, seed + str(length)) for length in (70, 90)]
+        batch = [{"prompt_token_ids": s + tokens(5, n)} for s in starts for n in range(3)]
+        assert sorted(engine.api.prepare(engine.llm, [*batch, "Something else"])) == [70, 90]
+        assert [each.cached for each in engine.ask_all(batch)] == [70] * 3 + [90] * 3
+    engine.assert_exact_hit(batch[0]["prompt_token_ids"], 70)
+    assert engine.ask(tokens(71, "one70")).cached == 0
+    assert engine.api.prepare(engine.llm, []) == []
+    assert engine.store.folder.data.read_bytes() == before
+
+
 def test_hits_and_misses_share_a_step_with_decoding_requests(engine):
     prompts = [SHORT + tokens(5, 0), tokens(30, 1), SHORT + tokens(9, 2), LONG + tokens(3, 3)]
     expected = [engine.cold(prompt, max_tokens=8) for prompt in prompts]

@@ -32,7 +32,7 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
     prompts = [prefix + tokens(4, seed) for seed in range(3)]
     # Each request starts in one block and grows into a second, and the pool has five.
     pool = {"num_gpu_blocks_override": 6, "max_model_len": 512, "enable_prefix_caching": False}
-    with Engine("llama", tmp_path, **pool) as engine:
+    with Engine("llama", tmp_path, learn=True, **pool) as engine:
 
         def run(once_admitted=lambda: None):
             """The answers, and the tokens that were computed when a request resumed."""
@@ -55,6 +55,18 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
             assert answer.cached == 120
             assert answer.distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
         assert run(lambda: engine.api.remove("p"))[1] > 120  # the negative control
+
+        prefix[0] += 1
+        prompts = [prefix + tokens(4, seed) for seed in range(3)]
+        engine.steps.abort_request([engine.learn(prefix)])  # a failed build is tried again later
+        engine.learn(prefix)
+        engine.finish()
+        answers, recomputed = run()
+        assert 4 < recomputed <= 4 + 12
+        for answer, prompt in zip(answers, prompts, strict=True):
+            assert answer.cached == 120
+            assert answer.distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
+        engine.assert_exact_hit(prompts[0], 120)
         assert engine.blocks_in_use() == 0
 
 

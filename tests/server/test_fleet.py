@@ -53,12 +53,8 @@ def test_one_push_feeds_two_replicas_and_a_later_pull_needs_no_restart(
                 assert "prefixstore: built 'p'" not in replica.log
             assert "read-only" in second.log
             first.wait_for(lambda: "2 prompts ready, 0 stale" in first.log)
-            second.wait_for(lambda: " stale" in second.log)
-            assert "1 prompt ready, 1 stale" in second.log
-            assert [bool(cached(s.chat("Be brief.", "Hi"))) for s in (first, second)] == [
-                True,
-                False,
-            ]
+            assert "built 'chat' into memory" in second.log
+            assert all(cached(each.chat("Be brief.", "Hi")) for each in (first, second))
 
             engine.register("later", LATER[:60])
             assert command("push", url, "--store", store.path).code == 0
@@ -71,7 +67,7 @@ def test_one_push_feeds_two_replicas_and_a_later_pull_needs_no_restart(
 
 def test_tensor_parallel_two_builds_pushes_pulls_and_hits(store, tmp_path):
     add_without_state(store, "p", REQUEST[:100])
-    words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS, "-tp", "2"]
+    words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS, "-tp", "2", "--learn"]
     with Server(words, tmp_path / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
         cold, hit = server.ask(REQUEST, cache_salt="cold"), server.ask(REQUEST)
         assert (cold.cached, hit.cached) == (0, 100)
@@ -89,18 +85,23 @@ def test_tensor_parallel_two_builds_pushes_pulls_and_hits(store, tmp_path):
         assert again.cached == 100
         assert again.same(hit)
 
+        store.remove(["p"])
+        assert [server.ask([*REQUEST[:100], n]).cached for n in range(3)] == [0, 0, 100]
+        assert server.ask(REQUEST).same(hit)
+
 
 def test_data_parallel_engines_share_one_build(store, tmp_path):
     add_without_state(store, "p", REQUEST[:100])
     words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS, "-dp", "2"]
-    with Server([*words, "--api-server-count", "1"], tmp_path / "log") as server:
+    with Server([*words, "--api-server-count", "1", "--learn"], tmp_path / "log") as server:
         cold = server.ask(REQUEST, cache_salt="cold")
         for rank in "01":
             server.http.headers["X-data-parallel-rank"] = rank
             hit = server.ask(REQUEST)
             assert hit.cached == 100
             assert hit.distance(cold) < ROUNDING
-        assert server.metric("vllm:prefixstore_hits_total", "engine") == {"0": 1, "1": 1}
+            assert [server.ask([*LATER, n]).cached for n in range(3)] == [0, 0, 70]
+        assert server.metric("vllm:prefixstore_hits_total", "engine") == {"0": 2, "1": 2}
         assert server.log.count("prefixstore: built") == 1
 
 
@@ -109,7 +110,7 @@ def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):
     store.folder.data.write_bytes(store.folder.data.read_bytes()[:5000])
     words = [*SERVE, miniature("qwen3.5-classifier"), "--store", store.path, *VLLM_ARGS]
     with Server(
-        [*words, "--runner", "pooling", "--convert", "classify"], tmp_path / "log"
+        [*words, "--runner", "pooling", "--convert", "classify", "--learn"], tmp_path / "log"
     ) as server:
         assert "Repaired the store" in server.log
         hit, cold = (
@@ -118,6 +119,9 @@ def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):
         )
         assert server.metric("vllm:external_prefix_cache_hits_total", "engine") == {"0": 100}
         assert hit == pytest.approx(cold, rel=ROUNDING)
+        for number in range(3):
+            server.post("/classify", input=[*LATER, number])
+        assert server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["(learned)"] == 70
 
 
 @pytest.mark.latest

@@ -115,7 +115,7 @@ def test_slots_never_overlap_and_pinned_or_busy_states_never_go(seed):
             slots = sorted(residency._slots[tier].values())
             edges = [0, *(edge for slot in slots for edge in (slot.offset, slot.end))]
             assert [*edges, residency.capacity[tier]] == sorted([*edges, residency.capacity[tier]])
-            assert residency.used[tier] == sum(slot.end - slot.offset for slot in slots)
+            assert residency.slabs[tier].used == sum(slot.end - slot.offset for slot in slots)
     for name in sizes:
         residency.drop(name)
     assert residency.admit(entry("whole", 20_480), ()) is not None

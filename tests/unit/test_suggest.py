@@ -9,7 +9,6 @@ from cases import SHOP, TOOLS_AFTER, chat, parts, turn
 from miniatures import miniature
 from prefixstore.prompts.manifest import read_manifest
 from prefixstore.store.records import Settings
-from prefixstore.suggest.tree import Tree
 
 RULES = "".join(f"Rule {n}: answer kindly and briefly.\n" for n in range(12))
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": RULES}}]
@@ -137,11 +136,3 @@ def test_existing_files_are_never_overwritten(cli, tmp_path):
     words = ("suggest", tmp_path / "log.jsonl", "--model", miniature("llama"), "--output")
     assert cli(*words, tmp_path).refused("in the way")
     assert cli(*words, tmp_path / "new").refused("holds no requests", "Line 1")
-
-
-def test_the_tree_stays_bounded_and_keeps_what_is_common():
-    rng, tree = random.Random(0), Tree(max_size=50_000)
-    for number in range(5000):
-        tree.add((RULES if number % 5 == 0 else "") + rng.randbytes(100).hex())
-        assert tree.size <= 50_000
-    assert (tree.root.children["R"].text, tree.root.children["R"].count) == (RULES, 1000)

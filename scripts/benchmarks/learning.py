@@ -1,0 +1,156 @@
+"""What learning saves and costs.
+
+    python scripts/benchmarks/learning.py cost
+    python scripts/benchmarks/learning.py serve MODEL BANKING77_FOLDER [-- VLLM_ARGS]
+
+`cost` needs no engine. `serve` starts a server that learns, and one that does not.
+"""
+
+import csv
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+from serving import RNG, burst, metric, race, register, spread, tokens
+
+from prefixstore.bench.load import send
+from prefixstore.build.capturing import Capturer
+from prefixstore.build.client import Client
+from prefixstore.build.learned import engines_on, list_learned
+from prefixstore.options import ConnectorOptions
+from prefixstore.prompts.starts import shared_start
+from prefixstore.runtime.eligibility import Traits
+from prefixstore.runtime.learner import Learner
+from prefixstore.server.launching import BUILD_BEFORE_SERVING
+from prefixstore.server.process import private_server
+from prefixstore.server.target import connector_arguments
+from prefixstore.store.records import Fingerprint, Group, pack_tokens
+from prefixstore.store.store import Store
+from prefixstore.transfer.orders import footprint
+from prefixstore.transfer.pages import shard_bytes
+
+ZIPF_PROMPTS, ZIPF_ROOM, ZIPF_REQUESTS, ZIPF_TOKENS = 200, 40, 4000, 48
+
+
+def cost() -> None:
+    engine = Fingerprint({}, (Group("recurrent", 0, 2**20),), 1, 640)
+    shared, traits = pack_tokens(tokens(476)), Traits()
+    kinds: dict[str, Callable[[], bytes]] = {
+        "nothing shared": lambda: RNG.randbytes(2000),
+        "476 tokens shared": lambda: shared + RNG.randbytes(96),
+    }
+    before = psutil.Process().memory_info().rss
+    for title, make in kinds.items():
+        learner = Learner(None, engine, 0, 640, 2, "", time.monotonic)  # type: ignore[arg-type]
+        times = []
+        for number in range(1_000_000):
+            data, started = make(), time.perf_counter()
+            learner.match("r", data, 500, traits, 0, 0)
+            learner.finish("r")
+            if number % 100 == 0:
+                times.append(1e6 * (time.perf_counter() - started))
+        grown = (psutil.Process().memory_info().rss - before) / 2**20
+        print(f"{title}: {spread(times)} us, mean {statistics.mean(times):.1f}; {grown:.0f} MiB")
+        for node in list(learner._tree._recent):  # cycles, which would count for the next kind
+            node.children.clear()
+        del learner
+
+
+def one(server: Client, prompt: list[int]) -> float:
+    return burst(server, [prompt]).cached_tokens
+
+
+def built_tokens(server: Client) -> float:
+    return metric(server, "learn_build_tokens_total").get("learned", 0)
+
+
+def banking(folder: Path, learning: Client, stores: list[Store], plain: Client) -> None:
+    intents = ", ".join(json.loads((folder / "categories.json").read_text()))
+    system = f"Classify the customer's message. Answer with one of these intents: {intents}"
+    with (folder / "test.csv").open(newline="") as file:
+        queries = random.Random(0).sample([row["text"] for row in csv.DictReader(file)], 660)
+    turns = (
+        [{"role": "system", "content": system}, {"role": "user", "content": q}] for q in queries
+    )
+    requests = [plain.render({"messages": each}) for each in turns]
+    prefix = shared_start(requests)
+    first = [one(learning, each) for each in requests[:20]]
+    print(f"Requests before the first hit: {first.index(next(filter(None, first)))}", flush=True)
+    register(stores[1], plain, {"by hand": prefix})
+    batches = [requests[at : at + 16] for at in range(20, len(requests), 16)]
+    rounds = [race(n, (plain, batch), (learning, batch)) for n, batch in enumerate(batches)]
+    saved = sum(ours.cached_tokens for _, ours in rounds) / (len(requests) - 20) / len(prefix)
+    states = len(list_learned(engines_on(stores[0])))
+    print(f"Banking77, {len(prefix)} shared: {saved:.1%} saved after 20 requests; {states} states")
+    print(f"Against by hand: {spread([a.seconds / b.seconds for a, b in rounds])}", flush=True)
+    before, prefix = built_tokens(learning), tokens(455)
+    cached = send(learning, [prefix + tokens(24) for _ in range(64)], "bench", 64, 1).cached_tokens
+    builds = (built_tokens(learning) - before) / 455
+    print(f"A burst of 64: {builds:.0f} builds, {cached / 455:.0f} hits", flush=True)
+
+
+def useless(learning: Client, plain: Client) -> None:
+    histories = [tokens(16) for _ in range(8)]
+
+    def next_turns() -> list[list[int]]:
+        grown = (each + tokens(16) if len(each) < 80 else tokens(16) for each in histories)
+        histories[:] = grown
+        return [[*each, 1, 2] for each in histories]
+
+    def unrelated() -> list[list[int]]:
+        return [tokens(48) for _ in range(8)]
+
+    for title, make in (("Nothing shared", unrelated), ("Conversations", next_turns)):
+        before, batches = built_tokens(learning), [make() for _ in range(41)]
+        rounds = [race(n, (plain, batch), (learning, batch)) for n, batch in enumerate(batches)]
+        share = (built_tokens(learning) - before) / sum(len(r) for b in batches for r in b)
+        ratios = [a.seconds / b.seconds for a, b in rounds]
+        print(f"{title}: {spread(ratios)} x no learning; builds {share:.1%}", flush=True)
+
+
+def zipf(server: Client) -> None:
+    """Every 200 requests, five pairs of prompts swap their ranks."""
+    order, seen, saved = list(range(ZIPF_PROMPTS)), Counter[int](), 0.0
+    weights = [1 / rank for rank in range(1, ZIPF_PROMPTS + 1)]
+    for _ in range(ZIPF_REQUESTS // 200):
+        seen.update(chosen := RNG.choices(order, weights, k=200))
+        saved += burst(server, [tokens(ZIPF_TOKENS, n) + tokens(2) for n in chosen]).cached_tokens
+        for a, b in (RNG.sample(range(ZIPF_PROMPTS), 2) for _ in range(5)):
+            order[a], order[b] = order[b], order[a]
+    best = ZIPF_TOKENS * sum(number for _, number in seen.most_common(ZIPF_ROOM))
+    print(f"Zipf: {saved / best:.1%} of the best fixed {ZIPF_ROOM}", flush=True)
+
+
+def serve(model: str, data: Path, vllm_args: list[str]) -> None:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stores = [Store(folder / name) for name in ("learning", "plain")]
+
+        def start(store: Store, **options: int) -> Client:
+            store.folder.create()
+            config = ConnectorOptions(store.path).changed(options)
+            words = [*connector_arguments(config, vllm_args), *BUILD_BEFORE_SERVING]
+            return stack.enter_context(private_server(["serve"], model, words))
+
+        plain = start(stores[1])
+        groups = Capturer(stores[1].folder, plain).facts.fingerprint.groups
+        room = ZIPF_ROOM * footprint(shard_bytes(groups, ZIPF_TOKENS))
+        learning = start(stores[0], learn=True, learn_budget=room)
+        banking(data, learning, stores, plain)
+        useless(learning, plain)
+        zipf(learning)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["cost"]:
+        cost()
+    else:
+        serve(sys.argv[2], Path(sys.argv[3]), sys.argv[5:])

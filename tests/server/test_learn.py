@@ -1,0 +1,92 @@
+"""A server on an empty store learns its traffic's prompts."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cases import SHOP, TOOLS, chat, turn
+from engines import FAULT, Engine, tokens
+from miniatures import miniature
+from prefixstore.prompts.requests import as_sent
+from prefixstore.prompts.starts import shared_start
+from servers import SERVE, VLLM_ARGS, Server, cached
+
+pytestmark = pytest.mark.engine
+MODEL = "qwen3.5-small"
+QUERIES = ["How do I pay?", "How do I book?", "Is it ready?", "Thanks!", "Where are you?", "Bye"]
+SHOTS = [turn("user", "[[ ## question ## ]]\nHello"), turn("assistant", "[[ ## label ## ]]\nother")]
+APPLICATIONS = {
+    "a system text": lambda q: chat(SHOP, q),
+    "an agent": lambda q: chat("Use the tools. " * 9, q, tools=TOOLS, tool_choice="none"),
+    "few shots": lambda q: {"messages": [*SHOTS * 3, turn("user", f"[[ ## question ## ]]\n{q}")]},
+    "a template": lambda q: {"prompt": f"Translate. {SHOP[::-1][:150]}\nText:\n{q}\nFrench:"},
+}
+
+
+def send(server, body):
+    route, sent = as_sent(body | {"return_token_ids": True}, generates=True)
+    answer = server.post(route, **sent)
+    return cached(answer), answer.get("prompt_token_ids") or answer["choices"][0][
+        "prompt_token_ids"
+    ]
+
+
+def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
+    store, tmp_path, cli, monkeypatch
+):
+    def run(*words):
+        return cli(*words, "--store", store.path)
+
+    request, secret = tokens(130, "learn"), tokens(60, "secret")
+    with Engine(MODEL) as stock:
+        right, other = stock.cold(request, 100), stock.cold(tokens(100, 0) + request[100:], 100)
+    words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS]
+    env = {"PREFIXSTORE_ADMIN_KEY": "k"}
+    with Server([*words, "--learn", "--learn-budget", "64MiB"], tmp_path / "log", env) as server:
+        boundaries = {}
+        for name, make in APPLICATIONS.items():
+            seen = [send(server, make(query)) for query in QUERIES]
+            boundaries[name] = len(shared_start([each for _, each in seen]))
+            assert seen[-1][0] == boundaries[name] > 50
+        listed = run("learned", "--json").json()
+        assert sorted(each["tokens"] for each in listed) == sorted(boundaries.values())
+        assert (
+            run("explain", json.dumps(chat(SHOP)), "--json").json()["tokens_saved"]
+            == boundaries["a system text"]
+        )
+
+        def builds():
+            return server.metric("vllm:prefixstore_learn_builds_total", "outcome")
+
+        before = builds()
+        with ThreadPoolExecutor(64) as pool:
+            burst = list(pool.map(lambda n: server.ask([*request[:100], n, 9]), range(64)))
+        assert [each.cached for each in burst].count(100) == 62
+        assert builds() - before == {"built": 1}
+        hit = server.ask(request)
+        assert hit.cached == 100
+        assert hit.same(right)
+        assert hit.distance(other) > FAULT
+
+        asked = [server.ask([*secret, n], cache_salt=s).cached for n, s in enumerate("aaab")]
+        assert asked == [0, 0, 60, 0]
+        (salted,) = (each["id"] for each in run("learned", "--json").json() if each["salted"])
+        assert run("keep", salted).refused("--common")
+        assert run("keep", "nothing").refused("prefixstore learned")
+        files = (p for p in store.path.rglob("*") if p.is_file())
+        assert sum(p.stat().st_size for p in files if p.name != "reserve") < 100_000
+        assert "bicycle" not in server.log + server.http.get("/metrics").text
+
+        (shop,) = (each["id"] for each in listed if "bicycle" in each["start"])
+        assert run("keep", shop, "--name", "shop", "--json").json()[0]["built"]
+        monkeypatch.setenv("PREFIXSTORE_ADMIN_KEY", "k")
+        remote = ["--url", server.url, "--store", tmp_path / "none", "--json"]
+        (agent,) = (each for each in cli("learned", *remote).json() if "Tools" in each["start"])
+        assert cli("keep", agent["id"], *remote).json()[0]["tokens"] == agent["tokens"]
+    assert run("learned").refused("--learn")
+
+    with Server(words, tmp_path / "log") as server:
+        for name, make in APPLICATIONS.items():
+            kept = name in ("a system text", "an agent")
+            assert send(server, make("First!"))[0] == boundaries[name] * kept
