@@ -6,11 +6,11 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from prefixstore.connector import compat
+from prefixstore.compat import engine as compat
+from prefixstore.compat.support import check_alignment, check_supported
 from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
 from prefixstore.connector.scheduler import SchedulerHalf
-from prefixstore.connector.support import check_alignment, check_supported
 from prefixstore.connector.worker import WorkerHalf
 from prefixstore.errors import UnsupportedError
 from prefixstore.options import ConnectorOptions

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from prefixstore.compat import engine as compat
 from prefixstore.compat.config import channel_address, server_id
 from prefixstore.compat.rendering import pools_every_token
-from prefixstore.connector import compat
+from prefixstore.compat.requests import RequestReader
 from prefixstore.connector.messages import Handshake
-from prefixstore.connector.requests import RequestReader
 from prefixstore.control import tickets
 from prefixstore.control.channel import Listener
 from prefixstore.control.presence import Presence

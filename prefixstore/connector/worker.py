@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 
-from prefixstore.connector import compat
-from prefixstore.connector.fingerprint import cache_layers, make_fingerprint
+from prefixstore.compat import engine as compat
+from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
 from prefixstore.connector.messages import Handshake
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError

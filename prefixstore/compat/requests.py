@@ -4,8 +4,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from prefixstore.compat import engine as compat
 from prefixstore.compat.rendering import WHOLE_SEQUENCE_TASKS
-from prefixstore.connector import compat
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
 from prefixstore.runtime.eligibility import Adapter, Traits, Wait
 

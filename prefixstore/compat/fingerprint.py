@@ -13,8 +13,8 @@ import torch
 import vllm
 from vllm import envs
 
-from prefixstore.connector import compat
-from prefixstore.connector.compat import CacheGroup
+from prefixstore.compat import engine as compat
+from prefixstore.compat.engine import CacheGroup
 from prefixstore.errors import UnsupportedError
 from prefixstore.identity import weights_identity
 from prefixstore.store.records import Fingerprint, Group, digest

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prefixstore.connector.compat import CacheGroup, skips_block_ends
+from prefixstore.compat.engine import CacheGroup, skips_block_ends
 from prefixstore.errors import UnsupportedError
 
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "mtp")
