@@ -10,7 +10,9 @@ from prefixstore.build import manifests, service
 from prefixstore.build.explain import Explanation, explain
 from prefixstore.build.frontend import Frontend
 from prefixstore.build.in_memory import InMemory, build_shared
+from prefixstore.build.proof import prove_if_needed
 from prefixstore.compat.config import channel_address
+from prefixstore.control.channel import Address
 from prefixstore.errors import UsageError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
@@ -109,7 +111,7 @@ class PrefixStore:
         if isinstance(requests, str | dict):
             raise UsageError("prepare takes a batch. Pass a list of requests.")
         loras = [] if lora_request is None else [lora_request]
-        if not (engine := channel_address(llm.llm_engine.vllm_config, 0)).is_there():
+        if not (engine := _engine(llm)).is_there():
             raise UsageError("That LLM lacks the connector. Pass it kv_transfer_config=config().")
         bodies = (
             read_request({"prompt": each} if isinstance(each, str) else each, f"Request {number}")
@@ -133,4 +135,11 @@ class _Warnings(Progress):
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
     from prefixstore.build.offline import OfflineFrontend
 
-    return OfflineFrontend(llm, lora_requests)
+    frontend = OfflineFrontend(llm, lora_requests)
+    if (engine := _engine(llm)).is_there():
+        prove_if_needed(engine, frontend)
+    return frontend
+
+
+def _engine(llm: Any) -> Address:
+    return channel_address(llm.llm_engine.vllm_config, 0)

@@ -1,6 +1,7 @@
-"""Identifying weights by their content or hub commit, never by their name or place."""
+"""Identifying weights by their content, never by their name or place."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from blake3 import blake3
 
 from prefixstore.errors import UnsupportedError
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz", ".py", ".index.json")
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".npz")
+_WEIGHT_SUFFIXES = (".safetensors", *_OTHER_FORMATS, ".py", ".index.json")
 _WEIGHT_CONFIGS = ("quant_config.json", "quantize_config.json", "quantization_config.json")
 _READ_BYTES = 2**24
 
@@ -41,24 +43,81 @@ def content_digest(files: list[Path]) -> str:
     return whole.hexdigest()
 
 
-def weights_identity(model: str, revision: str | None, loaded_after_ns: int) -> str:
+def weights_identities(
+    model: str,
+    revision: str | None,
+    loaded_after_ns: int,
+    cache: str | None = None,
+    unread: tuple[str, ...] = (),
+    pickled: bool = False,
+) -> list[str]:
+    """The weights' identity, and then any that the first release gave the same weights.
+
+    A hub's snapshot may or may not hold files that the engine does not read: those that end in
+    `unread`, and other formats beside safetensors, unless it reads `pickled` ones.
+    """
     path = Path(model).absolute()
     if not path.exists():
-        if commit := hub_commit(model, revision):
-            return f"commit {commit}"
-        raise UnsupportedError(
-            f"Cannot tell which weights {model!r} stands for. Give --model a local folder or a "
-            "Hugging Face repository."
-        )
-    files = weight_files(path)
-    if not files:
+        if (commit := hub_commit(model, revision)) is None:
+            raise UnsupportedError(
+                f"Cannot tell which weights {model!r} stands for. Give --model a local folder or a "
+                "Hugging Face repository."
+            )
+        path = _snapshot(model, commit, cache)
+        if not (path.is_dir() and weight_files(path)):
+            return [f"commit {commit}"]
+    if not (files := weight_files(path)):
         raise UnsupportedError(f"Found no weight files in {model}. Give --model their folder.")
+    if path.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", path.name):
+
+        def read(snapshot: Path) -> dict[Path, Path]:
+            found = weight_files(snapshot)
+            safe = not pickled and any(each.suffix == ".safetensors" for each in found)
+            spare = (*unread, *_OTHER_FORMATS * safe)
+            return {f.relative_to(snapshot): f.resolve() for f in found if f.suffix not in spare}
+
+        alike = sorted(
+            s.name for s in path.parent.iterdir() if s.is_dir() and read(s) == read(path)
+        )
+        digests = (content_digest([path / name for name in read(path)]), content_digest(files))
+        return [*dict.fromkeys(digests), *(f"commit {each}" for each in alike)]
     digest = content_digest(files)
     if changed_since(path, files, loaded_after_ns):
+        raise _changed(model)
+    return [digest]
+
+
+def objects_identity(url: str, loaded_after_ns: int) -> str:
+    """Of weights that are streamed from object storage, whose tags change with their content."""
+    import obstore
+    from obstore.exceptions import BaseError
+
+    try:
+        listed = obstore.list_with_delimiter(obstore.store.from_url(url.rstrip("/")))["objects"]
+    except (BaseError, OSError, ValueError) as error:
         raise UnsupportedError(
-            f"The files in {model} changed while vLLM was loading them. Start it again."
-        )
-    return digest
+            f"Cannot list the weights at {url}: {str(error).splitlines()[0][:300]}. Give the "
+            "credentials in the provider's usual environment variables."
+        ) from None
+    found = [each for each in listed if each["path"].endswith(_WEIGHT_SUFFIXES + _WEIGHT_CONFIGS)]
+    if not found or not all(each["e_tag"] for each in found):
+        raise UnsupportedError(f"Found no tagged weight files at {url}. Give --model their folder.")
+    if any(each["last_modified"].timestamp() * 1e9 > loaded_after_ns for each in found):
+        raise _changed(url)
+    tags = sorted((each["path"], each["size"], each["e_tag"]) for each in found)
+    return "objects " + blake3(ascii(tags).encode()).hexdigest()
+
+
+def _changed(model: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The files in {model} changed while vLLM was loading them. Start it again."
+    )
+
+
+def _snapshot(model: str, commit: str, cache: str | None) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(cache or HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", commit)
 
 
 def hub_commit(model: str, revision: str | None) -> str | None:

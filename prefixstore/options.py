@@ -33,26 +33,12 @@ class ConnectorOptions:
     follow_interval: float = FOLLOW_INTERVAL
     learn: bool = False
     learn_budget: int | None = None
+    untested_vllm: str = "prove"
 
     @property
     def fills_itself(self) -> bool:
         """Whether an engine has any use for an empty store."""
         return bool(self.follow or self.learn or os.environ.get(ADMIN_VARIABLE))
-
-    @classmethod
-    def among(cls, config: Any) -> "ConnectorOptions":
-        """Ours, in an engine's `kv_transfer_config`, alone or inside a MultiConnector."""
-        name, extra = (
-            (config.kv_connector, config.kv_connector_extra_config) if config else ("", {})
-        )
-        each: Any
-        for each in (*extra.get("connectors", ()), {"kv_connector": name, _EXTRA: extra}):
-            if each.get("kv_connector") == CONNECTOR:
-                return cls.parse(each.get(_EXTRA, {}))
-        raise UsageError(
-            "prefixstore's middleware needs its connector. Give vLLM all that "
-            "`prefixstore config --args` prints."
-        )
 
     @classmethod
     def parse(cls, extra: Mapping[str, Any]) -> "ConnectorOptions":
@@ -78,7 +64,11 @@ class ConnectorOptions:
             raise UsageError(f"The follow interval is {interval!r}. Give 0.1 to 86,400 seconds.")
         if not isinstance(learn := extra.get("learn", False), bool):
             raise UsageError(f"learn is {learn!r}. Give true or false.")
-        return cls(store_path(store), device, host, timeout, follow, interval, learn, learned)
+        if (untested := extra.get("untested_vllm", "prove")) not in ("prove", "allow", "fatal"):
+            raise UsageError(f"untested_vllm is {untested!r}. Give prove, allow or fatal.")
+        return cls(
+            store_path(store), device, host, timeout, follow, interval, learn, learned, untested
+        )
 
     def changed(self, more: Mapping[str, Any]) -> "ConnectorOptions":
         """With these keys, checked."""

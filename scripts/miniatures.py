@@ -20,6 +20,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOME = Path(__file__).resolve().parent.parent / ".models"
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 VOCABULARY = 49152
+_KDA = "model.layers.0.self_attn."
 
 # Like Qwen3.5's: trims each message, puts tools before the system text, needs a user turn.
 TEMPLATE = (Path(__file__).parent / "miniature.jinja").read_text()
@@ -67,6 +68,23 @@ EXPERTS: dict[str, Any] = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
+}
+MLA: dict[str, Any] = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 64,
+}
+KIMI: dict[str, Any] = {
+    "first_k_dense_replace": 2,
+    "mla_use_nope": True,
+    "linear_attn_config": {
+        "kda_layers": [1],
+        "full_attn_layers": [2],
+        "num_heads": 1,
+        "head_dim": 64,
+        "short_conv_kernel_size": 4,
+    },
 }
 SMALL_QWEN = QWEN | {"hidden_size": 128, "intermediate_size": 128}
 
@@ -119,6 +137,26 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         "Llama4ForCausalLM",
         {"head_dim": 64, "intermediate_size_mlp": 256, "num_local_experts": 2},
     ),
+    "qwen3-next": ("Qwen3NextForCausalLM", SMALL_QWEN | EXPERTS),
+    "nemotron-h": (
+        "NemotronHForCausalLM",
+        {
+            "layers_block_type": ["mamba", "attention", "mlp"],
+            "num_hidden_layers": 3,
+            "head_dim": 64,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 64,
+            "ssm_state_size": 64,
+            "n_groups": 1,
+            "chunk_size": 64,
+        },
+    ),
+    "deepseek": ("DeepseekV3ForCausalLM", MLA | {"first_k_dense_replace": 2, "q_lora_rank": None}),
+    "kimi-linear": ("KimiLinearForCausalLM", MLA | KIMI),
+    "llama-eagle": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 1}),
+    "llama-eagle3": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 1}),
+    "llama-draft": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 1}),
+    "llama-deep": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 8}),
     "llama": ("LlamaForCausalLM", {"head_dim": 64}),
 }
 
@@ -162,8 +200,15 @@ def _make(name: str, folder: Path) -> None:
     if "num_labels" in fields:  # for vLLM's --convert classify
         weights["score.weight"] = weights.pop("lm_head.weight")[: config.num_labels].clone()
     elif name.startswith("qwen3.5"):
-        weights |= _draft_head(weights)
+        weights |= draft_head(weights)
         config.get_text_config().mtp_num_hidden_layers = 1
+    elif name == "kimi-linear":  # as its checkpoints name them
+        weights = {key.replace("forget_gate.", ""): value for key, value in weights.items()}
+        for part, value in zip("qkv", weights.pop(f"{_KDA}conv1d.weight").chunk(3), strict=True):
+            weights[f"{_KDA}{part}_conv1d.weight"] = value.clone()
+        config.linear_attn_config, config.layer_types = KIMI["linear_attn_config"], None
+    elif "eagle" in name:
+        weights = _as_eagle(weights, config, third=name.endswith("3"))
     save_file({k: v.bfloat16() for k, v in weights.items()}, folder / "model.safetensors")
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -187,20 +232,33 @@ def _seeded(key: str, value: Any) -> Any:
     return torch.randn_like(value) * gain / math.sqrt(fan_in)
 
 
-def _draft_head(weights: dict[str, Any]) -> dict[str, Any]:
+def draft_head(weights: dict[str, Any], layer: int = 3) -> dict[str, Any]:
     """Qwen3.5's multi-token-prediction layer, which transformers does not build."""
     import torch
 
     head = {
-        "mtp.layers.0." + key.split(".layers.3.")[1]: value.clone()
+        "mtp.layers.0." + key.split(f".layers.{layer}.")[1]: value.clone()
         for key, value in weights.items()
-        if ".layers.3." in key
+        if f".layers.{layer}." in key
     }
     hidden = weights["lm_head.weight"].shape[1]
     head["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden) / math.sqrt(2 * hidden)
     for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
         head[f"mtp.{norm}.weight"] = torch.zeros(hidden)
     return head
+
+
+def _as_eagle(weights: dict[str, Any], config: Any, third: bool) -> dict[str, Any]:
+    """A one-layer Llama as an EAGLE head, which reads the target's hidden states too."""
+    import torch
+
+    hidden, head = config.hidden_size, {k.removeprefix("model."): v for k, v in weights.items()}
+    head["fc.weight"] = torch.randn(hidden, (2 + third) * hidden) / math.sqrt(2 * hidden)
+    if not third:
+        return {k: v for k, v in head.items() if not re.match(r"norm|lm_head|.*input_layernorm", k)}
+    config.architectures, config.draft_vocab_size = ["LlamaForCausalLMEagle3"], config.vocab_size
+    head["layers.0.hidden_norm.weight"] = torch.ones(hidden)
+    return {k: v.repeat(1, 2) if re.search(r"\.[qkv]_proj", k) else v for k, v in head.items()}
 
 
 def _with_vision(text: dict[str, Any], tokenizer: Any, folder: Path) -> dict[str, Any]:

@@ -16,7 +16,11 @@ os.environ.update(
 SHIM = str(Path(__file__).parent.parent / "scripts" / "lanes" / "shim")
 paths = filter(None, [os.environ.get("PYTHONPATH"), SHIM])
 os.environ.update(LANE_FORK="1", PYTHONPATH=os.pathsep.join(paths))
+if not Path("/dev/nvidiactl").exists():  # even an eager CPU engine compiles for 20 seconds
+    os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+if os.environ.get("LANE_CUDA"):
+    import portable  # noqa: F401
 for variable in ("PREFIXSTORE_STORE", "PREFIXSTORE_ADMIN_KEY", "VLLM_API_KEY"):
     os.environ.pop(variable, None)
 

@@ -51,7 +51,7 @@ def check_copier(make, order, split, device, **shape):
     raw.copy_(untouched)
     assert not torch.equal(raw, expected)
 
-    copier = make(target, tiers.slabs)
+    copier = make(target, tiers)
     copier(plan)
     assert torch.equal(raw, expected)
     tiers.close()

@@ -84,14 +84,16 @@ def _reset_process():
 
 
 class Engine:
-    def __init__(self, model, store=None, connector=None, wrap=None, learn=False, **options):
+    def __init__(
+        self, model, store=None, connector=None, wrap=None, learn=False, untested="prove", **options
+    ):
         """With no `store` this is stock vLLM."""
         from vllm import LLM
 
         if store is not None:
             self.api, self.store = PrefixStore(store), Store(store)
             config = self.api.config(**{"load_timeout": 60} | (connector or {}))
-            config["kv_connector_extra_config"]["learn"] = learn
+            config["kv_connector_extra_config"] |= {"learn": learn, "untested_vllm": untested}
             options["kv_transfer_config"] = wrap(config) if wrap else config
         folder = model if "/" in str(model) else miniature(model)
         try:
@@ -145,10 +147,13 @@ class Engine:
         self.steps.add_request(name, inputs, sampling(**options), lora_request=lora)
         return name
 
+    def step(self):
+        return {o.request_id: Answer.of(o) for o in self.steps.step() if o.finished}
+
     def finish(self):
         answers = {}
         while self.steps.has_unfinished_requests():
-            answers |= {o.request_id: Answer.of(o) for o in self.steps.step() if o.finished}
+            answers |= self.step()
         return answers
 
     def cold(self, prompt, split=0, **options):
@@ -156,6 +161,7 @@ class Engine:
         name = self.submit(prompt, salt=f"prefixstore-cold-{next(_ids)}", **options)
         (request,) = (r for key, r in self.scheduler.requests.items() if key.startswith(name))
         budget = self.scheduler.max_num_scheduled_tokens
+        self.scheduler.scheduler_config.enable_chunked_prefill = True  # off for MLA on CPU
         try:
             while request.num_computed_tokens < split:
                 left = split - request.num_computed_tokens
@@ -182,7 +188,8 @@ class Engine:
         return self.submit(unpack_tokens(build.tokens), salt=build.salt, max_tokens=1)
 
     def blocks_in_use(self):
-        self.steps.step()  # requests that ended in the last step are freed in this one
+        for _ in range(3):  # requests that ended are freed in the next step that is not in flight
+            self.steps.step()
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 

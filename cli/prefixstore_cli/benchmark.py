@@ -141,11 +141,12 @@ def _say_report(report: "Report") -> None:
                 f"{each.times_stock:.2f}",
                 *map(round, (each.ttft_median_ms, each.ttft_p99_ms, each.first_request_ms)),
                 round(each.cached_tokens),
+                f"{each.api_cpu_ms:.1f}",
                 f"{each.agreement:.0%}",
             )
             for each in case.arms
         )
-        say_table((*header, "agreement"), rows)
+        say_table((*header, "API CPU ms", "agreement"), rows)
 
 
 def _save(report: "Report", folder: Path, sweep: bool) -> None:

@@ -18,6 +18,7 @@ from prefixstore_cli.options import (
     Learn,
     LearnBudget,
     StoreDir,
+    UntestedVllm,
     Url,
     connector_options,
     open_admin,
@@ -106,6 +107,7 @@ def config(
     learn_budget: LearnBudget = None,
     follow: Follow = None,
     follow_interval: FollowInterval = None,
+    untested_vllm: UntestedVllm = "prove",
     as_json: AsJson = False,
 ) -> None:
     """Print the value of --kv-transfer-config for a plain `vllm serve`, or all its arguments.
@@ -114,6 +116,7 @@ def config(
     """
     opened = open_store(store)
     options = connector_options(opened, opened.settings(), device_budget, host_budget)
+    options = options.changed({"untested_vllm": untested_vllm})
     options = with_learning(options, opened.settings(), learn, learn_budget)
     value = transfer_config(with_source(options, follow, follow_interval), beside)
     if not args:

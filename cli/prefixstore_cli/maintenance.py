@@ -8,6 +8,7 @@ from typer import Exit, Option
 from prefixstore.control import presence, tickets
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
+from prefixstore.options import ConnectorOptions
 from prefixstore.store import repair as repairs
 from prefixstore.store.garbage import collect
 from prefixstore.store.store import Store
@@ -100,7 +101,8 @@ def _compare(
     with ShownProgress() as progress, ExitStack() as stack:
         inputs = read_inputs(requests, progress) if requests else []
         client = running_server(store, target, same_engine=True)
-        client = client or stack.enter_context(own_server(settings, store.path, progress))
+        options = ConnectorOptions(store.path, host_budget=settings.host_budget)
+        client = client or stack.enter_context(own_server(settings, options, progress))
         if inputs:
             return [], replay(client, store.folder, inputs, progress)
         return compare_answers(store, client, tolerance, progress), None
@@ -147,7 +149,9 @@ def gc(
     Example: prefixstore gc --old --dry-run
     """
     opened = open_store(store)
-    running = [each.fingerprint.id for each in presence.servers(opened.folder) if each.fingerprint]
+    running = [
+        i for s in presence.servers(opened.folder) if s.fingerprint for i in s.fingerprint.ids
+    ]
     if not dry_run:
         opened.folder.require()
         tickets.clear_abandoned(opened.folder)

@@ -77,6 +77,14 @@ LearnBudget = Annotated[
     str | None,
     Option("--learn-budget", metavar="SIZE", help="Memory for learned states on each worker."),
 ]
+UntestedVllm = Annotated[
+    str,
+    Option(
+        "--untested-vllm",
+        metavar="POLICY",
+        help="On an untested vLLM: prove hits first, allow them, or make a failed proof fatal.",
+    ),
+]
 TrustSettings = Annotated[
     bool,
     Option(

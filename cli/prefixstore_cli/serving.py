@@ -19,6 +19,7 @@ from prefixstore_cli.options import (
     LearnBudget,
     StoreDir,
     TrustSettings,
+    UntestedVllm,
     connector_options,
     open_store,
     with_learning,
@@ -41,6 +42,7 @@ def serve(
     learn_budget: LearnBudget = None,
     follow: Follow = None,
     follow_interval: FollowInterval = None,
+    untested_vllm: UntestedVllm = "prove",
     trust_settings: TrustSettings = False,
 ) -> None:
     """Run vLLM's OpenAI server on the store. Missing states are built before it is healthy.
@@ -84,6 +86,7 @@ def serve(
             "and `gc` erase. Give it to `serve` itself, or set VLLM_API_KEY or HF_TOKEN."
         )
     options = connector_options(opened, settings, device_budget, host_budget)
+    options = options.changed({"untested_vllm": untested_vllm})
     options = with_learning(options, settings, learn, learn_budget)
     options = with_source(options, follow, follow_interval)
     vllm_args = merged(expanded(settings.vllm_args), given)

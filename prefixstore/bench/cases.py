@@ -31,6 +31,7 @@ class Case:
     prefix: list[int]
     suffixes: Iterator[list[int]]
     sweep: bool = False
+    is_text: bool = False
 
     def start(self, arm: str, block_size: int, filler: int) -> list[int]:
         """What goes before each suffix."""
@@ -78,4 +79,4 @@ def real(prompt: Prompt, queries: Sequence[str], frontend: Frontend, suffix_toke
     suffixes = (
         map(suffix, itertools.cycle(order)) if queries else synthetic(0, suffix_tokens).suffixes
     )
-    return Case(prompt.name, prefix, suffixes)
+    return Case(prompt.name, prefix, suffixes, is_text=bool(queries))

@@ -18,10 +18,16 @@ class Burst:
     first_token_seconds: list[float]
     texts: list[str]
     cached_tokens: float
+    api_seconds: float
+    """The API server's CPU time."""
 
 
 def send(
-    server: Client, prompts: Sequence[list[int]], salt: str, concurrency: int, output_tokens: int
+    server: Client,
+    prompts: Sequence[str | list[int]],
+    salt: str,
+    concurrency: int,
+    output_tokens: int,
 ) -> Burst:
     from vllm.benchmarks.lib import endpoint_request_func as client
 
@@ -48,14 +54,15 @@ def send(
                     output.generated_text = str(best)
                 return output
 
-            async def one(prompt: list[int]) -> client.RequestFuncOutput:
+            async def one(prompt: str | list[int]) -> client.RequestFuncOutput:
                 request = client.RequestFuncInput(
                     prompt,
                     "http://vllm" + ("/v1/completions" if generates else "/pooling"),
                     len(prompt),
                     output_tokens,
                     server.model,
-                    extra_body={"cache_salt": salt} | ({"temperature": 0} if generates else {}),
+                    extra_body={"cache_salt": salt, "add_special_tokens": False}
+                    | ({"temperature": 0} if generates else {}),
                 )
                 async with gate:
                     if generates:
@@ -67,10 +74,12 @@ def send(
             return time.perf_counter() - started, outputs
 
     before = _cached_tokens(server)
+    busy = cpu_seconds(server)
     seconds, outputs = asyncio.run(run())
+    busy = cpu_seconds(server) - busy
     if failed := [output for output in outputs if not output.success]:
         raise PrefixStoreError(
-            f"A request of {failed[0].prompt_len:,} tokens failed: {failed[0].error[-200:]}. Check "
+            f"A request failed: {failed[0].error[-200:]}. Check "
             "that --max-model-len leaves room for the prompt, its padding and the output."
         )
     return Burst(
@@ -78,7 +87,13 @@ def send(
         [output.ttft for output in outputs],
         [output.generated_text for output in outputs],
         _cached_tokens(server) - before,
+        busy,
     )
+
+
+def cpu_seconds(server: Client) -> float:
+    """From the process's own clock, as `clock_getcpuclockid` names it. Ticks are too coarse."""
+    return time.clock_gettime(~server.process << 3 | 2)
 
 
 def _cached_tokens(server: Client) -> float:

@@ -24,6 +24,8 @@ class ArmResult:
     cached_tokens: float
     agreement: float
     """The share of answers equal to stock vLLM's."""
+    api_cpu_ms: float = 0.0
+    """The API server's CPU time for each request. On a GPU, this is often the limit."""
 
 
 @dataclass(frozen=True)
@@ -62,4 +64,5 @@ def summarise(
         1000 * statistics.median(firsts),
         sum(burst.cached_tokens for burst in bursts) / len(waits),
         sum(a == b for x, y in pairs for a, b in zip(x.texts, y.texts, strict=True)) / len(waits),
+        1000 * statistics.median(burst.api_seconds / len(burst.texts) for burst in bursts),
     )

@@ -3,6 +3,7 @@
 import itertools
 import json
 import secrets
+import shutil
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,9 +24,8 @@ from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.server.commandline import expanded
 from prefixstore.server.guardians import private_folder
-from prefixstore.server.launching import BUILD_BEFORE_SERVING, RENDER_ROUTE
+from prefixstore.server.launching import BUILD_BEFORE_SERVING, RENDER_ROUTE, worker_arguments
 from prefixstore.server.process import private_server
-from prefixstore.server.serve import gpu_memory, reserve_device_tier
 from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
@@ -62,11 +62,9 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
             )
 
         options = ConnectorOptions(store.path, settings.device_budget, settings.host_budget)
-        start(
-            "prefixstore", connector_arguments(*reserve_device_tier(options, shared, gpu_memory()))
-        )
+        start("prefixstore", [*connector_arguments(options, shared), *worker_arguments(shared)])
         engine = Capturer(store.folder, servers["prefixstore"]).facts.fingerprint
-        if engine.recurrent and not gpu_memory() and "--block-size" not in arguments.flags(shared):
+        if engine.recurrent and engine.is_on_cpu and "--block-size" not in arguments.flags(shared):
             # Unless told, a CPU server splits prefills at the wrong places, and caches less.
             shared += ["--block-size", str(engine.block_size)] * bool(engine.block_size)
         start("stock", shared)
@@ -78,8 +76,15 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
                 progress.note(f"Leaving out the primed arm. {error}")
 
         if "learned" in engines:
-            learning = ConnectorOptions(scratch / "empty", host_budget=0, learn=True)
-            start("learned", [*connector_arguments(learning, shared), *BUILD_BEFORE_SERVING])
+            learning = ConnectorOptions(scratch / "empty", learn=True)
+            start(
+                "learned",
+                [
+                    *connector_arguments(learning, shared),
+                    *BUILD_BEFORE_SERVING,
+                    *worker_arguments(shared),
+                ],
+            )
 
         client = servers["prefixstore"]
         todo = [cases.real(p, work.queries, client, work.suffix_tokens) for p in work.prompts]
@@ -91,7 +96,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
             for i, case in enumerate(todo)
         ]
         service.register(store, prompts, Settings(), service.Running(client))
-        filler = client.render({"prompt": "\n", "add_special_tokens": False})[-1]
+        filler = client.render({"prompt": " the", "add_special_tokens": False})[-1]
         trials = [_Trial(case, servers, work, engine.block_size, filler) for case in todo]
         # Each pass visits every case, so a machine's drift cannot bend the plot's curves.
         for trial in progress.over("Measuring", trials * work.repeats):
@@ -111,7 +116,10 @@ def _shared_arguments(vllm_args: Sequence[str], engines: int) -> list[str]:
     ]
     shared.append("--enable-prompt-tokens-details")
     if "--gpu-memory-utilization" not in arguments.flags(vllm_args):
-        shared += ["--gpu-memory-utilization", f"{(0.84 if gpu_memory() else 0.6) / engines:.2f}"]
+        shared += [
+            "--gpu-memory-utilization",
+            f"{(0.84 if shutil.which('nvidia-smi') else 0.6) / engines:.2f}",
+        ]
     return shared
 
 
@@ -143,10 +151,17 @@ class _Trial:
             opening = case.primer(self._filler) if arm == "primed" else start + first
             self._firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
             send(server, [start + second], salt, 1, 1)  # vLLM learns of a shared prefix from two
-            prompts = [start + suffix for suffix in suffixes]
+            prompts = self._as_sent([start + suffix for suffix in suffixes])
             self._bursts[arm].append(
                 send(server, prompts, salt, work.concurrency, work.output_tokens)
             )
+
+    def _as_sent(self, prompts: list[list[int]]) -> Sequence[str | list[int]]:
+        """As text wherever that gives the same tokens, so that tokenising is paid for."""
+        stock = self._servers["stock"]
+        texts = [stock.decode(each) for each in prompts] if self._case.is_text else []
+        again = [stock.render({"prompt": text, "add_special_tokens": False}) for text in texts]
+        return texts if again == prompts else prompts
 
     def _measure_learned(self, server: Client, prompts: list[list[int]]) -> None:
         """It keeps one salt, so only the first repeat has a first request, and teaches."""
@@ -157,7 +172,9 @@ class _Trial:
                 if taught.cached_tokens >= len(self._case.prefix) - 1:
                     break
         work = self._work
-        burst = send(server, prompts[2:], self._salt, work.concurrency, work.output_tokens)
+        burst = send(
+            server, self._as_sent(prompts[2:]), self._salt, work.concurrency, work.output_tokens
+        )
         self._bursts["learned"].append(burst)
 
     def result(self) -> CaseResult:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from prefixstore.build.client import Client
+from prefixstore.build.frontend import distance
 from prefixstore.build.runs import is_changed, pooled_distance, run
 from prefixstore.control.tickets import Trial, cold_salt
 from prefixstore.errors import PrefixStoreError, RefusedError
@@ -88,7 +89,7 @@ def _compare(
         agreeing, compared = common_length(ours["tokens"], theirs["tokens"]), len(theirs["tokens"])
         # After the first different token the two answers have different contexts.
         steps = list(zip(ours["top_logprobs"], theirs["top_logprobs"], strict=False))
-        difference = max(_distance(a, b) for a, b in steps[: agreeing + 1])
+        difference = max(distance(a, b) for a, b in steps[: agreeing + 1])
     else:
         agreeing, compared = int(not is_changed(warm, cold)), 1
         difference = pooled_distance(warm, cold)
@@ -103,15 +104,3 @@ def _cached_tokens(response: Body) -> int:
             "it with --enable-prompt-tokens-details, or run this where the store can be written."
         )
     return int(details["cached_tokens"])
-
-
-def _distance(a: dict[str, float], b: dict[str, float]) -> float:
-    """A token missing from one top list is at most as likely as that list's last."""
-    floor_a, floor_b = min(a.values()), min(b.values())
-    return max(
-        abs(
-            a.get(token, min(floor_a, b.get(token, 0)))
-            - b.get(token, min(floor_b, a.get(token, 0)))
-        )
-        for token in a | b
-    )

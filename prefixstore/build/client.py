@@ -1,14 +1,14 @@
 """A vLLM server as a frontend."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import wait
+from typing import Any, TypeVar
 
 import httpx
 
 from prefixstore.build.connection import NOT_SERVED, UNIX, Connection, open_http
-from prefixstore.build.frontend import CANARIES, Prefill
+from prefixstore.build.frontend import CANARIES, TOP_TOKENS, Prefill, Scores, pooled_scores
 from prefixstore.build.plain import PlainRenderer
 from prefixstore.control.tickets import Trial, open_mailbox, trial_ticket
 from prefixstore.errors import PrefixStoreError, RefusedError
@@ -16,6 +16,7 @@ from prefixstore.prompts.requests import rendered_fields, without_tool_parser
 from prefixstore.prompts.routes import Body
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import unpack_tokens
+from prefixstore.threads import in_thread
 
 # Under /v1, so that vLLM's API key guards it. It is between our own processes, and not public.
 RENDER_ROUTE = "/v1/prefixstore/render"
@@ -35,6 +36,8 @@ class Client(Connection):
         """`folder` is that of the store that the server is thought to run on."""
         super().__init__(http, socket)
         self._folder = folder
+        self.process = 0
+        """The API server's, if we started it."""
         self._plain = PlainRenderer(self, self._observed_tokens)
 
     def render(self, body: Body) -> list[int]:
@@ -51,13 +54,22 @@ class Client(Connection):
         return str(self.post("/detokenize", {"tokens": tokens})["prompt"])
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
-        options = {"max_tokens": 1, "temperature": 0} if self.generates else {}
+        self._send_all(prefills, {"max_tokens": 1, "temperature": 0} if self.generates else {})
 
-        def send(each: Prefill) -> None:
+    def scores(self, prefills: Sequence[Prefill]) -> list[Scores]:
+        if self.generates:
+            options = {"max_tokens": 1, "temperature": 0, "logprobs": TOP_TOKENS}
+            answers = self._send_all(prefills, options | {"return_tokens_as_token_ids": True})
+            return [each["choices"][0]["logprobs"]["top_logprobs"][0] for each in answers]
+        outputs = (a["data"][0] for a in self._send_all(prefills, {"use_activation": False}))
+        return [pooled_scores(o.get("probs") or o.get("embedding") or o["data"]) for o in outputs]
+
+    def _send_all(self, prefills: Sequence[Prefill], options: Body) -> list[Any]:
+        def send(each: Prefill) -> Any:
             body = {"prompt_token_ids": each.tokens, "cache_salt": each.salt} | options
-            self.send(body | {"model": each.adapter or self.model})
+            return self.send(body | {"model": each.adapter or self.model})
 
-        at_once([functools.partial(send, each) for each in prefills])
+        return at_once([functools.partial(send, each) for each in prefills])
 
     @property
     def pools_every_token(self) -> bool:
@@ -77,9 +89,13 @@ class Client(Connection):
         # Stored renderer digests of pooling models come from /tokenize.
         if body in CANARIES and not self.generates:
             return self._plain.tokenize(body)
-        if self._about is None:
-            return self._plain.render(body)
-        return list(self.call("POST", RENDER_ROUTE, body))
+        try:
+            if self._about is not None:
+                return list(self.call("POST", RENDER_ROUTE, body))
+        except RefusedError as error:
+            if error.status not in NOT_SERVED:
+                raise
+        return self._plain.render(body)
 
     def _observed_tokens(self, body: Body) -> list[int]:
         if self._folder is None or not self._folder.writable():
@@ -94,21 +110,6 @@ class Client(Connection):
 
 
 def at_once(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    results: dict[int, T] = {}
-    errors: list[Exception] = []
-
-    def run(number: int) -> None:
-        try:
-            results[number] = jobs[number]()
-        except Exception as error:
-            errors.append(error)
-
-    # Daemons, unlike an executor's threads, so that a signal ends the process at once.
-    threads = [threading.Thread(target=run, args=[n], daemon=True) for n in range(len(jobs))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return [results[number] for number in range(len(jobs))]
+    futures = [*map(in_thread, jobs)]
+    wait(futures)
+    return [each.result() for each in futures]

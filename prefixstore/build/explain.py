@@ -11,6 +11,7 @@ from prefixstore.build.frontend import Frontend
 from prefixstore.build.learned import engines_on, learned_states
 from prefixstore.build.nearby import Nearby, find_nearby, likeness
 from prefixstore.control import presence
+from prefixstore.control.channel import Trust
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
@@ -86,6 +87,8 @@ def explain(
         more = [each for each in learned if start.startswith(each.tokens)]
         both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)
         found.append(both or hits)
+    if _is_distrusted(store):
+        found = [Miss.UNTESTED_VLLM] * len(found)
     first = next((n for n, each in enumerate(found) if isinstance(each, Miss)), 0)
     return replace(
         _explain_one(store, frontend, view, found[first], *rendered[first]),
@@ -133,6 +136,12 @@ def _explain_one(
     if view.difference:
         fix += f" Their states were made for an engine that differs in {view.difference}."
     return replace(result, fix=fix)
+
+
+def _is_distrusted(store: Store) -> bool:
+    with suppress(PrefixStoreError):
+        return any(each.ask(Trust(), str) for each in engines_on(store))
+    return False
 
 
 def _learned(store: Store, traits: Traits, model: str) -> list[Entry]:

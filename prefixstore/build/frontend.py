@@ -1,6 +1,7 @@
 """What building needs from an engine, whether it is a server or an `LLM` object."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -22,6 +23,27 @@ CANARIES: tuple[Body, ...] = (
 )
 
 
+Scores = dict[str, float]
+"""The likeliest next tokens' log-probabilities, or a pooled output."""
+TOP_TOKENS = 5
+
+
+def pooled_scores(values: Sequence[float]) -> Scores:
+    """Logits as they are, and an embedding's components scaled to about 1."""
+    scale = max(1, math.hypot(*values) / math.sqrt(len(values))) if len(values) > 1 else 1
+    return {str(number): value / scale for number, value in enumerate(values)}
+
+
+def distance(a: Scores, b: Scores) -> float:
+    """A token missing from one top list is at most as likely as that list's last."""
+    floor_a, floor_b = min(a.values()), min(b.values())
+    gaps = [
+        abs(a.get(each, min(floor_a, b.get(each, 0))) - b.get(each, min(floor_b, a.get(each, 0))))
+        for each in a | b
+    ]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+
+
 class Prefill(NamedTuple):
     tokens: list[int]
     salt: str
@@ -40,6 +62,9 @@ class Frontend(Protocol):
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
         """Run exactly these tokens through the model, all at once, each with its `cache_salt`."""
+
+    def scores(self, prefills: Sequence[Prefill]) -> list[Scores]:
+        """As `prefill`, and returns what the model makes of each."""
 
     def adapters(self) -> list[str]:
         """The names of the LoRA adapters on offer."""

@@ -84,7 +84,7 @@ def build_shared(
             candidates.append(Candidate(node, length, shard_bytes(fingerprint.groups, length)))
     # Requests that run in one step share nothing through vLLM's cache, so its blocks do not count.
     chosen = choose(tree, candidates, 0, MAX_BATCH_STATES, 2, MIN_DEEPER)
-    memory.engine.ask(channel.Release())
+    memory.engine.ask(channel.Release("(batch "))
     lengths: list[int] = []
     for best in (each for each in chosen if each.saved > each.tokens):
         hold = channel.Hold(f"(batch {len(lengths) + 1})", "", [])

@@ -47,10 +47,10 @@ def find_nearby(store: Store, queries: Sequence[bytes]) -> Nearby:
         known = txn.fingerprints()
     if (fingerprint := _fingerprint(store, known)) is None:
         return Nearby()
-    engine, states = fingerprint.id, _related_states(store, fingerprint.id, queries)
+    engine, states = fingerprint.ids, _related_states(store, fingerprint.ids, queries)
     found, names, others = Nearby(), set[str](), dict[str, str]()
     for _, binding in store.scan(BINDINGS, _Binding):
-        if binding.fingerprint != engine:
+        if binding.fingerprint not in engine:
             others[binding.name] = binding.fingerprint
             continue
         found.built.add(binding.name)
@@ -79,13 +79,13 @@ def _pieces(queries: Sequence[bytes]) -> set[bytes]:
     return {q[at : at + _PIECE_BYTES] for q in queries for at in range(0, len(q), TOKEN_BYTES)}
 
 
-def _related_states(store: Store, engine: str, queries: Sequence[bytes]) -> set[str]:
+def _related_states(store: Store, engine: frozenset[str], queries: Sequence[bytes]) -> set[str]:
     """The queries' prefixes, and the states most like them. Five pieces decide which to score."""
     pieces, score = _pieces(queries), likeness(queries)
     starts = {query[:TOKEN_BYTES] for query in queries}
     related, alike, best = [], [(-math.inf, b"")] * _LOOKALIKES, 0
     for key, state in store.scan(STATES, _State):
-        if state.fingerprint == engine:
+        if state.fingerprint in engine:
             tokens = state.tokens
             for query in queries if tokens[:TOKEN_BYTES] in starts else ():
                 if query.startswith(tokens):

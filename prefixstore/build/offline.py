@@ -6,10 +6,10 @@ from typing import Any
 from jinja2 import TemplateError
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMError
-from vllm.v1.engine.core_client import InprocClient
 
-from prefixstore.build.frontend import Prefill
-from prefixstore.compat.rendering import pools_every_token, render_offline
+from prefixstore.build.frontend import TOP_TOKENS, Prefill, Scores, pooled_scores
+from prefixstore.compat.config import pools_every_token
+from prefixstore.compat.offline import finish_saving, render_offline
 from prefixstore.errors import RefusedError
 from prefixstore.prompts.requests import rendered_fields
 from prefixstore.prompts.routes import Body
@@ -34,22 +34,31 @@ class OfflineFrontend:
         return str(self._llm.get_tokenizer().decode(tokens))
 
     def prefill(self, prefills: Sequence[Prefill]) -> None:
+        self._run(prefills, None)
+
+    def scores(self, prefills: Sequence[Prefill]) -> list[Scores]:
+        outputs = self._run(prefills, TOP_TOKENS)
+        if self._llm.runner_type != "generate":
+            return [pooled_scores(each.outputs.data.flatten().tolist()) for each in outputs]
+        steps = (each.outputs[0].logprobs[0] for each in outputs)
+        return [{str(token): found.logprob for token, found in step.items()} for step in steps]
+
+    def _run(self, prefills: Sequence[Prefill], logprobs: int | None) -> Any:
         prompts = [{"prompt_token_ids": each.tokens, "cache_salt": each.salt} for each in prefills]
         loras = [self._loras.get(each.adapter) for each in prefills]
         options = {"use_tqdm": False, "lora_request": loras if any(loras) else None}
         try:
             if self._llm.runner_type == "generate":
-                self._llm.generate(prompts, SamplingParams(max_tokens=1, temperature=0), **options)
+                sampling = SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs)
+                outputs = self._llm.generate(prompts, sampling, **options)
             else:
+                pooling = PoolingParams(use_activation=False) if logprobs else PoolingParams()
                 task = self._llm.model_config.get_pooling_task(self._llm.supported_tasks)
-                self._llm.encode(prompts, PoolingParams(), pooling_task=task, **options)
+                outputs = self._llm.encode(prompts, pooling, pooling_task=task, **options)
         except (ValueError, VLLMError) as error:
             raise RefusedError(str(error)) from None
-        # States are saved during later steps, and an engine in our process takes none by itself.
-        engine = self._llm.llm_engine
-        if isinstance(engine.engine_core, InprocClient):
-            while engine.engine_core.engine_core.scheduler.has_finished_requests():
-                engine.step()
+        finish_saving(self._llm)
+        return outputs
 
     def adapters(self) -> list[str]:
         return list(self._loras)

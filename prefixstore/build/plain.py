@@ -70,7 +70,7 @@ class PlainRenderer:
         canary = _canary(body)
         if (key := json.dumps(canary, sort_keys=True)) not in self._faithful:
             self._faithful[key] = False
-            with suppress(RefusedError):
+            with suppress(RefusedError, AttributeError, ImportError):  # also a vLLM that has moved
                 self._faithful[key] = self._run(canary) == self.tokenize(canary)
         return self._faithful[key]
 

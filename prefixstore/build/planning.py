@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from prefixstore.build.frontend import Frontend, renderer_digest
 from prefixstore.control.tickets import EngineFacts
+from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
 from prefixstore.prompts.prompt import MARKER, Prompt
@@ -16,6 +17,8 @@ from prefixstore.prompts.stops import find_stops
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.store.bindings import Engine
 from prefixstore.store.records import MAX_STATES, Binding, Stop, pack_tokens, state_id
+from prefixstore.transfer.orders import footprint
+from prefixstore.transfer.pages import shard_bytes
 
 # More than any template adds after the prefix, so a render this far over cannot fit.
 _TEMPLATE_TAIL_TOKENS = 256
@@ -51,8 +54,9 @@ class Planner(Generic[T]):
         self.target, self._frontend = target, target.frontend
         self._fingerprint = target.facts.fingerprint
         self._max_model_len = target.facts.max_model_len
+        self.room = target.facts.room
         self.renderer = renderer_digest(self._frontend)
-        self.engine = Engine(self._fingerprint.id, self.renderer)
+        self.engine = Engine.of(self._fingerprint, self.renderer)
 
     def plan(self, prompt: Prompt) -> Plan:
         body = prompt.request()
@@ -76,6 +80,12 @@ class Planner(Generic[T]):
             int(time.time()),
             stops,
         )
+        size = shard_bytes(self._fingerprint.groups, len(next(iter(kinds))))
+        if 0 < self.room < footprint(size):
+            warnings.append(
+                f"Its state of {format_size(size)} fits in no tier, so its requests will miss. "
+                "Restart the server, with a higher --host-budget if you gave one."
+            )
         if self.target.facts.pools_every_token:
             warnings.append(ADVICE[Miss.POOLING])
         if dated:

@@ -130,6 +130,8 @@ def _build(
     progress: Progress,
 ) -> list[Registered]:
     planner = Planner(capturer)
+    if not planner.room and settings.host_budget is not None:
+        planner.room = max(settings.host_budget, settings.device_budget or 0)
     plans = [planner.plan(each) for each in progress.over("Finding boundaries", prompts)]
     built_by = _built_by(settings, planner)
     inputs = source.inputs() or (settings.inputs if built_by == settings else "")

@@ -1,9 +1,14 @@
 """Reading vLLM's configuration, in any of its processes."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefixstore.control.channel import Address
+from prefixstore.control.tickets import EngineFacts
+from prefixstore.options import CONNECTOR, ConnectorOptions
+from prefixstore.store.records import Fingerprint
+
+WHOLE_SEQUENCE_TASKS = ("classify", "embed")
 
 
 def channel_address(vllm_config: Any, rank: int) -> Address:
@@ -14,3 +19,59 @@ def server_id(vllm_config: Any) -> str:
     """Random, unless the user chose it, and the same in all of one server's processes."""
     config = vllm_config.kv_transfer_config
     return re.sub(r"(_dp\d+)+$", "", config.engine_id) if config else ""
+
+
+def connector_options(vllm_config: Any) -> ConnectorOptions | None:
+    """Ours, alone or inside a MultiConnector."""
+    if (config := vllm_config.kv_transfer_config) is None:
+        return None
+    if config.kv_connector == CONNECTOR:
+        return ConnectorOptions.parse(config.kv_connector_extra_config)
+    for each in config.kv_connector_extra_config.get("connectors", ()):
+        if each.get("kv_connector") == CONNECTOR:
+            return ConnectorOptions.parse(each.get("kv_connector_extra_config", {}))
+    return None
+
+
+def workers_here(vllm_config: Any) -> int:
+    return int(vllm_config.parallel_config.world_size_across_dp)
+
+
+def takes_all_memory(vllm_config: Any) -> bool:
+    """Whether vLLM leaves free only what its activations need."""
+    cache = vllm_config.cache_config
+    return not cache.kv_cache_memory_bytes and cache.gpu_memory_utilization in (None, 1)
+
+
+def engine_facts(vllm_config: Any, fingerprint: Fingerprint, room: int) -> EngineFacts:
+    model = vllm_config.model_config
+    step = vllm_config.scheduler_config.max_num_batched_tokens
+    return EngineFacts(fingerprint, model.max_model_len, step, pools_every_token(model), room)
+
+
+def pools_every_token(model_config: Any) -> bool:
+    pooler = model_config.pooler_config
+    return pooler is not None and (
+        pooler.seq_pooling_type != "LAST" or pooler.task not in (None, *WHOLE_SEQUENCE_TASKS)
+    )
+
+
+class Caching(NamedTuple):
+    """How vLLM's own prefix cache is set up."""
+
+    is_on: bool
+    is_fine_grained: bool
+
+
+def caching(vllm_config: Any) -> Caching:
+    cache = vllm_config.cache_config
+    return Caching(cache.enable_prefix_caching, cache.prefix_match_unit is not None)
+
+
+def own_address(vllm_config: Any) -> Address:
+    return channel_address(vllm_config, vllm_config.parallel_config.data_parallel_index)
+
+
+def weights_stay_put(vllm_config: Any) -> bool:
+    """Prefetch offloading streams different layers' weights through the same buffers."""
+    return not vllm_config.offload_config.prefetch.offload_group_size

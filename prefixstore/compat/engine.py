@@ -1,26 +1,28 @@
-"""Everything that differs between vLLM 0.32 and 0.35, or that leans on its internals."""
+"""An engine's cache types, requests, block pool and modules."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import vllm
+from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as worker_rank
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from prefixstore.errors import UnsupportedError
 from prefixstore.store.records import Kind
-from prefixstore.versions import supported_release
+from prefixstore.transfer.plan import Step
 
-RELEASE = supported_release(vllm.__version__)
+__all__ = ["worker_rank"]
 
 # Cache types are allowed by exact name, because a subclass may keep state that pages do not hold.
 _KIND_BY_SPEC: dict[str, Kind] = {
     "FullAttentionSpec": "attention",
+    "MLAAttentionSpec": "attention",
     "SlidingWindowSpec": "window",
     "MambaSpec": "recurrent",
 }
 _KIND_BY_SPEC_AND_MANAGER: dict[tuple[str, str], Kind] = {
     ("AttentionSpec", "FullAttentionManager"): "attention",
+    ("MLAAttentionSpec", "FullAttentionManager"): "attention",
     ("AttentionSpec", "SlidingWindowManager"): "window",
     ("MambaSpec", "MambaManager"): "recurrent",
 }
@@ -32,6 +34,9 @@ class CacheGroup:
     block_size: int
     window: int
     specs: dict[str, Any]
+    skips_block_ends: bool
+    """Whether a prefill may run past the end of the block it began in, and leave the state from
+    its start there to be cached. Since 0.35, vLLM remembers such blocks and does not cache them."""
 
 
 def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
@@ -39,7 +44,8 @@ def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
 
 
 def _cache_group(group: Any) -> CacheGroup:
-    if RELEASE >= (0, 35):
+    skips_block_ends = False
+    if hasattr(group, "manager_config"):
         specs, policy, size = group.kv_cache_specs, group.manager_config.params, group.block_size
         manager = group.manager_cls.__name__
         kinds = {_KIND_BY_SPEC_AND_MANAGER.get((type(s).__name__, manager)) for s in specs.values()}
@@ -48,6 +54,9 @@ def _cache_group(group: Any) -> CacheGroup:
         specs = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
         policy = next(iter(specs.values()))
         kinds = {_KIND_BY_SPEC.get(type(s).__name__) for s in specs.values()}
+        skips_block_ends = any(
+            getattr(s, "num_prefill_checkpoint_blocks", 0) for s in specs.values()
+        )
     kind = kinds.pop() if len(kinds) == 1 else None
     plain = all(
         not getattr(s, "non_causal", False) and s.tokens_per_state in (1, -1)
@@ -57,11 +66,11 @@ def _cache_group(group: Any) -> CacheGroup:
         names = ", ".join(sorted({type(s).__name__ for s in specs.values()}))
         raise UnsupportedError(
             f"prefixstore does not support this model's cache type ({names} with {manager}). It "
-            "supports causal full attention, sliding windows and Mamba-style recurrent state. "
+            "supports causal full attention, MLA, sliding windows and Mamba-style recurrent state. "
             "Serve the model without it."
         )
     window = policy.sliding_window + policy.extra_retained_tokens if kind == "window" else 0
-    return CacheGroup(kind, size, window, dict(specs))
+    return CacheGroup(kind, size, window, dict(specs), skips_block_ends)
 
 
 def skips_cache(request: Any) -> bool:
@@ -77,26 +86,29 @@ def wants_prompt_logprobs(request: Any) -> bool:
     )
 
 
-def skips_block_ends(group: CacheGroup) -> bool:
-    """Whether a prefill may run past the end of the block it began in, and leave the state from
-    its start there to be cached. 0.35 remembers such blocks and does not cache them."""
-    if RELEASE >= (0, 35) or group.kind != "recurrent":
-        return False
-    return any(spec.num_prefill_checkpoint_blocks for spec in group.specs.values())
+def scheduled(scheduler_output: Any) -> Step:
+    tables = scheduler_output.kv_connector_block_state.get_block_ids
+    return Step(scheduler_output.num_scheduled_tokens, tables)
 
 
-def only_attention_reaches(kv_cache_manager: Any, request: Any, tokens: int) -> bool:
-    """Whether vLLM's own cache holds this many tokens of attention, but not of recurrent state."""
-    _, attention, _, diverged = kv_cache_manager.get_computed_blocks_for_connector(request)
-    if not diverged or attention < tokens:
-        return False
-    return bool(kv_cache_manager.get_computed_blocks(request)[1] < tokens)
+class OwnCache:
+    """vLLM's own prefix cache."""
 
+    def __init__(self, connector: Any) -> None:
+        manager = connector._kv_cache_manager
+        # Looked up now, so that one that is gone shows before any hit is promised.
+        self._for_connector = manager.get_computed_blocks_for_connector
+        self._computed, self._evict = manager.get_computed_blocks, manager.block_pool.evict_blocks
+        self._pool = manager.block_pool
 
-def forget_cached_blocks(kv_cache_manager: Any) -> None:
-    """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks."""
-    pool = kv_cache_manager.block_pool
-    pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+    def only_attention_reaches(self, request: Any, tokens: int) -> bool:
+        """Whether it holds this many tokens of attention, but not of recurrent state."""
+        _, attention, _, diverged = self._for_connector(request)
+        return bool(diverged and attention >= tokens and self._computed(request)[1] < tokens)
+
+    def forget(self) -> None:
+        """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks."""
+        self._evict({block.block_id for block in self._pool.blocks if block.block_hash is not None})
 
 
 def loaded_modules(vllm_config: Any) -> list[torch.nn.Module]:

@@ -15,8 +15,9 @@ from vllm import envs
 
 from prefixstore.compat import engine as compat
 from prefixstore.compat.engine import CacheGroup
+from prefixstore.compat.support import DRAFT_METHODS
 from prefixstore.errors import UnsupportedError
-from prefixstore.identity import weights_identity
+from prefixstore.identity import objects_identity, weights_identities
 from prefixstore.store.records import Fingerprint, Group, digest
 from prefixstore.transfer.layout import CacheLayout, Layer, memory_order
 
@@ -50,8 +51,9 @@ def make_fingerprint(
 ) -> Fingerprint:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     started = compat.started_ns(config)
+    weights, *aliases = _weights(model, config.load_config, started)
     fields = {
-        "weights": weights_identity(model.model, model.revision, started),
+        "weights": weights,
         "vllm": vllm.__version__,
         "dtype": model.dtype,
         "quantization": _json([model.quantization, model.quantization_config]),
@@ -83,6 +85,7 @@ def make_fingerprint(
         ),
         parallel.tensor_parallel_size,
         _stock_block_size(groups, cache.enable_prefix_caching),
+        tuple(aliases),
     )
 
 
@@ -137,7 +140,21 @@ def _uses_long_rope(model: Any) -> bool:
 
 def _draft(config: Any, started: int) -> str:
     speculative = config.speculative_config
-    if speculative is None or speculative.method != "mtp":
+    if speculative is None or speculative.method not in DRAFT_METHODS:
         return "none"
     draft = speculative.draft_model_config
-    return f"mtp {weights_identity(draft.model, draft.revision, started)}"
+    found = f"{speculative.method} {_weights(draft, config.load_config, started)[0]}"
+    if speculative.method == "mtp":
+        return found
+    fields = dict(_flatten("", draft.hf_config.to_dict()))
+    settings = [fields, draft.dtype, draft.quantization, speculative.draft_tensor_parallel_size]
+    return f"{found} {digest(_json(settings).encode())[:32]}"
+
+
+def _weights(model: Any, load: Any, started: int) -> list[str]:
+    if model.model_weights:
+        return [objects_identity(model.model_weights, started)]
+    unread = (".py",) * (not model.trust_remote_code)
+    return weights_identities(
+        model.model, model.revision, started, load.download_dir, unread, load.load_format == "pt"
+    )

@@ -1,4 +1,4 @@
-"""Turning a request body into tokens with vLLM's own code, in an API server or an `LLM`."""
+"""Turning a request body into tokens with vLLM's own code, in an API server."""
 
 import inspect
 from types import SimpleNamespace
@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from prefixstore.compat.config import pools_every_token
 from prefixstore.errors import RefusedError
-from prefixstore.prompts.requests import as_sent, template_options
-from prefixstore.prompts.routes import Body, Route, route_of
+from prefixstore.prompts.requests import as_sent
+from prefixstore.prompts.routes import Body, Route
 
 _RENDER_METHODS = {
     Route.CHAT: "render_chat_request",
@@ -16,14 +17,6 @@ _RENDER_METHODS = {
     Route.MESSAGES: "render_messages_request",
     Route.RESPONSES: "render_responses_request",
 }
-WHOLE_SEQUENCE_TASKS = ("classify", "embed")
-
-
-def pools_every_token(model_config: Any) -> bool:
-    pooler = model_config.pooler_config
-    return pooler is not None and (
-        pooler.seq_pooling_type != "LAST" or pooler.task not in (None, *WHOLE_SEQUENCE_TASKS)
-    )
 
 
 class ServerRenderer:
@@ -113,46 +106,3 @@ def as_chat(body: Body) -> Body:
     except ValueError as error:
         raise RefusedError(" ".join(str(error).split())) from None
     return {name: value for name, value in converted.items() if value is not None}
-
-
-def render_offline(llm: Any, body: Body) -> list[int]:
-    """The first steps of `LLM.chat`, `generate`, `encode` and `score`, which are private."""
-    route, generates = route_of(body), llm.runner_type == "generate"
-    names = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
-    cutting: Body = {name: body[name] for name in names if name in body}
-    if route is Route.SCORE:
-        rendered = _render_pair(llm, body, cutting)
-    elif route is Route.COMPLETION or (route is Route.INPUT and not generates):
-        given = body.get("prompt_token_ids") or body.get("prompt") or body["input"]
-        prompt = given if isinstance(given, str) else {"prompt_token_ids": given}
-        (rendered,) = llm._preprocess_cmpl([prompt], cutting)
-    else:
-        chat = as_chat(body)
-        (rendered,) = llm._preprocess_chat(
-            [chat["messages"]], tokenization_kwargs=cutting, **template_options(chat)
-        )
-    return [int(token) for token in rendered["prompt_token_ids"]]
-
-
-def _render_pair(llm: Any, body: Body, cutting: Body) -> Any:
-    from vllm import PoolingParams
-    from vllm.entrypoints.pooling.offline import OfflineScoringInputsContext
-
-    processors = getattr(llm, "pooling_io_processors", {})
-    if (processor := processors.get("cross-encoder") or processors.get("bi-encoder")) is None:
-        raise RefusedError("This model cannot score or rerank.")
-    options = body.get("chat_template_kwargs") or {}
-    options = options | {k: body[k] for k in ("instruction",) if k in body}
-    context = OfflineScoringInputsContext(
-        pooling_task=processor.pooling_task,
-        scoring_data=processor.valid_inputs(body["query"], body.get("documents") or [" "]),
-        pooling_params=PoolingParams(
-            task=processor.pooling_task, extra_kwargs={"chat_template_kwargs": options}
-        ),
-        tokenization_kwargs=cutting,
-        lora_request=None,
-        chat_template=llm.chat_template,
-        priorities=None,
-    )
-    requests, _ = processor.get_request_factory_offline(context)
-    return processor.render(next(requests()))["prompts"]

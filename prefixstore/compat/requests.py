@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from prefixstore.compat import engine as compat
-from prefixstore.compat.rendering import WHOLE_SEQUENCE_TASKS
+from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
 from prefixstore.runtime.eligibility import Adapter, Traits, Wait
+from prefixstore.runtime.scheduler import Request
 
 
 class RequestReader:
@@ -20,11 +21,18 @@ class RequestReader:
         self._paths: dict[int, str] = {}
         self._reused_ids: set[int] = set()
 
+    def read(self, request: Any, local: int, identify_adapter: bool) -> Request | Wait:
+        if isinstance(traits := self._traits(request, identify_adapter), Wait):
+            return traits
+        return Request(
+            request.request_id, request.prompt_token_ids, request.num_tokens, traits, local
+        )
+
     @staticmethod
     def is_plain(request: Any) -> bool:
         return request.prompt_embeds is None and not request.mm_features
 
-    def traits(self, request: Any, identify_adapter: bool) -> Traits | Wait:
+    def _traits(self, request: Any, identify_adapter: bool) -> Traits | Wait:
         traits = Traits(
             salt=request.cache_salt,
             embeddings=request.prompt_embeds is not None or request.prompt_token_ids is None,

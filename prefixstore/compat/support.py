@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prefixstore.compat.engine import CacheGroup, skips_block_ends
-from prefixstore.errors import UnsupportedError
+from vllm.platforms import current_platform
 
-SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "mtp")
+from prefixstore.compat.engine import CacheGroup
+from prefixstore.errors import UnsupportedError
+from prefixstore.options import CONNECTOR
+
+DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
+SPECULATIVE_METHODS = ("ngram", "ngram_gpu", *DRAFT_METHODS)
 # Loaders that read the weights from the files that the fingerprint identifies.
 LOAD_FORMATS = (
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "pt", "mistral"),
@@ -21,6 +25,11 @@ def check_supported(config: Any) -> None:
         )
 
 
+def check_groups(groups: Sequence[CacheGroup]) -> None:
+    if not groups:
+        raise UnsupportedError("This model keeps no cache, so serve it without prefixstore.")
+
+
 def check_alignment(config: Any, groups: Sequence[CacheGroup]) -> None:
     """vLLM must pause a prefill at the end of each recurrent block that a hit starts in."""
     cache = config.cache_config
@@ -31,7 +40,7 @@ def check_alignment(config: Any, groups: Sequence[CacheGroup]) -> None:
             f"{cache.block_size}. Leave it out, or add --no-enable-prefix-caching."
         )
     fine_grained = cache.enable_prefix_caching and cache.prefix_match_unit not in (None, *sizes)
-    if fine_grained and any(map(skips_block_ends, groups)):
+    if fine_grained and any(group.skips_block_ends for group in groups):
         raise UnsupportedError(
             "prefixstore cannot run with --prefix-match-unit on this model before vLLM 0.35, which "
             "could cache a state under the wrong token after a hit. Leave it out, or upgrade."
@@ -56,20 +65,27 @@ def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
         yield "--weight-transfer-config", "states would outlive the weights they were made with"
     if (load_format := config.load_config.load_format) not in LOAD_FORMATS:
         yield f"--load-format {load_format}", "the weights cannot be identified"
-    if model.model_weights:
-        yield "a --model in object storage", "the weights cannot be identified"
+    if model.use_mla and current_platform.is_cpu():
+        yield "MLA on CPU", "vLLM's own answer is wrong there when a prefill resumes"
+    if getattr(model.hf_text_config, "index_topk", None):
+        yield "sparse attention", "no test has run its indexer's cache"
     speculative = config.speculative_config
     if speculative is not None and speculative.method not in SPECULATIVE_METHODS:
         yield (
             f"--speculative-config method {speculative.method}",
             f"the supported methods are {', '.join(SPECULATIVE_METHODS)}",
         )
-    if config.aux_output_config.enabled:
-        yield "--aux-output-config", "it needs every prompt token computed"
+    aux = getattr(config, "aux_output_config", None)
+    if aux.enabled if aux else model.enable_return_routed_experts:
+        yield (
+            "--aux-output-config or --enable-return-routed-experts",
+            "it needs every prompt token computed",
+        )
     if cache.use_replayssm or getattr(cache, "use_kda_recoverssm", False):
         yield "--use-replayssm or --use-kda-recoverssm", "they keep state outside the cache's pages"
     causal = getattr(model.hf_text_config, "is_causal", True) is not False
     if model.is_diffusion or config.attention_config.use_non_causal or not causal:
         yield "non-causal attention", "a prefix's state would depend on what follows it"
-    if config.kv_transfer_config.kv_role != "kv_both":
-        yield f"kv_role {config.kv_transfer_config.kv_role}", "it needs kv_both"
+    transfer = config.kv_transfer_config
+    if transfer.kv_connector == CONNECTOR and transfer.kv_role != "kv_both":
+        yield f"kv_role {transfer.kv_role}", "it needs kv_both"

@@ -1,12 +1,9 @@
 """The vLLM connector. `PrefixStoreConnector` is the only public name here."""
 
-import vllm
-
-from prefixstore.versions import supported_release
-
-# Before anything else is imported from vLLM, so that another version gets a clear message.
-supported_release(vllm.__version__)
-
-from prefixstore.connector.front import PrefixStoreConnector  # noqa: E402
+from prefixstore.compat.plugging import plug_in
+from prefixstore.connector.front import PrefixStoreConnector
 
 __all__ = ["PrefixStoreConnector"]
+
+# vLLM imports this while it settles its configuration, before it makes anything else.
+plug_in(PrefixStoreConnector.__name__)

@@ -1,24 +1,53 @@
-"""The class that vLLM loads: a thin front for the scheduler half and the worker half."""
+"""The class that vLLM loads: a thin front for the scheduler half and the worker half.
 
-from typing import Any
+On an untested vLLM, any error before a client has been promised a hit makes the connector stand
+down. Each hook then gives the answer of a connector that holds nothing.
+"""
 
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from prefixstore.compat import engine as compat
-from prefixstore.compat.support import check_alignment, check_supported
+from prefixstore.compat import interfaces
+from prefixstore.compat.plugging import vllm_version
+from prefixstore.compat.positions import contain_position_delta
 from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
-from prefixstore.connector.scheduler import SchedulerHalf
-from prefixstore.connector.worker import WorkerHalf
-from prefixstore.errors import UnsupportedError
+from prefixstore.display import printable
+from prefixstore.errors import UnsupportedError, UsageError
+from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.eligibility import Wait
 from prefixstore.store.folder import Folder
+from prefixstore.transfer.orders import Orders, Report
+from prefixstore.versions import RANGE, is_tested
+
+if TYPE_CHECKING:
+    from prefixstore.connector.scheduler import SchedulerHalf
+    from prefixstore.connector.worker import WorkerHalf
+
+Hook = Callable[..., Any]
 
 
-class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
+def _or_else(fallback: Callable[[Any], Any] = lambda self: None) -> Callable[[Hook], Hook]:
+    def guard(method: Hook) -> Hook:
+        @functools.wraps(method)
+        def hook(self: "PrefixStoreConnector", *args: Any, **kwargs: Any) -> Any:
+            if not self._fault:
+                try:
+                    return method(self, *args, **kwargs)
+                except Exception as error:
+                    if not self._may_stand_down or isinstance(error, UsageError):
+                        raise
+                    self._stand_down(error)
+            return fallback(self)
+
+        return hook
+
+    return guard
+
+
+class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     """Injects stored states into requests that start with a registered prefix.
 
     vLLM makes one in the scheduler and one in each worker, and its methods are for vLLM alone.
@@ -26,20 +55,46 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
     releases, and before any request.
     """
 
-    _cache_hit_source = CacheHitSource.HOST
+    if interfaces.HOST_SOURCE is not None:
+        _cache_hit_source = interfaces.HOST_SOURCE
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        super().__init__(vllm_config, role, kv_cache_config)
-        self._options = ConnectorOptions.parse(self._kv_transfer_config.kv_connector_extra_config)
-        check_supported(vllm_config)
-        folder = Folder(self._options.store)
-        (folder.create if self._options.fills_itself else folder.require)()
-        self._groups = compat.cache_groups(kv_cache_config)
-        if not self._groups:
-            raise UnsupportedError("This model keeps no cache, so serve it without prefixstore.")
+    def __init__(
+        self, vllm_config: Any, role: Any, kv_cache_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config, *args, **kwargs)
+        self._config = vllm_config
+        options = ConnectorOptions.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        folder, self._options = Folder(options.store), options
+        (folder.create if options.fills_itself else folder.require)()
+        self._may_stand_down = not is_tested(vllm_version()) and options.untested_vllm != "fatal"
+        self._fault, self._fault_is_known = "", False
         self._kv_caches: dict[str, Any] = {}
         self._worker: WorkerHalf | None = None
         self._scheduler: SchedulerHalf | None = None
+        self._held: set[str] = set()
+        """Requests whose blocks vLLM keeps for us: to release, or in a worker, to report."""
+        self._check(kv_cache_config)
+
+    @_or_else()
+    def _check(self, kv_cache_config: Any) -> None:
+        if interfaces.MISSING:
+            raise UnsupportedError(f"vLLM's connector API lacks {', '.join(interfaces.MISSING)}.")
+        from prefixstore.compat.engine import cache_groups
+        from prefixstore.compat.support import check_groups, check_supported
+
+        check_supported(self._config)
+        self._groups = cache_groups(kv_cache_config)
+        check_groups(self._groups)
+
+    def _stand_down(self, error: Exception) -> None:
+        self._fault = f"{type(error).__name__}: {error}"
+        log.error(
+            "prefixstore: serving as stock vLLM would, with no hits. vLLM %s is untested (%s are), "
+            "and gave %s",
+            *(vllm_version(), RANGE, printable(self._fault)),
+        )
+        if self._scheduler is not None:
+            self._scheduler.runtime.trust.doubt = "interface"
 
     def shutdown(self) -> None:
         for half in (self._worker, self._scheduler):
@@ -49,6 +104,7 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     # Worker side
 
+    @_or_else()
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._worker is not None:
             raise UnsupportedError(
@@ -56,34 +112,50 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
             )
         self._kv_caches = kv_caches
 
+    @_or_else(lambda self: Handshake(None, fault=self._fault))
     def get_handshake_metadata(self) -> Handshake:
+        from prefixstore.connector.worker import WorkerHalf
+
         if self._worker is None:
-            self._worker = WorkerHalf(
-                self._vllm_config, self._groups, self._kv_caches, self._options
-            )
+            self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
         return self._worker.handshake
 
-    def handle_preemptions(self, kv_connector_metadata: ToWorkers) -> None:
-        if self._worker is not None:
-            self._worker.before_forward(kv_connector_metadata.orders)
+    def handle_preemptions(self, kv_connector_metadata: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(kv_connector_metadata, ToWorkers):
+            self._held.update(kv_connector_metadata.orders.release)
+            self._may_stand_down &= not kv_connector_metadata.orders.promised
+            self._before_forward(kv_connector_metadata.orders)
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    @_or_else()
+    def _before_forward(self, orders: Orders) -> None:
+        if self._worker is not None:
+            self._worker.before_forward(orders)
+
+    @_or_else()
+    def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         if self._worker is not None:
             self._worker.inject(self._get_connector_metadata().orders)
 
-    def wait_for_layer_load(self, layer_name: str) -> None:
+    def wait_for_layer_load(self, *args: Any, **kwargs: Any) -> None:
         """Never called for Mamba layers or under full CUDA graphs, so nothing relies on it."""
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
         """As for `wait_for_layer_load`."""
 
+    @_or_else()
     def wait_for_save(self) -> None:
         if self._worker is not None and self.has_connector_metadata():
             self._worker.after_forward(self._get_connector_metadata().orders)
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str] | None, None]:
-        return None if self._worker is None else self._worker.take_released(), None
+    def get_finished(self, *args: Any, **kwargs: Any) -> tuple[set[str] | None, None]:
+        released, self._held = self._held, set()
+        return released or None, None
 
+    def _report_fault(self) -> FromWorkers | None:
+        is_news, self._fault_is_known = not self._fault_is_known, True
+        return FromWorkers(Report(fault=self._fault)) if is_news else None
+
+    @_or_else(_report_fault)
     def build_connector_worker_meta(self) -> FromWorkers | None:
         report = None if self._worker is None else self._worker.take_report()
         return None if report is None else FromWorkers(report)
@@ -91,7 +163,7 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
     # Scheduler side
 
     @property
-    def _deciding(self) -> SchedulerHalf:
+    def _deciding(self) -> "SchedulerHalf":
         if self._scheduler is None:
             raise UnsupportedError("vLLM never passed on the workers' handshake to prefixstore.")
         return self._scheduler
@@ -102,9 +174,14 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        return self._scheduler is not None and self._scheduler.shares_attention_blocks
+        half = self._scheduler
+        return half is not None and not self._fault and half.shares_attention_blocks
 
+    @_or_else()
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        from prefixstore.compat import engine, support
+        from prefixstore.connector.scheduler import SchedulerHalf
+
         if self._scheduler is not None:
             return  # sent again on waking, when nothing of ours has changed
         handshakes = [metadata[rank] for rank in sorted(metadata)]
@@ -113,41 +190,71 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
                 "This vLLM's MultiConnector passes on only one connector's handshake, and "
                 "prefixstore needs its own. Upgrade to vLLM 0.35, or drop the other connector."
             )
-        check_alignment(self._vllm_config, self._groups)
-        compat.keep_block_size(self._vllm_config)
+        for fault in (each.fault for each in handshakes if each.fault):
+            raise UnsupportedError(fault)
+        support.check_alignment(self._config, self._groups)
+        engine.keep_block_size(self._config)
+        cache = engine.OwnCache(self)
         self._scheduler = SchedulerHalf(
-            self._vllm_config, self._groups, self._kv_cache_manager, handshakes, self._options
+            self._config, self._groups, cache, handshakes, self._options
         )
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        contain_position_delta(request)
+        self._on_new_request(request, *args, **kwargs)
+
+    @_or_else()
+    def _on_new_request(self, request: Any) -> None:
         self._deciding.on_new_request(request)
 
+    @_or_else(lambda self: (0, False))
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         offer = self._deciding.match(request, num_computed_tokens)
-        return None if isinstance(offer, Wait) else offer, False
+        if isinstance(offer, Wait):
+            return None, False
+        if offer and self._may_stand_down:
+            self._may_stand_down = self._deciding.runtime.is_own(request.request_id)
+        return offer, False
 
+    @_or_else()
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._deciding.on_allocated(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
-        return ToWorkers(self._deciding.build_orders(scheduler_output))
+    def _release_all(self) -> ToWorkers:
+        held, self._held = self._held, set()
+        return ToWorkers(Orders(release=list(held)))
 
+    @_or_else(_release_all)
+    def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
+        orders = self._deciding.build_orders(scheduler_output)
+        self._held.difference_update(orders.release)
+        orders.promised = not self._may_stand_down
+        return ToWorkers(orders)
+
+    @_or_else()
     def update_connector_output(self, connector_output: Any) -> None:
         if (message := connector_output.kv_connector_worker_meta) is not None:
+            if message.report.fault:
+                raise UnsupportedError(message.report.fault)
             self._deciding.on_report(message.report)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        return self.request_finished_all_groups(request, [block_ids])
+    def request_finished(self, request: Any, block_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.request_finished_all_groups(request, [block_ids], *args, **kwargs)
 
+    @_or_else(lambda self: (False, None))
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        return self._deciding.on_finished(request, block_ids), None
+        if held := self._deciding.on_finished(request, block_ids):
+            self._held.add(request.request_id)
+        return held, None
 
+    @_or_else(lambda self: True)
     def reset_cache(self) -> bool:
         self._deciding.runtime.doubt_weights()
         return True
 
+    @_or_else(lambda self: Stats({"disabled": {"interface": 1, "unproved": 0}}))
     def get_kv_connector_stats(self) -> Stats | None:
         figures = self._scheduler and self._scheduler.runtime.telemetry.take_figures()
         return Stats(figures) if figures else None
@@ -157,11 +264,13 @@ class PrefixStoreConnector(KVConnectorBase_V1, SupportsHMA):
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PromMetrics:
-        return PromMetrics(*args, **kwargs)
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PromMetrics | None:
+        try:
+            return PromMetrics(*args, **kwargs)
+        except (AttributeError, TypeError) as error:
+            log.warning("prefixstore: this vLLM takes no metrics from it: %s", error)
+            return None
 
 
-# MultiConnector finds a child's statistics class by name alone, so the name must be registered.
-KVConnectorFactory.register_connector(
-    PrefixStoreConnector.__name__, "prefixstore.connector", PrefixStoreConnector.__name__
-)
+for _kind in (PrefixStoreConnector, Stats, PromMetrics, Handshake, ToWorkers, FromWorkers):
+    interfaces.complete(_kind)

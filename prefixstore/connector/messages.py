@@ -2,29 +2,26 @@
 
 from dataclasses import dataclass
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
-
+from prefixstore.compat.interfaces import HandshakeBase, OrdersBase, ReportBase
 from prefixstore.transfer.orders import Orders, Report, Started
 
 
 @dataclass(frozen=True)
-class Handshake(KVConnectorHandshakeMetadata):
-    started: Started
-    alarm: str
+class Handshake(HandshakeBase):
+    started: Started | None
+    alarm: str = ""
     """A file that appears as soon as the worker's weights are replaced."""
+    fault: str = ""
+    """Why the worker has stood down, if it has."""
 
 
 @dataclass
-class ToWorkers(KVConnectorMetadata):
+class ToWorkers(OrdersBase):
     orders: Orders
 
 
 @dataclass
-class FromWorkers(KVConnectorWorkerMetadata):
+class FromWorkers(ReportBase):
     report: Report
 
     def aggregate(self, other: "FromWorkers") -> "FromWorkers":

@@ -1,13 +1,9 @@
 """The connector's statistics, and their Prometheus form on vLLM's own /metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
-
+from prefixstore.compat.interfaces import PromMetricsBase, StatsBase
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.transfer.orders import TIERS
 
@@ -21,10 +17,12 @@ COUNTERS = {
     "tokens_saved": ("prompt", "Prompt tokens supplied by the store, beyond vLLM's own cache."),
     "misses": ("reason", "Requests that used no stored state."),
     "evictions": ("tier", "States dropped from a tier to make room."),
+    "split_hits": ("prompt", "Hits whose new tokens cross a block's end, and so take two passes."),
     "learn_builds": ("outcome", "Builds of learned prefixes."),
     "learn_build_tokens": ("tier", "Prompt tokens that those builds computed."),
 }
 GAUGES = {
+    "disabled": ("reason", "1 while an untested vLLM gives no hits for this reason."),
     "bytes": ("tier", "Bytes of this engine's states in a tier, on each worker."),
     "prompts": (
         "status",
@@ -39,7 +37,9 @@ _BUCKETS = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 3)]
 
 
 @dataclass
-class Stats(KVConnectorStats):
+class Stats(StatsBase):
+    data: dict[str, Any] = field(default_factory=dict)
+
     def aggregate(self, other: "Stats") -> "Stats":
         """A new object: the same data also goes to Prometheus. Timings go only there."""
         total: dict[str, Any] = {}
@@ -65,7 +65,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class PromMetrics(KVConnectorPromMetrics):
+class PromMetrics(PromMetricsBase):
     def __init__(
         self,
         vllm_config: Any,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
-from prefixstore.compat.config import channel_address, server_id
-from prefixstore.compat.rendering import pools_every_token
+from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.requests import RequestReader
 from prefixstore.connector.messages import Handshake
 from prefixstore.control import tickets
@@ -19,12 +19,13 @@ from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.answering import Answering
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Wait
-from prefixstore.runtime.scheduler import Request, Scheduler
+from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import TIERS, Orders, Report
-from prefixstore.transfer.plan import BlockTables, Step
+from prefixstore.transfer.plan import BlockTables
+from prefixstore.versions import is_tested
 
 
 class SchedulerHalf:
@@ -32,11 +33,11 @@ class SchedulerHalf:
         self,
         config: Any,
         groups: list[compat.CacheGroup],
-        kv_cache_manager: Any,
+        cache: compat.OwnCache,
         handshakes: Sequence[Handshake],
         options: ConnectorOptions,
     ) -> None:
-        workers = [handshake.started for handshake in handshakes]
+        workers = [handshake.started for handshake in handshakes if handshake.started]
         fingerprint = workers[0].fingerprint
         for other in workers[1:]:
             if differences := fingerprint.differences(other.fingerprint):
@@ -44,24 +45,28 @@ class SchedulerHalf:
                     f"prefixstore needs alike workers; these differ in {differences[0]}."
                 )
         store = Store(options.store)
-        self._folder, self._manager = store.folder, kv_cache_manager
+        self._folder, self._cache = store.folder, cache
         self._alarms = [handshake.alarm for handshake in handshakes]
         self._reader = RequestReader(config)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         self._watcher = Watcher(store, fingerprint, capacity)
-        limits = (config.model_config.max_model_len, config.scheduler_config.max_num_batched_tokens)
-        facts = tickets.EngineFacts(fingerprint, *limits, pools_every_token(config.model_config))
+        facts, own = (
+            settings.engine_facts(config, fingerprint, max(capacity.values())),
+            settings.caching(config),
+        )
         self.runtime = Scheduler(
             self._watcher.catalog,
             facts,
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
-            own_block=fingerprint.block_size * config.cache_config.enable_prefix_caching,
-            secret=server_id(config),
+            own_block=fingerprint.block_size * own.is_on,
+            secret=settings.server_id(config),
         )
+        if not is_tested(vllm_version()):
+            self.runtime.trust.doubt_vllm(vllm_version(), options.untested_vllm)
         self._watcher.start()
-        address = channel_address(config, config.parallel_config.data_parallel_index)
+        address = settings.own_address(config)
         self._listener = Listener(address, Answering(self.runtime, self._watcher, facts))
         about = {"fingerprint": fingerprint, "facts": facts, "channel": self._listener.address}
         self._presence = Presence(store.folder, **about)
@@ -73,7 +78,7 @@ class SchedulerHalf:
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self._can_share = kinds == ["attention"] and fingerprint.recurrent
         self._sharing_paused_for: set[str] = set()
-        self._local_is_rounded = config.cache_config.prefix_match_unit is not None
+        self._local_is_rounded = own.is_fine_grained
 
     @property
     def shares_attention_blocks(self) -> bool:
@@ -94,17 +99,13 @@ class SchedulerHalf:
         if not self.runtime.step_begun and any(os.access(a, os.F_OK) for a in self._alarms):
             self.runtime.stop_hits()
         name = request.request_id
-        traits = self._reader.traits(request, self.runtime.needs_adapter(name))
-        if isinstance(traits, Wait):
-            return traits
-        verdict = self.runtime.match(
-            Request(name, request.prompt_token_ids, request.num_tokens, traits, local)
-        )
+        asked = self._reader.read(request, local, self.runtime.needs_adapter(name))
+        verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
         if isinstance(verdict, Miss):
             return 0
         if verdict is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
-            compat.forget_cached_blocks(self._manager)
+            self._cache.forget()
         if isinstance(verdict, Wait):
             return verdict
         if self._would_lose_prefix(request, verdict, local):
@@ -117,8 +118,7 @@ class SchedulerHalf:
         self.runtime.admit(request.request_id, external, resumed=request.num_preemptions > 0)
 
     def build_orders(self, scheduler_output: Any) -> Orders:
-        tables = scheduler_output.kv_connector_block_state.get_block_ids
-        orders = self.runtime.orders(Step(scheduler_output.num_scheduled_tokens, tables))
+        orders = self.runtime.orders(compat.scheduled(scheduler_output))
         self._chunks.set(self.runtime.trials.chunk_limit)
         self._post()
         return orders
@@ -147,7 +147,7 @@ class SchedulerHalf:
             (entry.length <= local or self._local_is_rounded)
             and self._can_share
             and request.request_id not in self._sharing_paused_for
-            and compat.only_attention_reaches(self._manager, request, entry.length)
+            and self._cache.only_attention_reaches(request, entry.length)
         )
 
     def _post(self) -> None:

@@ -2,14 +2,21 @@
 
 import secrets
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from time import monotonic
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from prefixstore.transfer.background import Background
+
 SAMPLE_BYTES = 64
 QUICK_SAMPLES = 16
+# Weights cannot be changed in less time than this.
+_CPU_GAP_SECONDS = 0.002
+_CUDA_SECONDS = 0.25
 
 
 class WeightWatch:
@@ -22,6 +29,8 @@ class WeightWatch:
         self._modules = {id(module) for module in modules}
         self._hook = register_module_parameter_registration_hook(self._on_registration)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._thread: Background[None] = Background("weights", device)
+        self._sample_at = 0.0
         weights = [
             weight.detach().view(-1).view(torch.uint8)
             for module in (modules if sample else ())
@@ -37,19 +46,32 @@ class WeightWatch:
         }
 
     def check(self, thorough: bool) -> None:
-        if self.changed or not self._samples:
-            return
-        views, original = self._samples[thorough]
-        if self._stream is None:
-            now = torch.cat(views)
-        else:
-            with torch.cuda.stream(self._stream):  # so as not to wait for queued forward passes
+        """On CUDA this waits for its own small copy, on a stream of its own."""
+        if samples := self._samples:
+            views, original = samples[thorough]
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
                 now = torch.cat(views).cpu()
-        if not torch.equal(now, original):
-            self._raise_alarm()
+            if not torch.equal(now, original):
+                self._raise_alarm()
+
+    def before_step(self, gap: float) -> None:
+        """`gap` is the time since the last step, and weights can change only between steps.
+
+        No step waits for a busy device: the sample is then taken on another thread.
+        """
+        if self._stream is None:
+            if gap > _CPU_GAP_SECONDS:
+                self.check(thorough=False)
+        elif gap > _CUDA_SECONDS and torch.cuda.current_stream(self._stream.device).query():
+            self.check(thorough=False)
+        elif monotonic() > self._sample_at:
+            self._sample_at = monotonic() + _CUDA_SECONDS
+            self._thread.finished()
+            self._thread.submit(partial(self.check, thorough=False))
 
     def close(self) -> None:
         self._hook.remove()
+        self._thread.close()
         self._samples = {}
         with suppress(OSError):
             self.alarm.unlink()

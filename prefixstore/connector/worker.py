@@ -1,17 +1,19 @@
 """The worker half: owns the tiers' memory and carries out the scheduler half's orders."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
-
+from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
 from prefixstore.connector.messages import Handshake
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError
+from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
+from prefixstore.runtime import sizing
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.listings import Reader
 from prefixstore.runtime.residency import Residency
@@ -20,13 +22,12 @@ from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout
 from prefixstore.transfer.loader import Loader
 from prefixstore.transfer.orders import Captured, Orders, Outcome, Report, Started
+from prefixstore.transfer.pages import shard_bytes
 from prefixstore.transfer.saver import Saver
-from prefixstore.transfer.tiers import Tiers, default_host_budget
+from prefixstore.transfer.tiers import Tiers, is_reserved
 
 # A step with no forward pass waits this long for copies, instead of spinning against them.
 IDLE_WAIT_SECONDS = 0.01
-# Weights can only change between steps, and not in less time than this.
-WEIGHT_GAP_SECONDS = 0.002
 _NOTHING = Report()
 
 
@@ -41,21 +42,19 @@ class WorkerHalf:
         layers = [cache_layers(group, kv_caches) for group in groups]
         self._layout = CacheLayout(layers)
         fingerprint = make_fingerprint(config, groups, layers, self._layout)
-        # Prefetch offloading streams different layers' weights through the same buffers.
-        still = not config.offload_config.prefetch.offload_group_size
+        still = settings.weights_stay_put(config)
         self._weights = WeightWatch(compat.loaded_modules(config), self._layout.device, still)
-        self._rank = get_tensor_model_parallel_rank()
-        usual = default_host_budget(config.parallel_config.world_size_across_dp)
-        host_budget = usual if options.host_budget is None else options.host_budget
-        learned = usual // 2 if options.learn_budget is None else options.learn_budget
-        budgets = (options.device_budget or 0, host_budget, learned * options.learn)
-        self._tiers = Tiers(self._layout.device, *budgets)
-        self._copy = make_copier(self._layout, self._tiers.slabs)
+        self._rank = compat.worker_rank()
+        self._tiers = _tiers(
+            config, options, self._layout, partial(shard_bytes, fingerprint.groups)
+        )
+        self._copy = make_copier(self._layout, self._tiers)
         store = Store(options.store)
         self._loader = Loader(store, self._tiers, self._rank)
-        self._saver = Saver(store.folder, self._layout, self._rank)
+        self._saver = Saver(
+            store.folder, self._layout, self._rank, partial(self._weights.check, True)
+        )
         self._report = Report()
-        self._released: set[str] = set()
         self._last_step = 0.0
 
         try:
@@ -72,13 +71,12 @@ class WorkerHalf:
         self.handshake = Handshake(started, str(self._weights.alarm))
 
     def before_forward(self, orders: Orders) -> None:
-        if orders.check_weights or orders.capture:
+        if orders.check_weights:  # every request is waiting for this
             self._weights.check(thorough=True)
-            self._report.weights_checked += orders.check_weights
-        elif not orders.idle and perf_counter() - self._last_step > WEIGHT_GAP_SECONDS:
-            self._weights.check(thorough=False)
+            self._report.weights_checked += 1
+        elif not orders.idle:
+            self._weights.before_step(perf_counter() - self._last_step)
         self._loader.start(orders)
-        self._released.update(orders.release)
         self._layout.zero(orders.zero)
 
     def inject(self, orders: Orders) -> None:
@@ -110,10 +108,6 @@ class WorkerHalf:
         if not orders.idle:
             self._last_step = perf_counter()
 
-    def take_released(self) -> set[str]:
-        released, self._released = self._released, set()
-        return released
-
     def take_report(self) -> Report | None:
         self._report.weights_changed = self._weights.changed
         if self._report == _NOTHING:
@@ -126,3 +120,23 @@ class WorkerHalf:
         self._saver.close()
         self._weights.close()
         self._tiers.close()
+
+
+def _tiers(
+    config: Any, options: ConnectorOptions, layout: CacheLayout, size: Callable[[int], int]
+) -> Tiers:
+    device, memory = options.device_budget or 0, sizing.host_memory(settings.workers_here(config))
+    if (
+        device
+        and layout.device.type != "cpu"
+        and not is_reserved()
+        and settings.takes_all_memory(config)
+    ):
+        log.warning(
+            "prefixstore: no device tier, as only vLLM's reserve for activations is free. Add all "
+            "that `prefixstore config --args` prints, or lower --gpu-memory-utilization."
+        )
+        device = 0
+    host, learned = sizing.host_budget(options, memory, size), sizing.learn_budget(options, memory)
+    may_shrink = options.host_budget is None or (not host and options.learn_budget is None)
+    return Tiers(layout.device, device, host, learned, may_shrink)

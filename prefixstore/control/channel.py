@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from prefixstore.control.tickets import Trial
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store.records import digest
 
@@ -70,6 +71,8 @@ class Expect(_Message, frozen=True):
     """Answered with the salt that has these tokens captured into the host tier."""
 
     tokens: bytes
+    serves: bytes = b""
+    """Other tokens to serve the state for, which makes a proof's negative control."""
 
 
 class Hold(_Message, frozen=True):
@@ -87,10 +90,36 @@ class Held(_Message, frozen=True):
 
 
 class Release(_Message, frozen=True):
-    """Let go of the last batch's states."""
+    """Let go of the states that were held, for no stored prompt, under names that start so."""
+
+    start: str
 
 
-Message = NextBuild | BuildReturned | ListLearned | Facts | Expect | Hold | Held | Release
+class Try(_Message, frozen=True):
+    """Answered with the salt that makes a request this trial."""
+
+    trial: Trial
+
+
+class Outcome(_Message, frozen=True):
+    """Answered with what was `Seen` of a trial."""
+
+    salt: str
+
+
+class Trust(_Message, frozen=True):
+    """Answered with why clients get no hits on this vLLM, if they get none."""
+
+
+class Proved(_Message, frozen=True):
+    """Answered with an error, if a `fault` is to stop the server."""
+
+    fault: str
+
+
+_AboutLearning = NextBuild | BuildReturned | ListLearned
+_AboutProof = Try | Outcome | Trust | Proved
+Message = _AboutLearning | _AboutProof | Facts | Expect | Hold | Held | Release
 
 
 class Address(NamedTuple):

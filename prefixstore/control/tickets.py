@@ -69,6 +69,8 @@ class EngineFacts(msgspec.Struct, frozen=True):
     step_tokens: int
     """The most tokens that one step computes."""
     pools_every_token: bool = False
+    room: int = 0
+    """The size of its largest tier for stored states, or 0 if it only builds."""
 
 
 class Answer(msgspec.Struct, frozen=True):

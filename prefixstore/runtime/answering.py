@@ -27,33 +27,45 @@ class Answering:
     def __init__(self, runtime: Scheduler, watcher: Watcher, facts: EngineFacts) -> None:
         self._runtime, self._watcher, self._facts = runtime, watcher, facts
         self._captures: dict[str, Future[Stored | str]] = {}
-        self._batch: list[str] = []
+        self._trials: dict[str, Future[Answer]] = {}
+        self._batch: set[str] = set()
 
     def __call__(self, message: channel.Message) -> object:
         match message:
             case channel.Facts():
                 return self._facts
-            case channel.Expect(tokens):
-                return self._expect(tokens)
+            case channel.Expect(tokens, serves):
+                return self._expect(tokens, serves)
+            case channel.Try(trial):
+                result: Future[Answer] = Future()
+                expected = Expected(b"", lambda: None, result.set_result, trial)
+                self._trials[salt := self._runtime.memory_builds.expect(expected)] = result
+                return salt
+            case channel.Outcome(salt):
+                return self._trials.pop(salt).result(_REPORT_SECONDS).seen
+            case channel.Trust():
+                return self._runtime.trust.doubt
+            case channel.Proved(fault):
+                return self._runtime.trust.proved(fault)
             case channel.Hold():
                 return self._hold(message)
             case channel.Held():
                 return {name: held.source for name, held in self._watcher.in_memory.copy().items()}
-            case channel.Release():
-                self._watcher.catalog.apply(Update(dict.fromkeys(self._batch)))
-                self._batch.clear()
+            case channel.Release(start):
+                names = {name for name in self._batch.copy() if name.startswith(start)}
+                self._watcher.catalog.apply(Update(dict.fromkeys(names)))
+                self._batch -= names
                 return None
         return self._runtime.learner and _about_learning(self._runtime.learner, message)
 
-    def _expect(self, tokens: bytes) -> str:
+    def _expect(self, tokens: bytes, serves: bytes) -> str:
         residency, length = self._runtime.residency, len(tokens) // TOKEN_BYTES
         size = shard_bytes(self._facts.fingerprint.groups, length)
         entry = Entry(f"{secrets.token_hex(16)}/memory", "", tokens, length, size)
         result: Future[Stored | str] = Future()
 
         def place() -> Slot | None:
-            self._runtime.follow_catalog()
-            if (slot := residency.take_free(entry)) is None:
+            if (slot := self._runtime.reserve(entry, evict=bool(serves))) is None:
                 result.set_result(_NO_ROOM)
             else:
                 residency.pin(entry.revision, True)  # there is no copy on disk
@@ -61,7 +73,9 @@ class Answering:
 
         def done(answer: Answer) -> None:
             residency.finish_load(entry.revision, not answer.error)
-            result.set_result(answer.error or Stored(entry.revision, tokens, size, answer.adapter))
+            result.set_result(
+                answer.error or Stored(entry.revision, serves or tokens, size, answer.adapter)
+            )
 
         salt = self._runtime.memory_builds.expect(Expected(tokens, place, done))
         self._captures[salt] = result
@@ -79,7 +93,7 @@ class Answering:
         if states and message.source:
             self._watcher.hold(message.name, message.source, message.renderer, states)
         elif states:
-            self._batch.append(message.name)
+            self._batch.add(message.name)
             listing = Listing(tuple(states), pin=True)
             self._watcher.catalog.apply(Update({message.name: listing}, dict(states)))
         return next((each for each in results if isinstance(each, str)), "")

@@ -47,6 +47,8 @@ class Census(NamedTuple):
     """The fingerprints that stale prompts have states for."""
     bytes: int
     pinned_bytes: int
+    too_large: int
+    """Stale prompts that have a state, which fits in no tier."""
 
 
 class Catalog:
@@ -62,7 +64,7 @@ class Catalog:
         self._longest = 0
         self._standings: Counter[Standing] = Counter()
         self._other_engines: Counter[str] = Counter()
-        self._bytes = self._pinned_bytes = self._with_adapters = 0
+        self._bytes = self._pinned_bytes = self._with_adapters = self._too_large = 0
         self._touched: set[str] = set()
         self.version = 0
         self.census = self._take_census()
@@ -183,6 +185,7 @@ class Catalog:
 
     def _count(self, listing: Listing, sign: int) -> None:
         self._standings[listing.standing] += sign
+        self._too_large += sign * (listing.too_large and listing.standing is Standing.CURRENT)
         for fingerprint in listing.other_engines:
             self._other_engines[fingerprint] += sign
 
@@ -192,7 +195,7 @@ class Catalog:
         self._with_adapters += sign * bool(entry.adapter)
 
     def _take_census(self) -> Census:
-        ready = self._standings[Standing.CURRENT]
+        ready = self._standings[Standing.CURRENT] - self._too_large
         return Census(
             ready,
             len(self._listings) - ready,
@@ -200,6 +203,7 @@ class Catalog:
             frozenset(+self._other_engines),
             self._bytes,
             self._pinned_bytes,
+            self._too_large,
         )
 
     def _query(self, tokens: Sequence[int]) -> bytes:

@@ -23,6 +23,7 @@ class Miss(StrEnum):
     OVER_BUDGET = "over_budget"
     LOAD_TIMEOUT = "load_timeout"
     WEIGHTS_CHANGED = "weights_changed"
+    UNTESTED_VLLM = "untested_vllm"
 
 
 ADVICE = {
@@ -54,6 +55,8 @@ ADVICE = {
     Miss.LOAD_TIMEOUT: "The state was not in memory in time. Raise the host budget or "
     "load_timeout, or pin the prompt.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
+    Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve` or "
+    "`config --args`, which try to, or set untested_vllm to allow.",
 }
 
 

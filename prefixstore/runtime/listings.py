@@ -1,5 +1,6 @@
 """Reading from a store what one engine may serve, a few prompts at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from prefixstore.store.bindings import Engine, Ranked, Standing, ranked_bindings
 from prefixstore.store.records import Fingerprint
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
+from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
 
 
@@ -34,6 +36,8 @@ class Listing(msgspec.Struct, frozen=True, gc=False):
     created: int = 0
     standing: Standing = Standing.CURRENT
     renderer: str = ""
+    too_large: bool = False
+    """Its whole prefix fits in no tier."""
     other_engines: tuple[str, ...] = ()
     """If it has no state here, the fingerprints that it has states for."""
 
@@ -61,11 +65,13 @@ class Reader:
         fingerprint: Fingerprint,
         renderer: str | None = None,
         in_memory: dict[str, InMemory] | None = None,
+        room: float = math.inf,
     ) -> None:
         """Whatever of `in_memory` turns out to be outdated is deleted from it."""
+        self._room = room
         self._in_memory = {} if in_memory is None else in_memory
         self._store, self._fingerprint = store, fingerprint
-        self.engine = Engine(fingerprint.id, renderer)
+        self.engine = Engine.of(fingerprint, renderer)
 
     def updates(self, names: Iterable[str], states: Iterable[str] = ()) -> Iterator[Update]:
         yield from self._store.in_batches(sorted(states), self._read_states)
@@ -102,15 +108,16 @@ class Reader:
                 if states[state] is not None:
                     usable.setdefault(state, each)
         if not usable:
-            others = {each.binding.fingerprint for each in ranked} - {self.engine.fingerprint}
+            others = {each.binding.fingerprint for each in ranked} - self.engine.aliases
             return Listing(standing=Standing.OTHER_ENGINE, other_engines=tuple(sorted(others)))
         standing, best = next(iter(usable.values()))
-        flags = (prompt.pin, prompt.common)
-        return Listing(tuple(usable), *flags, best.created, standing, best.renderer)
+        flags, whole = (prompt.pin, prompt.common), states[next(iter(usable))]
+        too_large = whole is not None and footprint(whole.size) > self._room
+        return Listing(tuple(usable), *flags, best.created, standing, best.renderer, too_large)
 
     def _stored(self, txn: Transaction, state_id: str) -> Stored | None:
         state = txn.state(state_id)
-        if state is None or state.fingerprint != self.engine.fingerprint:
+        if state is None or not self.engine.has(state.fingerprint):
             return None
         revision, size = state.revision, shard_bytes(self._fingerprint.groups, state.length)
         fits = [shard.size for shard in state.shards] == [size] * self._fingerprint.ranks

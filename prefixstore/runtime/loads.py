@@ -87,6 +87,12 @@ class Loads:
                 del self._fetched[revision]
                 self._discard(revision)
 
+    def reserve(self, entry: Entry, evict: bool) -> Slot | None:
+        """Room for a state that a step will write. Call only between steps."""
+        self.follow_catalog()
+        free = self.residency.take_free(entry)
+        return free or (self.residency.admit(entry, self._claimed) if evict else None)
+
     def claim(self, request: str, candidates: Sequence[Entry]) -> Entry | Miss | Wait:
         """The longest candidate that is in memory or is worth waiting for."""
         reasons = []

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prefixstore.control.tickets import Answer, Ticket, cold_salt
+from prefixstore.control.tickets import Answer, Ticket, Trial, cold_salt
 from prefixstore.runtime.captures import Captures, Delivery
+from prefixstore.runtime.trials import Trials
 from prefixstore.transfer.orders import Slot
 
 
@@ -13,11 +14,13 @@ class Expected(NamedTuple):
     place: Callable[[], Slot | None]
     """Called between steps, when the request arrives. None says that there is no room."""
     done: Callable[[Answer], None]
+    trial: Trial | None = None
+    """If this is given, nothing is built, and any tokens will do."""
 
 
 class MemoryBuilds:
-    def __init__(self, captures: Captures) -> None:
-        self._captures = captures
+    def __init__(self, captures: Captures, trials: Trials) -> None:
+        self._captures, self._trials = captures, trials
         self._expected: dict[str, Expected] = {}
         self._running: dict[str, Expected] = {}
 
@@ -32,9 +35,16 @@ class MemoryBuilds:
 
     def arrive(self, request: str, salt: str, tokens: bytes | None) -> bool:
         expected = self._expected.get(salt)
-        if expected is None or expected.tokens != tokens or not self.withdraw(salt):
+        if (
+            expected is None
+            or not (expected.trial or expected.tokens == tokens)
+            or not self.withdraw(salt)
+        ):
             return False
-        if (slot := expected.place()) is not None:
+        if expected.trial is not None:
+            self._running[salt] = expected
+            self._trials.add(request, salt, expected.trial, ())
+        elif (slot := expected.place()) is not None:
             self._running[salt] = expected
             self._captures.add(request, salt, Ticket(expected.tokens, True), slot)
         return True

@@ -18,6 +18,7 @@ from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.memory_builds import MemoryBuilds
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.trials import Trials
+from prefixstore.runtime.trust import Trust
 from prefixstore.store.records import pack_tokens, revised_state, token_array
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
 from prefixstore.transfer.plan import BlockTables, Injection, Planner, Step
@@ -37,6 +38,7 @@ class Request(NamedTuple):
 class _Offer(NamedTuple):
     entry: Entry
     local: int
+    length: int
     learned: Learned | None = None
 
 
@@ -57,14 +59,19 @@ class Scheduler:
         self._planner = Planner(engine.fingerprint.groups, block_sizes)
         self._loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, engine)
-        self.memory_builds, self.residency = MemoryBuilds(self._captures), self._loads.residency
-        self.follow_catalog = self._loads.follow_catalog
+        self.trials = Trials(engine, clock)
+        self.memory_builds, self.residency = (
+            MemoryBuilds(self._captures, self.trials),
+            self._loads.residency,
+        )
+        self.reserve = self._loads.reserve
         self.learner: Learner | None = None
+        self.trust = Trust()
+        self._split_block = own_block * engine.fingerprint.recurrent
         if room := min(worker.capacity.get("learned", 0) for worker in workers):
             limits = (room, own_block, load_timeout)
             self.learner = Learner(self.memory_builds, engine.fingerprint, *limits, secret, clock)
-        self.telemetry = Telemetry(catalog, self.residency, self.learner)
-        self.trials = Trials(engine, clock)
+        self.telemetry = Telemetry(catalog, self.residency, self.learner, self.trust)
         self._own: set[str] = set()
         """Requests of our own commands."""
         self._verdicts: dict[str, _Offer | Miss] = {}
@@ -82,6 +89,9 @@ class Scheduler:
         else:
             self.trials.add(request, salt, ticket.trial, tokens)
 
+    def is_own(self, request: str) -> bool:
+        return request in self._own
+
     def needs_adapter(self, request: str) -> bool:
         """Whether it is worth finding the digest of this request's adapter."""
         return self._catalog.has_adapters or self.learner is not None or request in self._captures
@@ -93,10 +103,12 @@ class Scheduler:
             self._between_steps()
         verdict = self._decide(request)
         if isinstance(verdict, Learned):
-            self._verdicts[request.id] = _Offer(verdict.entry, request.local, verdict)
+            self._verdicts[request.id] = _Offer(
+                verdict.entry, request.local, request.length, verdict
+            )
             return verdict.entry
         if isinstance(verdict, Entry):
-            self._verdicts[request.id] = _Offer(verdict, request.local)
+            self._verdicts[request.id] = _Offer(verdict, request.local, request.length)
         elif isinstance(verdict, Miss):
             self._verdicts[request.id] = verdict
         else:
@@ -119,7 +131,9 @@ class Scheduler:
             self.trials.admit(request, external, verdict if isinstance(verdict, Miss) else None)
         elif isinstance(verdict, _Offer):
             # With no external tokens, vLLM's cache or another connector held the whole prefix.
-            self.telemetry.hit(verdict.entry.name, external)
+            block, start = self._split_block, verdict.entry.length
+            is_split = bool(external and block and start // block < (verdict.length - 1) // block)
+            self.telemetry.hit(verdict.entry.name, external, is_split)
             if verdict.learned is not None:
                 verdict.learned.hits += 1
                 verdict.learned.tokens_saved += external
@@ -186,6 +200,8 @@ class Scheduler:
             self._own.add(request.id)
             if (trial := self.trials.get(request.id)) is not None and trial.may_hit:
                 request.traits.salt = trial.salt
+        elif self.trust.doubt:
+            return self.trust.refusal()
         if self.trials.must_wait(request.id) and not request.traits.skips_cache:
             return Wait.TRIAL
         if self._weights_changed:
@@ -218,7 +234,7 @@ class Scheduler:
     def _injections(self, step: Step) -> list[Injection]:
         injections: list[Injection] = []
         sources: dict[str, Slot] = {}
-        for request, (entry, local, learned) in self._accepted.items():
+        for request, (entry, local, _, learned) in self._accepted.items():
             if learned is not None:
                 sources[entry.revision] = learned.slot
             else:

@@ -8,6 +8,7 @@ from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.residency import Residency
+from prefixstore.runtime.trust import REASONS, Trust
 from prefixstore.transfer.orders import TIERS, Report
 
 # Warn once when this many requests in a row miss, or when a fifth of this many nearly match.
@@ -25,7 +26,11 @@ Figures = dict[str, Any]
 
 
 class Telemetry:
-    def __init__(self, catalog: Catalog, residency: Residency, learner: Learner | None) -> None:
+    def __init__(
+        self, catalog: Catalog, residency: Residency, learner: Learner | None, trust: Trust
+    ) -> None:
+        self._trust = trust
+        self._hits = self._split_hits = 0
         self._catalog, self._residency, self._learner = catalog, residency, learner
         self._figures: Figures = {}
         self._gauges: Figures = {}
@@ -33,15 +38,22 @@ class Telemetry:
         self._near: deque[bool] = deque(maxlen=WINDOW)
         self._warned_at_version: int | None = None
 
-    def hit(self, name: str, tokens: int) -> None:
+    def hit(self, name: str, tokens: int, is_split: bool = False) -> None:
         self._add("hits", name, 1)
         self._add("tokens_saved", name, tokens)
         self._recent.clear()
         self._near.append(False)
+        if is_split:
+            self._add("split_hits", name, 1)
+        if self._hits >= 0:
+            self._count_split(is_split)
 
     def miss(self, reason: Miss) -> None:
         self._add("misses", reason.value, 1)
-        if self._warned_at_version == self._catalog.version or reason is Miss.OPTED_OUT:
+        if self._warned_at_version == self._catalog.version or reason in (
+            Miss.OPTED_OUT,
+            Miss.UNTESTED_VLLM,
+        ):
             return
         self._recent.append(reason)
         self._near.append(reason is Miss.NEAR_MISS)
@@ -67,6 +79,8 @@ class Telemetry:
             | {str(tier): residency.slabs[tier].used for tier in TIERS},
             "prompts": {"ready": census.ready, "stale": census.stale},
         }
+        if self._trust.doubt or "disabled" in self._gauges:
+            gauges["disabled"] = {each: int(each == self._trust.doubt) for each in REASONS}
         if (learner := self._learner) is not None:
             gauges["bytes"]["learned"] = learner.slab.used
             gauges["prompts"]["learned"] = len(learner.states)
@@ -78,6 +92,21 @@ class Telemetry:
             self._figures |= gauges
         figures, self._figures = self._figures, {}
         return figures
+
+    def _count_split(self, is_split: bool) -> None:
+        self._hits, self._split_hits = self._hits + 1, self._split_hits + is_split
+        if self._hits == 4 * WINDOW:
+            if self._split_hits < WINDOW:
+                self._hits = self._split_hits = 0
+                return
+            log.warning(
+                "prefixstore: %d of the last %d hits crossed a block's end, and so took two "
+                "forward passes. --no-enable-prefix-caching makes that one, and needs no rebuild. "
+                "The price: vLLM then reuses nothing itself, such as earlier turns, and each hit "
+                "copies its whole prefix.",
+                *(self._split_hits, self._hits),
+            )
+            self._hits = -1
 
     def _add(self, counter: str, label: str, amount: int) -> None:
         counts = self._figures.setdefault(counter, {})

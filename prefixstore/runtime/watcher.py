@@ -33,7 +33,7 @@ class Watcher:
         self._awaiting_renderer = renderer.is_awaited()
         self.in_memory: dict[str, InMemory] = {}
         self._reading = threading.Lock()
-        self._reader = Reader(store, fingerprint, renderer.told(), self.in_memory)
+        self._reader = self._new_reader()
         self._files: object = None
         self._outside_changes = 0
         self._fault, self._retry_at = "", 0.0
@@ -106,10 +106,14 @@ class Watcher:
 
     def _learn_renderer(self) -> None:
         told = renderer.told()
-        self._reader = Reader(self._store, self._fingerprint, told, self.in_memory)
+        self._reader = self._new_reader()
         others = [name for name, each in self.catalog.listings().items() if each.renderer != told]
         for update in self._reader.updates(others if told else ()):
             self.catalog.apply(update)
+
+    def _new_reader(self) -> Reader:
+        room = max(self._capacity[tier] for tier in TIERS)
+        return Reader(self._store, self._fingerprint, renderer.told(), self.in_memory, room)
 
     def _announce(self) -> None:
         census = self.catalog.census
@@ -141,7 +145,9 @@ class Watcher:
                 others = [f for f in txn.fingerprints().values() if f.id in census.other_engines]
                 difference = nearest_difference(self._fingerprint, others)
                 line += f". Stale states were made for an engine that differs in {difference}"
-        if census.stale:
+        if census.too_large:
+            line += f". {census.too_large} have a state that fits in no tier: raise host_budget"
+        if census.stale > census.too_large:
             line += ". `prefixstore serve` or `prefixstore register` builds them"
         return line
 

@@ -12,7 +12,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -38,6 +37,7 @@ from prefixstore.server import admin
 from prefixstore.server.admin import Change, Changed, Keeping, Line, Removal
 from prefixstore.store.store import Store
 from prefixstore.store.summary import show, summarise
+from prefixstore.threads import in_thread
 
 T = TypeVar("T")
 _BODY_SECONDS = 120
@@ -168,19 +168,8 @@ class _Routes:
     def _start(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         """It keeps its place in the queue until it ends, even if its client has gone."""
         self._enter_queue()
-        result: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(job())
-            except Exception as error:
-                result.set_exception(error)
-            finally:
-                self._queue.release()
-
-        result.set_running_or_notify_cancel()
-        # A daemon, so that a signal during a long build ends the process.
-        threading.Thread(target=run, name="prefixstore-admin", daemon=True).start()
+        result = in_thread(job)
+        result.add_done_callback(lambda _: self._queue.release())
         return asyncio.wrap_future(result)
 
     def _enter_queue(self) -> None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from prefixstore.build import service
 from prefixstore.build.client import Client
@@ -21,6 +22,7 @@ from prefixstore.server.learning import run_builds
 from prefixstore.server.metrics import FollowMetrics
 from prefixstore.store.repair import repair_if_in_the_way
 from prefixstore.store.store import Store
+from prefixstore.threads import in_thread
 
 _TICK_SECONDS = 0.25
 
@@ -40,6 +42,7 @@ class Keeper:
         client: Client,
         engines: Mapping[Address, Client],
         model: str,
+        stopped: threading.Event,
     ) -> None:
         """`engines` are those on this machine, each with a client that reaches it alone."""
         self._options, self._client, self._engines, self._model = options, client, engines, model
@@ -51,13 +54,13 @@ class Keeper:
         self._failing = False
         self._wanted = self._wants()
         self._renderer: str | None = None
-        self.stopped = threading.Event()
+        self.stopped = stopped
 
     def catch_up(self, is_first: bool) -> None:
         """Before the server accepts a connection."""
         store = self._store
         for engine in self._engines.items() if self._options.learn and is_first else ():
-            threading.Thread(target=run_builds, args=[*engine, self.stopped], daemon=True).start()
+            in_thread(partial(run_builds, *engine, self.stopped))
         try:
             with self._surviving():
                 self._renderer = renderer_digest(self._client)

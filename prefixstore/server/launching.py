@@ -2,15 +2,27 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prefixstore import arguments
 from prefixstore.errors import UsageError
 from prefixstore.options import CONNECTOR, ConnectorOptions
+from prefixstore.versions import installed_vllm, is_tested
 
 BUILD_BEFORE_SERVING = ("--middleware", "prefixstore.server.middleware.BuildBeforeServing")
 RENDER_ROUTE = ("--middleware", "prefixstore.server.middleware.RenderRoute")
+_WORKER = ("--worker-cls", "prefixstore.compat.worker.Worker")
+RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
+
+
+def worker_arguments(vllm_args: Sequence[str]) -> Sequence[str]:
+    """Those that take the device tier out of vLLM's cache, where they are sure to do no harm."""
+    executor = arguments.value(vllm_args, "--distributed-executor-backend")
+    is_usual = executor in (None, "uni", "mp", "ray") and _WORKER[0] not in arguments.flags(
+        vllm_args
+    )
+    return _WORKER if is_usual and is_tested(installed_vllm()) else ()
 
 
 def transfer_config(options: ConnectorOptions, beside: str | None = None) -> dict[str, Any]:
@@ -43,7 +55,7 @@ def launch_arguments(config: dict[str, Any]) -> list[str]:
     dotted = [f"--kv-transfer-config.{key}={value}" for key, value in _leaves(config)]
     plain = all(shlex.quote(word) == word for word in dotted)
     words = dotted if plain else ["--kv-transfer-config", json.dumps(config)]
-    return [*words, *BUILD_BEFORE_SERVING, "--enable-prompt-tokens-details"]
+    return [*words, *BUILD_BEFORE_SERVING, *_WORKER, "--enable-prompt-tokens-details"]
 
 
 def _leaves(config: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -2,11 +2,13 @@
 
 import threading
 from contextlib import suppress
+from functools import partial
 
 from prefixstore.build.frontend import Frontend, Prefill
 from prefixstore.control.channel import Address, Build, BuildReturned, NextBuild
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store.records import unpack_tokens
+from prefixstore.threads import in_thread
 
 _START_TOKENS, _START_CHARACTERS = 64, 200
 
@@ -27,8 +29,6 @@ def run_builds(engine: Address, frontend: Frontend, stopped: threading.Event) ->
     while not stopped.is_set():
         try:
             if build := engine.ask(NextBuild(), Build | None):
-                threading.Thread(
-                    target=run, args=[build], name="prefixstore-learn", daemon=True
-                ).start()
+                in_thread(partial(run, build))
         except PrefixStoreError:
             stopped.wait(1)

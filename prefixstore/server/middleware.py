@@ -1,10 +1,10 @@
 """What prefixstore adds to vLLM's API server. Clients' requests pass straight through."""
 
 import asyncio
-import os
 import threading
-from collections.abc import Awaitable, Callable, MutableMapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,34 @@ import httpx
 from prefixstore import arguments
 from prefixstore.build.client import Client
 from prefixstore.build.connection import TIMEOUT, bearer
-from prefixstore.compat.config import channel_address
-from prefixstore.options import ConnectorOptions
+from prefixstore.build.proof import ProofError, prove_if_needed
+from prefixstore.compat.plugging import vllm_version
+from prefixstore.compat.server import (
+    RANK_HEADER,
+    ServerFacts,
+    read_server,
+    refuse_unasked_embeddings,
+)
+from prefixstore.control import renderer
+from prefixstore.control.channel import Address, Trust
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.log import log
 from prefixstore.server.admin_routes import add_admin_routes
 from prefixstore.server.keeper import Keeper
 from prefixstore.server.render_route import add_render_route
 from prefixstore.store.folder import Folder
+from prefixstore.threads import in_thread
+from prefixstore.versions import is_tested
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
 
 
 class RenderRoute:
-    """ASGI middleware that acts at the end of start-up, and at the start of shutdown."""
+    """ASGI middleware that adds the render route, and proves hits if this vLLM is untested."""
 
     def __init__(self, app: Any) -> None:
-        self._app = app
+        self._app, self._stopped = app, threading.Event()
 
     async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
         if scope["type"] != "lifespan":
@@ -37,70 +49,86 @@ class RenderRoute:
 
         async def send_when_ready(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
-                await self.start(scope["app"])
+                try:
+                    await self._start(scope["app"])
+                    if renderer.is_awaited():
+                        renderer.tell(None)
+                except (ProofError, UsageError) as error:
+                    message = {
+                        "type": "lifespan.startup.failed",
+                        "message": f"prefixstore: {error}",
+                    }
             await send(message)
 
         async def receive_and_stop() -> Any:
             if (message := await receive())["type"] == "lifespan.shutdown":
-                self.stop()
+                self._stopped.set()
             return message
 
         await self._app(scope, receive_and_stop, send_when_ready)
 
-    async def start(self, app: Any) -> None:
-        add_render_route(app)
+    async def _start(self, app: Any) -> None:
+        with _unless_moved("renders through vLLM's own routes"):
+            add_render_route(app)
+            refuse_unasked_embeddings(app.state)
+        with _unless_moved("builds nothing"):
+            server, loop = read_server(app.state), asyncio.get_running_loop()
 
-    def stop(self) -> None:
-        """Nothing runs in the background here."""
+            def client(headers: dict[str, str]) -> Client:
+                http = httpx.Client(
+                    transport=_OwnRoutes(app, loop),
+                    base_url="http://localhost",
+                    headers=bearer(server.api_keys[0]) | headers,
+                    timeout=TIMEOUT,
+                )
+                return Client(http, folder=Folder(server.options.store) if server.options else None)
+
+            several = len(server.engines) > 1
+            engines = {
+                a: client({RANK_HEADER: str(r)} if several else {})
+                for r, a in server.engines.items()
+            }
+            for engine in engines.items():
+                await asyncio.wrap_future(in_thread(partial(prove_if_needed, *engine)))
+            await self._go_on(app, server, client({}), engines)
+
+    async def _go_on(
+        self, app: Any, server: ServerFacts, client: Client, engines: dict[Address, Client]
+    ) -> None:
+        """Nothing more, here."""
 
 
 class BuildBeforeServing(RenderRoute):
     """Holds back the end of start-up until every state is built, and then keeps them so."""
 
-    _keeper: Keeper | None = None
-
-    async def start(self, app: Any) -> None:
-        await super().start(app)
-        loop, done, config = asyncio.get_running_loop(), asyncio.Event(), app.state.vllm_config
-        options = ConnectorOptions.among(config.kv_transfer_config)
-        keys = app.state.args.api_key or [os.environ.get("VLLM_API_KEY")]
-
-        def client_with(headers: dict[str, str]) -> Client:
-            http = httpx.Client(
-                transport=_OwnRoutes(app, loop),
-                base_url="http://localhost",
-                headers=bearer(keys[0]) | headers,
-                timeout=TIMEOUT,
+    async def _go_on(
+        self, app: Any, server: ServerFacts, client: Client, engines: dict[Address, Client]
+    ) -> None:
+        if (options := server.options) is None:
+            raise UsageError(
+                "The middleware needs the connector. Add all that `prefixstore config --args` "
+                "prints."
             )
-            return Client(http, folder=Folder(options.store))
+        if not is_tested(vllm_version()) and not any(
+            e.ask(Trust(), str) != "interface" for e in engines
+        ):
+            return  # the connector has stood down, and said why
+        add_admin_routes(app, options.store, client, server.api_keys, list(engines))
+        model = arguments.located(server.model, Path.cwd())
+        keeper = Keeper(options, client, engines, model, self._stopped)
+        await asyncio.wrap_future(in_thread(partial(keeper.catch_up, server.is_first)))
+        if server.is_first:
+            in_thread(keeper.keep_up)
 
-        client, ranks = client_with({}), range(config.parallel_config.data_parallel_size)
-        here = {r: each for r in ranks if (each := channel_address(config, r)).is_there()}
-        engines = {
-            address: client_with({"X-data-parallel-rank": str(rank)}) if len(here) > 1 else client
-            for rank, address in here.items()
-        }
-        add_admin_routes(app, options.store, client, keys, list(engines))
-        model = arguments.located(app.state.args.model, Path.cwd())
-        keeper = self._keeper = Keeper(options, client, engines, model)
 
-        def keep() -> None:
-            is_first = config.parallel_config._api_process_rank <= 0
-            try:
-                keeper.catch_up(is_first)
-            finally:
-                with suppress(RuntimeError):  # the server was stopped meanwhile
-                    loop.call_soon_threadsafe(done.set)
-            if is_first:
-                keeper.keep_up()
-
-        # A daemon, so that a signal during a long build ends the process.
-        threading.Thread(target=keep, name="prefixstore-keeper", daemon=True).start()
-        await done.wait()
-
-    def stop(self) -> None:
-        if self._keeper is not None:
-            self._keeper.stopped.set()
+@contextmanager
+def _unless_moved(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except (ProofError, UsageError):
+        raise
+    except (AttributeError, ImportError, TypeError, PrefixStoreError) as error:
+        log.warning("prefixstore: %s, as this vLLM gave %r.", consequence, error)
 
 
 class _OwnRoutes(httpx.BaseTransport):

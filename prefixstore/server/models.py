@@ -28,7 +28,7 @@ def require_model(model: str, vllm_args: Sequence[str]) -> None:
             raise PrefixStoreError(f"{model} has no config.json. Name the model's own folder.")
         return
     revision = arguments.value(vllm_args, "--revision")
-    if hub_commit(model, revision) or os.environ.get("VLLM_USE_MODELSCOPE"):
+    if "://" in model or hub_commit(model, revision) or os.environ.get("VLLM_USE_MODELSCOPE"):
         return
     from huggingface_hub import model_info
 
@@ -47,6 +47,8 @@ def inputs_digest(settings: Settings, vllm_version: str) -> str:
     """Changes when anything visible without loading the model does. An unchanged digest lets
     `register` skip the load; if it were ever wrong, the engine's fingerprint would still miss."""
     vllm_args = expanded(settings.vllm_args)
+    if "://" in settings.model:
+        return ""
     inner = (each for word in vllm_args for each in arguments.json_object(word).values())
     words = (settings.model, *(str(w).rpartition("=")[2] for w in (*vllm_args, *inner)))
     paths = [Path(word) for word in words if word.startswith("/") and os.path.exists(word)]  # noqa: PTH110

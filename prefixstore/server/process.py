@@ -21,6 +21,7 @@ from prefixstore.build.connection import TIMEOUT
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.server.commandline import expanded, launchable
 from prefixstore.server.guardians import guarded_group, private_folder
+from prefixstore.server.launching import RUST_VARIABLE
 
 _PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 15
@@ -74,7 +75,11 @@ def private_server(
         socket, log = f"{folder}/socket", folder / "log"
         kept = arguments.without(expanded(vllm_args), *arguments.LISTENER)
         words = [*command, *launchable(model, kept, folder), "--uds", socket]
-        env = {name: text for name, text in os.environ.items() if name != "VLLM_API_KEY"}
+        env = {
+            name: text
+            for name, text in os.environ.items()
+            if name not in ("VLLM_API_KEY", RUST_VARIABLE)
+        }
         transport = httpx.HTTPTransport(uds=socket)
         with (
             log.open("wb") as output,
@@ -86,7 +91,8 @@ def private_server(
                     raise _failure(log)
                 time.sleep(0.1)
             try:
-                yield Client(http, socket)
+                (client := Client(http, socket)).process = child.pid
+                yield client
             except PrefixStoreError:
                 if not _is_up(http):
                     raise _failure(log) from None

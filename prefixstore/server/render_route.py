@@ -23,6 +23,8 @@ def add_render_route(app: FastAPI) -> None:
             if first_media(body):
                 raise PrefixStoreError("Only text can be rendered here.")
             return JSONResponse(await renderer.render(body))
+        except (AttributeError, ImportError) as error:  # this vLLM renders such a body another way
+            return JSONResponse({"error": {"message": str(error)}}, 501)
         except (PrefixStoreError, ValueError) as error:
             message = error.cause if isinstance(error, RefusedError) else str(error)
             return JSONResponse({"error": {"message": " ".join(message.split())}}, 400)

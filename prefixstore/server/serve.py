@@ -2,10 +2,8 @@
 
 import os
 import signal
-import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
@@ -17,15 +15,11 @@ from prefixstore.errors import UsageError
 from prefixstore.options import ADMIN_VARIABLE, ConnectorOptions
 from prefixstore.server.commandline import launchable
 from prefixstore.server.guardians import private_folder
-from prefixstore.server.launching import BUILD_BEFORE_SERVING
+from prefixstore.server.launching import BUILD_BEFORE_SERVING, RUST_VARIABLE, worker_arguments
 from prefixstore.server.process import GRACE_SECONDS, vllm_process
 from prefixstore.server.target import connector_arguments
 from prefixstore.store.folder import Folder
 
-MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
-DEFAULT_DEVICE_SHARE = 0.025
-VLLM_MEMORY_SHARE = 0.92
-_SHARE_FLAG = "--gpu-memory-utilization"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 
 
@@ -34,8 +28,16 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions, confi
 
     `vllm_args` hold the flags of any `config` file.
     """
-    options, vllm_args = reserve_device_tier(options, vllm_args, gpu_memory())
-    words = [*connector_arguments(options, vllm_args), *BUILD_BEFORE_SERVING]
+    if os.environ.get(RUST_VARIABLE, "0") != "0":
+        raise UsageError(
+            f"`serve` cannot run with {RUST_VARIABLE}, as vLLM's Rust front end loads no "
+            "middleware. Unset it."
+        )
+    words = [
+        *connector_arguments(options, vllm_args),
+        *BUILD_BEFORE_SERVING,
+        *worker_arguments(vllm_args),
+    ]
     keys = arguments.values(vllm_args, "--api-key") or [os.environ.get("VLLM_API_KEY", "")]
     if (admin_key := os.environ.get(ADMIN_VARIABLE, "").strip()) and admin_key in keys:
         raise UsageError(f"{ADMIN_VARIABLE} is also an API key, which clients hold. Change it.")
@@ -82,40 +84,3 @@ def local_url(vllm_args: Sequence[str]) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     port = arguments.value(vllm_args, "--port") or "8000"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-
-
-def reserve_device_tier(
-    options: ConnectorOptions, vllm_args: Sequence[str], memory: int | None
-) -> tuple[ConnectorOptions, list[str]]:
-    """Take the device tier out of vLLM's share of a GPU with `memory` bytes.
-
-    If the user sizes the cache some other way, the tier is off unless they size it too.
-    """
-    if memory is None or "--kv-cache-memory-bytes" in arguments.flags(vllm_args):
-        return options, list(vllm_args)
-    budget = options.device_budget
-    if budget is None:
-        budget = min(MAX_DEFAULT_DEVICE_BYTES, int(memory * DEFAULT_DEVICE_SHARE))
-    if not budget:
-        return options, list(vllm_args)
-    given = arguments.value(vllm_args, _SHARE_FLAG)
-    try:
-        share = float(given or VLLM_MEMORY_SHARE) - budget / memory
-    except ValueError:
-        raise UsageError(f"{_SHARE_FLAG} is {given!r}. Give a number from 0 to 1.") from None
-    if share <= 0:
-        raise UsageError("The device budget leaves no GPU memory for vLLM. Lower --device-budget.")
-    rest = arguments.without(vllm_args, _SHARE_FLAG)
-    return replace(options, device_budget=budget), [*rest, _SHARE_FLAG, f"{share:.4f}"]
-
-
-def gpu_memory() -> int | None:
-    """The smallest visible GPU's bytes, found without creating a CUDA context here."""
-    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    try:
-        command += [] if visible is None else [f"--id={visible}"]
-        listing = subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
-        return min(map(int, listing.split())) * 2**20
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None

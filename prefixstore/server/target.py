@@ -98,10 +98,12 @@ def running_server(store: Store, target: Target, same_engine: bool) -> Client | 
 
 
 @contextmanager
-def own_server(settings: Settings, store: Path, progress: Progress) -> Iterator[Client]:
+def own_server(
+    settings: Settings, options: ConnectorOptions, progress: Progress
+) -> Iterator[Client]:
     installed_vllm()
     require_model(settings.model, settings.vllm_args)
-    vllm_args = connector_arguments(ConnectorOptions(store), settings.vllm_args)
+    vllm_args = connector_arguments(options, settings.vllm_args)
     progress.note(f"Loading {settings.model} in vLLM.")
     with private_server(["serve"], settings.model, [*vllm_args, *RENDER_ROUTE]) as client:
         yield client
@@ -130,7 +132,8 @@ class _Temporary:
         """The engine runs on a scratch store, so the real one is untouched until a commit."""
         with private_folder() as path:
             (scratch := Folder(path / "store")).create()
-            with own_server(self.settings, scratch.path, self.progress) as client:
+            options = ConnectorOptions(scratch.path, host_budget=0)  # it serves nothing
+            with own_server(self.settings, options, self.progress) as client:
                 yield Capturer(scratch, client)
 
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.records import Binding, Settings
+from prefixstore.store.records import Binding, Fingerprint, Settings
 from prefixstore.store.transaction import Transaction
 
 
@@ -14,6 +14,14 @@ class Engine(NamedTuple):
     fingerprint: str
     renderer: str | None = None
     """None where it cannot be known, as in an engine whose API server has not told it."""
+    aliases: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, fingerprint: Fingerprint, renderer: str | None = None) -> "Engine":
+        return cls(fingerprint.id, renderer, fingerprint.ids)
+
+    def has(self, fingerprint: str) -> bool:
+        return fingerprint == self.fingerprint or fingerprint in self.aliases
 
     @classmethod
     def of_last_build(cls, settings: Settings) -> "Engine":
@@ -38,7 +46,7 @@ class Ranked(NamedTuple):
 def standing(binding: Binding, prompt: Prompt, engine: Engine) -> Standing:
     if binding.source != prompt.source:
         return Standing.OTHER_TEXT
-    if binding.fingerprint != engine.fingerprint:
+    if not engine.has(binding.fingerprint):
         return Standing.OTHER_ENGINE
     if engine.renderer in (None, binding.renderer) or prompt.is_token_ids:
         return Standing.CURRENT

@@ -164,7 +164,8 @@ def _old_and_unused(txn: Transaction, running: Collection[str]) -> list[bytes]:
             "Nothing was built in this store and no server is running on it, so no fingerprint "
             "is known to be current. Run this beside the server, or leave out --old."
         )
-    engines = [last, *map(Engine, running)]
+    known = txn.fingerprints().get(last.fingerprint)
+    engines = [Engine.of(known, last.renderer) if known else last, *map(Engine, running)]
 
     def is_current(binding: Binding) -> bool:
         prompt = txn.prompt(binding.name)

@@ -105,11 +105,22 @@ class Group(msgspec.Struct, frozen=True):
             raise ValueError("only a recurrent group has no block size")
 
 
-class Fingerprint(msgspec.Struct, frozen=True, dict=True):
+class Fingerprint(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     fields: dict[str, str]
     groups: tuple[Group, ...]
     ranks: Count
     block_size: Count
+    aliases: Annotated[tuple[str, ...], msgspec.Meta(max_length=10_000)] = ()
+    """Other identities of the same weights. They are not part of the id."""
+
+    @functools.cached_property
+    def ids(self) -> frozenset[str]:
+        """Every id that this engine's states may have been stored under."""
+        weights = self.fields.get("weights", "")
+        others = (
+            {k: v.replace(weights, each) for k, v in self.fields.items()} for each in self.aliases
+        )
+        return frozenset({self.id, *(msgspec.structs.replace(self, fields=f).id for f in others)})
 
     @functools.cached_property
     def id(self) -> str:

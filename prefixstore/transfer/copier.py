@@ -1,29 +1,28 @@
 """Running a step's plan: one kernel launch on CUDA, bulk copies on CPU."""
 
-from collections.abc import Callable, Mapping, Sequence
-
-import torch
+from collections.abc import Callable, Sequence
 
 from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.orders import PageCopy, Tier
+from prefixstore.transfer.orders import PageCopy
+from prefixstore.transfer.tiers import Tiers
 
 Copier = Callable[[Sequence[PageCopy]], None]
 
 
-def make_copier(layout: CacheLayout, slabs: Mapping[Tier, torch.Tensor]) -> Copier:
+def make_copier(layout: CacheLayout, tiers: Tiers) -> Copier:
     if layout.device.type == "cpu":
-        return BulkCopier(layout, slabs)
+        return BulkCopier(layout, tiers)
     from prefixstore.transfer.kernel import KernelCopier
 
-    return KernelCopier(layout, slabs)
+    return KernelCopier(layout, tiers)
 
 
 class BulkCopier:
     """One strided copy moves all of a block's layers."""
 
-    def __init__(self, layout: CacheLayout, slabs: Mapping[Tier, torch.Tensor]) -> None:
+    def __init__(self, layout: CacheLayout, tiers: Tiers) -> None:
         self._banks = layout.banks
-        self._slabs = slabs
+        self._slabs = tiers.slabs
 
     def __call__(self, copies: Sequence[PageCopy]) -> None:
         for tier, offset, group, blocks in copies:

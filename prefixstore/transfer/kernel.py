@@ -1,14 +1,15 @@
 """The Triton kernel that runs a whole step's plan in one launch."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
 from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.orders import PageCopy, Tier
+from prefixstore.transfer.orders import PageCopy
+from prefixstore.transfer.tiers import Tiers
 
 TILE_BYTES = 16384
 WARPS = 8
@@ -45,9 +46,9 @@ def scatter_pages(  # type: ignore[no-untyped-def]  # Triton reads annotations a
 
 
 class KernelCopier:
-    def __init__(self, layout: CacheLayout, slabs: Mapping[Tier, torch.Tensor]) -> None:
+    def __init__(self, layout: CacheLayout, tiers: Tiers) -> None:
         self._device = layout.device
-        self._bases = {tier: slab.data_ptr() for tier, slab in slabs.items()}
+        self._bases = tiers.addresses
         self._spans: list[tuple[int, int]] = []
         rows: list[tuple[int, int, int, int]] = []
         for banks in layout.banks:
@@ -71,7 +72,10 @@ class KernelCopier:
         # The kernel's alignment hint is a promise that nothing checks, so check it here.
         numbers = [*self._bases.values(), *(number for row in rows for number in row)]
         self.alignment = 1 if any(number % VECTOR_BYTES for number in numbers) else VECTOR_BYTES
-        self._launch(array("q", [0] * 5), 1)  # compile now, not during the first request
+        # Compile now. That is before any request, but vLLM's monitor of late compiles is armed.
+        with triton.knobs.runtime.scope():
+            triton.knobs.runtime.jit_post_compile_hook = None
+            self._launch(array("q", [0] * 5), 1)
 
     def __call__(self, copies: Sequence[PageCopy]) -> None:
         rows: list[int] = []

@@ -77,6 +77,8 @@ class Orders:
     awaited: bool = False
     """A request is waiting for a load."""
     check_weights: bool = False
+    promised: bool = False
+    """Clients may rely on hits, so a worker that fails must stop the engine."""
 
 
 class Outcome(Enum):
@@ -109,6 +111,8 @@ class Report:
     inject_seconds: list[float] = field(default_factory=list)
     weights_checked: int = 0
     weights_changed: bool = False
+    fault: str = ""
+    """Why a worker on an untested vLLM has stood down."""
 
     def merged(self, other: "Report") -> "Report":
         return Report(
@@ -117,6 +121,7 @@ class Report:
             max(self.inject_seconds, other.inject_seconds),
             self.weights_checked + other.weights_checked,
             self.weights_changed or other.weights_changed,
+            self.fault or other.fault,
         )
 
 

@@ -1,5 +1,6 @@
 """Streaming a captured state from an engine's cache to its builder, off the engine's thread."""
 
+from collections.abc import Callable
 from functools import partial
 
 from prefixstore.control import tickets
@@ -13,7 +14,15 @@ from prefixstore.transfer.orders import Capture, Captured
 class Saver:
     """The scheduler half keeps a capture's blocks from reuse until every worker has reported."""
 
-    def __init__(self, folder: Folder, layout: CacheLayout, rank: int) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        layout: CacheLayout,
+        rank: int,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` runs before each state is read."""
+        self._check = check
         self._folder, self._layout, self._rank = folder, layout, rank
         self._thread: Background[Captured] = Background("capture", layout.device)
         self.finished, self.close = self._thread.finished, self._thread.close
@@ -22,6 +31,7 @@ class Saver:
         self._thread.submit(partial(self._save, capture))
 
     def _save(self, capture: Capture) -> Captured:
+        self._check()
         pieces = self._layout.read(capture.pages)
         if self._rank and not tickets.can_reach(self._folder, capture.salt):
             return Captured(capture.request, self._rank, tickets.Saved(shard=b"".join(pieces)))

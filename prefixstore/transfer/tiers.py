@@ -1,8 +1,6 @@
-"""The device and host tiers' memory: two fixed slabs."""
+"""The tiers' memory: fixed slabs on the device and the host."""
 
 import mmap
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
@@ -11,48 +9,58 @@ from prefixstore.display import format_size
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.transfer.orders import Slot, Tier, footprint
+from prefixstore.transfer.pinning import pin, unpin
 
-MAX_DEFAULT_HOST_BYTES = 4 * 2**30
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LEAST_PINNED_BYTES = 16 * 2**20
+_reserved: dict[Tier, torch.Tensor] = {}
 
 
-def default_host_budget(workers: int) -> int:
-    """A sixteenth of the machine or container, shared between its workers."""
-    memory = psutil.virtual_memory().total
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()))
-    return min(MAX_DEFAULT_HOST_BYTES, int(memory) // 16 // workers)
+def reserve(device: torch.device, stored: int, learned: int) -> None:
+    """Take device memory now, for this process's next `Tiers`."""
+    _reserved.update({"device": _slab(device, stored), "learned": _slab(device, learned)})
+
+
+def is_reserved() -> bool:
+    return bool(_reserved)
 
 
 class Tiers:
     def __init__(
-        self, device: torch.device, device_bytes: int, host_bytes: int, learned_bytes: int = 0
+        self,
+        device: torch.device,
+        device_bytes: int,
+        host_bytes: int,
+        learned_bytes: int = 0,
+        may_shrink: bool = False,
     ) -> None:
-        self.device = device
-        self._pinned = False
-        apart = footprint(host_bytes)
-        total = apart + learned_bytes if learned_bytes else host_bytes
-        if total > psutil.virtual_memory().total:
+        """`may_shrink` lets the host's slabs be smaller, if that much cannot be pinned."""
+        self.device, self._pinned = device, False
+        on_device = {tier: slab for tier, slab in _reserved.items() if len(slab)}
+        _reserved.clear()
+        if "device" not in on_device:
+            on_device["device"] = _slab_if_room(device, device_bytes)
+        learned_bytes *= "learned" not in on_device
+        if host_bytes + learned_bytes > psutil.virtual_memory().total:
             raise UnsupportedError(
-                f"host_budget and learn_budget come to {format_size(total)}, more than this "
-                "machine has. Lower them."
+                f"host_budget and learn_budget come to {format_size(host_bytes + learned_bytes)}, "
+                "more than this machine has. Lower them."
             )
-        # The loader thread writes to the slabs, which an inference tensor would forbid.
-        with torch.inference_mode(False):
-            self._host = _host_slab(total)
-            self.slabs: dict[Tier, torch.Tensor] = {
-                "device": _device_slab(device, device_bytes),
-                "host": self._host[:host_bytes],
-                "learned": self._host[apart:],
-            }
-        if device.type == "cuda" and total:
-            # torch's own pinned allocator would round the budget up to a power of two.
-            if int(torch.cuda.cudart().cudaHostRegister(self._host_address, total, 0)):
-                raise UnsupportedError(
-                    f"Cannot pin {format_size(total)} of host memory. Lower host_budget."
-                )
-            self._pinned = True
+        while (address := self._allocate(footprint(host_bytes) + learned_bytes)) is None:
+            size = format_size(len(self._host))
+            if not may_shrink:
+                raise UnsupportedError(f"Cannot pin {size} of host memory. Lower host_budget.")
+            log.warning("prefixstore: cannot pin %s of host memory, so it tries half.", size)
+            half = len(self._host) > _LEAST_PINNED_BYTES
+            host_bytes, learned_bytes = half * host_bytes // 2, half * learned_bytes // 2
+        apart = footprint(host_bytes)
+        on_host: dict[Tier, torch.Tensor] = {
+            "host": self._host[:host_bytes],
+            "learned": self._host[apart:],
+        }
+        self.slabs = on_host | on_device
+        self.addresses: dict[Tier, int] = {"host": address, "learned": address + apart}
+        """Where the device finds each slab."""
+        self.addresses |= {tier: slab.data_ptr() for tier, slab in on_device.items()}
 
     @property
     def capacity(self) -> dict[Tier, int]:
@@ -67,30 +75,33 @@ class Tiers:
     def close(self) -> None:
         if self._pinned:
             self._pinned = False
-            torch.cuda.synchronize(self.device)
-            torch.cuda.cudart().cudaHostUnregister(self._host_address)
+            unpin(self._host, self.device)
 
-    @property
-    def _host_address(self) -> int:
-        return int(self._host.data_ptr())
-
-
-def _host_slab(size: int) -> torch.Tensor:
-    """Page-aligned, and costing nothing until it is written or pinned."""
-    if not size:
-        return torch.empty(0, dtype=torch.uint8)
-    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    def _allocate(self, size: int) -> int | None:
+        self._host = _slab(torch.device("cpu"), size)
+        if self.device.type == "cpu" or not size:
+            return int(self._host.data_ptr())
+        address = pin(self._host, self.device)
+        self._pinned = address is not None
+        return address
 
 
-def _device_slab(device: torch.device, size: int) -> torch.Tensor:
-    if device.type == "cpu":
-        return _host_slab(size)
-    try:
+def _slab(device: torch.device, size: int) -> torch.Tensor:
+    """On the host it is page-aligned, and costs nothing until it is written or pinned."""
+    # The loader thread writes to the slabs, which an inference tensor would forbid.
+    with torch.inference_mode(False):
+        if device.type == "cpu" and size:
+            return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
         return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def _slab_if_room(device: torch.device, size: int) -> torch.Tensor:
+    try:
+        return _slab(device, size)
     except torch.OutOfMemoryError:
         log.warning(
             "prefixstore: no room for a device tier of %s, so states stay in host memory. Lower "
             "device_budget or --gpu-memory-utilization.",
             format_size(size),
         )
-        return torch.empty(0, dtype=torch.uint8, device=device)
+        return _slab(device, 0)

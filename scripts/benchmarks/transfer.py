@@ -70,7 +70,7 @@ def measure(model: str, requests: int) -> str:
     tiers = Tiers(DEVICE, size, size)
     for slab in tiers.slabs.values():
         slab.fill_(7)
-    copy, planner = make_copier(layout, tiers.slabs), Planner(groups, [block] * 4)
+    copy, planner = make_copier(layout, tiers), Planner(groups, [block] * 4)
     order = (torch.randperm(blocks - 1) + 1).view(requests, 4, 1).tolist()
 
     hits = {

@@ -9,6 +9,8 @@ HYBRID = {"attention", "recurrent"}
 FAMILIES = {
     "qwen3.5-moe": HYBRID,
     "qwen3.5-vision": HYBRID,
+    "qwen3-next": HYBRID,
+    "nemotron-h": HYBRID,
     "granite": HYBRID,
     "falcon-h1": HYBRID,
     "lfm2": HYBRID,
@@ -17,7 +19,7 @@ FAMILIES = {
     "llama": {"attention"},
 }
 # With prefix caching on, stock vLLM's CPU kernel for these fails on a prompt that crosses a block.
-MAMBA2 = {"granite", "falcon-h1", "mamba"}
+MAMBA2 = {"granite", "falcon-h1", "mamba", "nemotron-h"}
 
 
 @pytest.mark.parametrize("caching", [True, False], ids=["caching", "no-caching"])

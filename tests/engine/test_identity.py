@@ -1,14 +1,18 @@
 """A state is never served to an engine that it was not made for."""
 
 import shutil
+from types import SimpleNamespace
 
+import obstore
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engines import FAULT, Engine, connector_log, tokens
+from engines import FAULT, Engine, connector_log, stored, tokens
 from miniatures import miniature
 from prefixstore.errors import PrefixStoreError, UnsupportedError, UsageError
+from prefixstore.identity import objects_identity
+from s3 import seaweed
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(100, "prefix")
@@ -125,7 +129,10 @@ def test_weights_overwritten_with_no_warning_never_meet_an_old_state(built):
         ("kv_role kv_consumer", {"wrap": lambda config: config | {"kv_role": "kv_consumer"}}),
     ],
 )
-def test_an_engine_that_cannot_be_trusted_is_refused_at_start(tmp_path, named, options):
+def test_an_engine_that_cannot_be_trusted_is_refused_before_its_model_loads(
+    tmp_path, monkeypatch, named, options
+):
+    monkeypatch.setattr("vllm.v1.engine.core.EngineCore.__init__", None)
     with pytest.raises(UnsupportedError, match=named):
         Engine("llama", tmp_path, **options)
 
@@ -136,22 +143,22 @@ def test_an_engine_that_cannot_be_trusted_is_refused_at_start(tmp_path, named, o
     [
         ("--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
         ("--weight-transfer-config", {"weight_transfer_config": {"backend": "nccl"}}),
-        ("method draft_model", {"speculative_config": {"method": "draft_model"}}),
+        ("method suffix", {}),
     ],
 )
 def test_a_real_configuration_is_refused_by_the_name_of_its_setting(named, options):
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    from prefixstore.connector.support import check_supported
+    from prefixstore.compat.support import check_supported
 
     model = str(miniature("llama"))
-    if "speculative_config" in options:
-        options["speculative_config"] |= {"model": model, "num_speculative_tokens": 1}
     config = EngineArgs(
         model, enforce_eager=True, max_model_len=512, **options
     ).create_engine_config()
     config.kv_transfer_config = KVTransferConfig(kv_connector="x", kv_role="kv_both")
+    if named.startswith("method"):  # whose own package is not installed
+        config.speculative_config = SimpleNamespace(method="suffix")
     with pytest.raises(UnsupportedError, match=named):
         check_supported(config)
 
@@ -160,6 +167,43 @@ def test_a_real_configuration_is_refused_by_the_name_of_its_setting(named, optio
 def test_a_cache_type_that_is_not_on_the_list_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match=r"cache type .*ChunkedLocal"):
         Engine("llama4", tmp_path)
+
+
+def test_mla_is_refused_on_cpu_where_stock_vllm_cannot_resume_a_prefill(tmp_path):
+    with pytest.raises(UnsupportedError, match="MLA on CPU"):
+        Engine("deepseek", tmp_path)
+    with Engine("deepseek", dtype="float32") as stock:
+        request = tokens(40, "mla")
+        assert stock.cold(request, 30).distance(stock.cold(request)) > 0.1  # or else allow it
+
+
+def test_weights_streamed_from_object_storage_are_known_by_their_tags(tmp_path, monkeypatch):
+    def upload(family):
+        for file in miniature(family).iterdir():
+            obstore.put(bucket, file.name, file.read_bytes())
+
+    request, options = tokens(30, "s3"), {"load_format": "runai_streamer"}
+    with seaweed(tmp_path) as environment:
+        plain = {
+            "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        for name, value in (environment | plain | {"VLLM_ASSETS_CACHE": str(tmp_path)}).items():
+            monkeypatch.setenv(name, value)
+        bucket = obstore.store.from_url(url := "s3://test/model")
+        upload("llama")
+        with Engine(url, tmp_path / "store", **options) as engine:
+            engine.register("p", request[:20])
+            right = engine.assert_exact_hit(request, 20)
+            with engine.zeroed("p", "attention"):
+                assert engine.ask(request).distance(right) > FAULT
+            weights = stored(engine.store, "p")[2].fields["weights"]
+        upload("llama")
+        assert objects_identity(url, 2**62) == weights
+        obstore.put(bucket, "model.safetensors", b"other")
+        assert objects_identity(url, 2**62) != weights
+        with pytest.raises(UnsupportedError, match="changed while"):
+            objects_identity(url, 0)
 
 
 def test_a_misspelt_option_is_refused(tmp_path):

@@ -7,12 +7,20 @@ from pathlib import Path
 
 import pytest
 
-from engines import FAULT, ROUNDING, Engine, tokens
+from engines import FAULT, ROUNDING, Engine, stored, tokens
+from miniatures import miniature
+from prefixstore.identity import weights_identities
+from prefixstore.store.store import Store
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(50, "prefix") * 2
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
 MTP = {"method": "mtp", "num_speculative_tokens": 1}
+DRAFTS = {
+    "eagle": ("llama", "llama-eagle"),
+    "eagle3": ("llama-deep", "llama-eagle3"),
+    "draft_model": ("llama", "llama-draft"),
+}
 
 
 def drafts(engine):
@@ -43,6 +51,15 @@ def test_mtp_with_prefix_caching(tmp_path):
     if not HAS_TRITON:
         pytest.skip("needs Triton: runs on the latest lane")
     check("qwen3.5-small", tmp_path, 4, speculative_config=MTP)
+
+
+@pytest.mark.parametrize("method", DRAFTS)
+def test_a_draft_model_is_part_of_the_fingerprint(method, tmp_path):
+    target, draft = DRAFTS[method]
+    config = {"method": method, "model": str(miniature(draft)), "num_speculative_tokens": 2}
+    check(target, tmp_path, 6, speculative_config=config)
+    (weights,) = weights_identities(str(miniature(draft)), None, 2**62)
+    assert weights in stored(Store(tmp_path), "p")[2].fields["draft_model"]
 
 
 def apart(call):

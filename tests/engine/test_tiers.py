@@ -118,3 +118,16 @@ def test_prompts_with_a_common_start_share_chunks(tmp_path):
             chunks = [[r.digest for r in txn.state(b.states[0]).refs()] for b in txn.bindings()]
             assert chunks[0][:3] == chunks[1][:3]
             assert len(txn.keys(b"c/")) == 5
+
+
+@pytest.mark.latest
+def test_the_worker_class_takes_the_device_tier_out_of_vllms_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "vllm.v1.worker.cpu_worker.CPUWorker.determine_available_memory", lambda _: 2**24
+    )
+    options = {"kv_cache_memory_bytes": None, "worker_cls": "prefixstore.compat.worker.Worker"}
+    with Engine("llama", tmp_path, {"device_budget": 2**22}, **options) as engine:
+        assert engine.scheduler.kv_cache_manager.block_pool.num_gpu_blocks == 3 * 2**22 // 2**17
+        engine.register("p", (request := tokens(30, "worker"))[:20])
+        engine.assert_exact_hit(request, 20)
+        assert engine.metric("bytes", "tier")["device"] == 2**17

@@ -32,7 +32,7 @@ def test_the_kernel_copies_unaligned_pages():
 def test_a_load_into_a_slot_waits_for_the_queued_copy_out_of_it(store, tier, fetched):
     cache = torch.zeros(3, 1, 1, SIZE, dtype=torch.uint8, device="cuda")
     tiers = Tiers(cache.device, 2 * SIZE, 2 * SIZE)
-    copy, loader = make_copier(CacheLayout([[Layer(cache)]]), tiers.slabs), Loader(store, tiers, 0)
+    copy, loader = make_copier(CacheLayout([[Layer(cache)]]), tiers), Loader(store, tiers, 0)
     expected = []
     for block, text in enumerate("ab", 1):
         put(store, text, text, ENGINE)

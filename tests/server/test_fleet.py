@@ -110,14 +110,20 @@ def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):
     store.folder.data.write_bytes(store.folder.data.read_bytes()[:5000])
     words = [*SERVE, miniature("qwen3.5-classifier"), "--store", store.path, *VLLM_ARGS]
     with Server(
-        [*words, "--runner", "pooling", "--convert", "classify", "--learn"], tmp_path / "log"
+        [*words, "--runner", "pooling", "--convert", "classify", "--learn"],
+        tmp_path / "log",
+        {"LANE_VLLM_VERSION": "0.32.0+vendor.1"},
     ) as server:
+        assert "Hits agree with cold prefills" in server.log
+        before = server.metric("vllm:external_prefix_cache_hits_total", "engine")
         assert "Repaired the store" in server.log
         hit, cold = (
             server.post("/classify", input=REQUEST, **salt)["data"][0]["probs"]
             for salt in ({}, {"cache_salt": "cold"})
         )
-        assert server.metric("vllm:external_prefix_cache_hits_total", "engine") == {"0": 100}
+        assert server.metric("vllm:external_prefix_cache_hits_total", "engine") - before == {
+            "0": 100
+        }
         assert hit == pytest.approx(cold, rel=ROUNDING)
         for number in range(3):
             server.post("/classify", input=[*LATER, number])

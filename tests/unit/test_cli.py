@@ -15,9 +15,9 @@ from prefixstore import arguments, identity
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
 from prefixstore.options import ConnectorOptions
-from prefixstore.server.serve import local_url, reserve_device_tier
+from prefixstore.server.serve import local_url
 from prefixstore.store.records import Settings, digest
-from prefixstore.versions import supported_release
+from prefixstore.versions import is_tested
 from prefixstore_cli.main import app
 from reference import command_reference
 from s3 import free_ports
@@ -175,10 +175,24 @@ def test_the_public_python_names():
     assert all(getattr(prefixstore, name) for name in prefixstore.__all__)
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.36.0rc1", "1.0.0", "dev"])
-def test_another_vllm_is_refused_with_the_range(version):
-    with pytest.raises(UnsupportedError, match=r"0\.32 to 0\.35"):
-        supported_release(version)
+def test_only_releases_in_the_range_count_as_tested():
+    assert all(map(is_tested, ["0.30.0", "0.32.0+cpu", "0.35.1", "0.35.0.post1+cu129"]))
+    untested = [
+        "0.29.0",
+        "0.36.0",
+        "0.35.1rc1",
+        "0.35.1.dev9+gabc",
+        "0.32.0+rhaiv.13",
+        "0.1.dev2",
+        "dev",
+    ]
+    assert not any(map(is_tested, untested))
+
+
+def test_serve_refuses_the_rust_front_end_by_name(filled, cli, monkeypatch, tmp_path):
+    (tmp_path / "config.json").touch()
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    assert cli("serve", tmp_path).refused("VLLM_USE_RUST_FRONTEND", code=2)
 
 
 def test_secrets_are_not_remembered_and_paths_are_made_absolute(tmp_path):
@@ -200,17 +214,6 @@ def test_secrets_are_not_remembered_and_paths_are_made_absolute(tmp_path):
     assert local_url(["--port=9", "--host", "::"]) == "http://[::1]:9"
 
 
-def test_the_device_tier_comes_out_of_vllms_share_of_the_gpu():
-    options, gib = ConnectorOptions(Path("s")), 2**30
-    default, words = reserve_device_tier(options, [], 80 * gib)
-    assert (default.device_budget, words) == (2 * gib, ["--gpu-memory-utilization", "0.8950"])
-    sized = ConnectorOptions(Path("s"), device_budget=8 * gib)
-    assert reserve_device_tier(sized, ["--gpu-memory-utilization=0.5"], 80 * gib)[1][1] == "0.4000"
-    fixed = ["--kv-cache-memory-bytes", "4G"]
-    assert reserve_device_tier(options, fixed, 80 * gib) == (options, fixed)
-    assert reserve_device_tier(options, [], None) == (options, [])
-
-
 def test_weights_are_hashed_once_and_again_when_they_change(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (weights := tmp_path / "model.safetensors").write_bytes(b"one")
@@ -225,7 +228,7 @@ def test_weights_are_hashed_once_and_again_when_they_change(tmp_path, monkeypatc
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert identity.content_digest([weights]) != first
     with pytest.raises(UnsupportedError, match="changed while vLLM was loading"):
-        identity.weights_identity(str(tmp_path), None, before.st_ctime_ns)
+        identity.weights_identities(str(tmp_path), None, before.st_ctime_ns)
 
 
 def test_the_kubernetes_example_fits_the_schema():

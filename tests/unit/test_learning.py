@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engines import tokens
+from engines import connector_log, tokens
 from model_engine import BLOCK, GROUPS, ModelEngine
 from prefixstore.runtime import learner
 from prefixstore.runtime.branches import Tree
@@ -147,3 +147,11 @@ def test_the_tree_stays_bounded_and_keeps_what_is_common():
     path = tree.find(None, common + b"x")
     assert (path[-1].end, path[-1].weight) == (301, 1000)
     assert len(path) < 50
+
+
+def test_hits_that_keep_crossing_a_block_are_warned_of_once():
+    telemetry = engine().runtime.telemetry
+    with connector_log() as log:
+        for number in range(1000):
+            telemetry.hit("p", 9, is_split=number > 400 and number % 2)
+    assert ["--no-enable-prefix-caching" in line for line in log] == [True]

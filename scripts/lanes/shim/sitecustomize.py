@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from types import SimpleNamespace
 
 if os.environ.get("LANE_CPU_TRITON"):
@@ -18,3 +19,6 @@ if os.environ.get("LANE_FORK"):
     # it can fork, as it does on CUDA, and a server starts in two thirds of the time.
     get_context = multiprocessing.get_context
     multiprocessing.get_context = lambda method=None: get_context(method and "fork")
+
+if version := os.environ.get("LANE_VLLM_VERSION"):
+    sys.modules["vllm._version"] = SimpleNamespace(__version__=version, __version_tuple__=(0, 1))

@@ -1,0 +1,74 @@
+"""Reusing the tokens of long texts that recur, such as a system prompt.
+
+A Hugging Face tokenizer splits its input at added tokens before it does anything else, so the text
+between two of them has the same ids wherever it stands. Each piece is encoded together with the
+markers at its ends, since those may strip whitespace or decide whether a space is prepended.
+"""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+
+MIN_CHARACTERS = 256
+# With their ids, about 60 MiB.
+MAX_CHARACTERS = 4_000_000
+_MAX_SIGHTINGS = 2**16
+
+
+class Segments:
+    def __init__(
+        self, markers: Mapping[str, int], added: Collection[str], encode: Callable[[str], list[int]]
+    ) -> None:
+        """`markers` are special tokens that match anywhere, and `added` are all added tokens."""
+        everything = "\0".join(added)
+        # A marker inside a longer token could be taken for that, given the text after it.
+        self._markers = {text: n for text, n in markers.items() if everything.count(text) == 1}
+        self._pattern = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
+        self._encode = encode
+        self._lock = threading.Lock()
+        self._known: OrderedDict[tuple[str, str], list[int]] = OrderedDict()
+        self._characters = 0
+        self._sightings: set[int] = set()
+
+    def tokens(self, text: str, salt: str) -> list[int] | None:
+        """None if nothing can be reused. Tenants share nothing, so timing tells them nothing."""
+        ids: list[int] = []
+        done, last = 0, None
+        for marker in self._pattern.finditer(text) if len(text) >= MIN_CHARACTERS else ():
+            start = last.start() if last else 0
+            if marker.end() - start >= MIN_CHARACTERS and (
+                known := self._recall(salt, text[start : marker.end()], marker[0])
+            ):
+                if last and start > done:
+                    between = self._encode(text[done : last.end()])
+                    if between[-1:] != [self._markers[last[0]]]:
+                        return None
+                    ids[-1:] = between
+                ids[-1:], done = known, marker.start()
+            last = marker
+        if not ids:
+            return None
+        ids[-1:] = self._encode(text[done:])
+        return ids
+
+    def _recall(self, salt: str, piece: str, marker: str) -> list[int]:
+        """Empty the first time, as most texts never come again."""
+        key = (salt, piece)
+        with self._lock:
+            if (ids := self._known.get(key)) is not None:
+                self._known.move_to_end(key)
+                return ids
+            if hash(key) not in self._sightings or len(piece) > MAX_CHARACTERS // 4:
+                if len(self._sightings) >= _MAX_SIGHTINGS:
+                    self._sightings.clear()
+                self._sightings.add(hash(key))
+                return []
+        ids = self._encode(piece)
+        ids = ids if ids[-1:] == [self._markers[marker]] else []
+        with self._lock:
+            self._characters += len(piece) * (key not in self._known)
+            self._known[key] = ids
+            while self._characters > MAX_CHARACTERS:
+                self._characters -= len(self._known.popitem(last=False)[0][1])
+        return ids

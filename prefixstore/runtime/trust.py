@@ -1,0 +1,56 @@
+"""Whether hits may be served on this vLLM. An untested one must prove them first."""
+
+from prefixstore.display import printable
+from prefixstore.errors import UnsupportedError
+from prefixstore.log import log
+from prefixstore.runtime.eligibility import ADVICE, Miss
+from prefixstore.versions import RANGE
+
+REASONS = ("unproved", "proof_failed", "interface")
+
+
+class Trust:
+    def __init__(self) -> None:
+        self.doubt = ""
+        """One of `REASONS`, while clients get no hits."""
+        self._version, self._policy, self._told = "", "", False
+
+    def doubt_vllm(self, version: str, policy: str) -> None:
+        self._version, self._policy = version, policy
+        if policy == "allow":
+            self._say("It serves hits unproved, as untested_vllm allows.")
+        else:
+            self.doubt = "unproved"
+
+    def proved(self, fault: str) -> str:
+        """Returns the error to stop with, if there is one."""
+        if self.doubt == "unproved" or (fault and not self.doubt):
+            self.doubt = "proof_failed" * bool(fault)
+            passed = "Hits agree with cold prefills on it, so they are served."
+            self._say(
+                f"{fault} So it serves as stock vLLM would, with no hits." if fault else passed
+            )
+        return (
+            f"vLLM {self._version} is untested. {fault}"
+            if fault and self._policy == "fatal"
+            else ""
+        )
+
+    def refusal(self) -> Miss:
+        """For a client's request, while there is doubt."""
+        if self._policy == "fatal":
+            raise UnsupportedError(
+                f"vLLM {self._version} is untested. {ADVICE[Miss.UNTESTED_VLLM]}"
+            )
+        if self.doubt == "unproved" and not self._told:
+            self._told = True
+            self._say(ADVICE[Miss.UNTESTED_VLLM])
+        return Miss.UNTESTED_VLLM
+
+    def _say(self, outcome: str) -> None:
+        log.warning(
+            "prefixstore: vLLM %s is untested (%s are). %s",
+            self._version,
+            RANGE,
+            printable(outcome),
+        )
