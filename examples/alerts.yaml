@@ -22,7 +22,7 @@ groups:
       - alert: PrefixStoreCannotServeAState
         expr: |
           sum by (model_name, reason) (increase(
-            vllm:prefixstore_misses_total{reason=~"damaged|weights_changed|over_budget"}[10m]
+            vllm:prefixstore_misses_total{reason=~"damaged|weights_changed|over_budget|untested_vllm"}[10m]
           )) > 0
         labels: {severity: warning}
         annotations:

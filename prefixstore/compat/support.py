@@ -67,6 +67,10 @@ def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
         yield f"--load-format {load_format}", "the weights cannot be identified"
     if model.use_mla and current_platform.is_cpu():
         yield "MLA on CPU", "vLLM's own answer is wrong there when a prefill resumes"
+    if model.attention_chunk_size and not config.scheduler_config.disable_hybrid_kv_cache_manager:
+        yield "chunked local attention", "it does not know that cache type"
+    if model.is_encoder_decoder:
+        yield "cross-attention", "a prefix's state would depend on the encoder's input"
     if getattr(model.hf_text_config, "index_topk", None):
         yield "sparse attention", "no test has run its indexer's cache"
     speculative = config.speculative_config

@@ -13,6 +13,7 @@ from vllm.renderers.hf import HfRenderer
 from prefixstore.compat.config import connector_options
 from prefixstore.compat.support import check_supported
 from prefixstore.prompts.segments import Segments
+from prefixstore.store.folder import Folder
 
 # vLLM adds the salt to a prompt only after tokenising. Where it is not known, nothing is reused.
 _SALT: ContextVar[str | None] = ContextVar("prefixstore_salt", default=None)
@@ -65,11 +66,12 @@ class Reuse:
 
 class ReusingRenderer(HfRenderer):
     def __init__(self, config: Any, tokenizer: Any) -> None:
-        is_ours = connector_options(config) is not None
-        if is_ours:
+        if (options := connector_options(config)) is not None:
             check_supported(config)
+            if not options.fills_itself:
+                Folder(options.store).require()
         super().__init__(config, tokenizer)
-        self._reuse = Reuse(self.tokenizer if is_ours else None)
+        self._reuse = Reuse(self.tokenizer if options else None)
 
     def render_chat(self, *args: Any, **kwargs: Any) -> Any:
         with _Salted(kwargs):

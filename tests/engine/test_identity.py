@@ -164,7 +164,10 @@ def test_a_real_configuration_is_refused_by_the_name_of_its_setting(named, optio
 
 
 @pytest.mark.latest
-def test_a_cache_type_that_is_not_on_the_list_is_refused(tmp_path):
+def test_a_cache_type_that_is_not_on_the_list_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(UnsupportedError, match="chunked local attention"):
+        Engine("llama4", tmp_path)
+    monkeypatch.setattr("prefixstore.compat.support._conflicts", lambda config: ())
     with pytest.raises(UnsupportedError, match=r"cache type .*ChunkedLocal"):
         Engine("llama4", tmp_path)
 
