@@ -143,7 +143,7 @@ def is_alive(process):
 
 def engine_has_begun(process):
     """Whether vLLM's API server, which `process` started, has started processes of its own."""
-    return any(len(child.children()) > 1 for child in psutil.Process(process.pid).children())
+    return any(child.children() for child in psutil.Process(process.pid).children())
 
 
 def conversation(system, user):

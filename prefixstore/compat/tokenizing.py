@@ -34,12 +34,8 @@ class Reuse:
         )
         if type(backend) is not tokenizers.Tokenizer or any(own_code):
             return
-        added = backend.get_added_tokens_decoder()
-        markers = {
-            each.content: number
-            for number, each in added.items()
-            if each.special and not (each.normalized or each.single_word)
-        }
+        added = backend.get_added_tokens_decoder().values()
+        markers = [t.content for t in added if t.special and not (t.normalized or t.single_word)]
         if markers and not getattr(backend.model, "dropout", None):
 
             def encode(text: str) -> list[int]:
@@ -49,9 +45,7 @@ class Reuse:
             starts = [at for at in range(len(whole)) if whole[at : at + len(inner)] == inner]
             if len(starts) == 1:
                 self._around = whole[: starts[0]], whole[starts[0] + len(inner) :]
-                self._segments = Segments(
-                    markers, [each.content for each in added.values()], encode
-                )
+                self._segments = Segments(markers, [each.content for each in added], encode)
 
     def tokens(self, text: str, salt: str, options: dict[str, Any]) -> list[int] | None:
         known = options.keys() <= {"add_special_tokens", "truncation", "max_length"}

@@ -28,7 +28,7 @@ from prefixstore.transfer.tiers import Tiers, is_reserved
 
 # A step with no forward pass waits this long for copies, instead of spinning against them.
 IDLE_WAIT_SECONDS = 0.01
-_NOTHING = Report()
+_NOTHING, _NO_ORDERS = Report(), Orders()
 
 
 class WorkerHalf:
@@ -54,7 +54,7 @@ class WorkerHalf:
         self._saver = Saver(
             store.folder, self._layout, self._rank, partial(self._weights.check, True)
         )
-        self._report = Report()
+        self._report, self._orders = Report(), _NO_ORDERS
         self._last_step = 0.0
 
         try:
@@ -71,6 +71,7 @@ class WorkerHalf:
         self.handshake = Handshake(started, str(self._weights.alarm))
 
     def before_forward(self, orders: Orders) -> None:
+        self._orders = orders
         if orders.check_weights:  # every request is waiting for this
             self._weights.check(thorough=True)
             self._report.weights_checked += 1
@@ -102,13 +103,15 @@ class WorkerHalf:
             else:  # in order with the steps that reuse its blocks or read its slot
                 self._layout.gather(capture.pages, self._tiers.memory(capture.slot))
                 self._report.captured.append(Captured(capture.request, self._rank))
-        patience = IDLE_WAIT_SECONDS if orders.idle else 0
-        self._report.loaded += self._loader.finished(patience if orders.awaited else 0)
-        self._report.captured += self._saver.finished(patience)
         if not orders.idle:
             self._last_step = perf_counter()
 
     def take_report(self) -> Report | None:
+        """vLLM asks in every step, which before 0.31 is not true of `after_forward`."""
+        orders, self._orders = self._orders, _NO_ORDERS
+        patience = IDLE_WAIT_SECONDS if orders.idle else 0
+        self._report.loaded += self._loader.finished(patience if orders.awaited else 0)
+        self._report.captured += self._saver.finished(patience)
         self._report.weights_changed = self._weights.changed
         if self._report == _NOTHING:
             return None

@@ -8,7 +8,7 @@ markers at its ends, since those may strip whitespace or decide whether a space 
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 MIN_CHARACTERS = 256
 # With their ids, about 60 MiB.
@@ -16,15 +16,28 @@ MAX_CHARACTERS = 4_000_000
 _MAX_SIGHTINGS = 2**16
 
 
+def _never_overlapped(markers: Collection[str], added: Collection[str]) -> list[str]:
+    """Those that share no character with another added token, in any text. Only such a marker is
+    sure to become its own id wherever it is written."""
+    everything = "\0".join(added)
+    starts = {each[:at] for each in added for at in range(1, len(each))}
+    ends = {each[at:] for each in added for at in range(1, len(each))}
+    return [
+        marker
+        for marker in markers
+        if everything.count(marker) == 1
+        and marker == marker.strip()  # a neighbour may strip whitespace
+        and not any(marker[:at] in ends or marker[at:] in starts for at in range(1, len(marker)))
+    ]
+
+
 class Segments:
     def __init__(
-        self, markers: Mapping[str, int], added: Collection[str], encode: Callable[[str], list[int]]
+        self, markers: Collection[str], added: Collection[str], encode: Callable[[str], list[int]]
     ) -> None:
         """`markers` are special tokens that match anywhere, and `added` are all added tokens."""
-        everything = "\0".join(added)
-        # A marker inside a longer token could be taken for that, given the text after it.
-        self._markers = {text: n for text, n in markers.items() if everything.count(text) == 1}
-        self._pattern = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
+        safe = _never_overlapped(markers, added)
+        self._pattern = re.compile("|".join(map(re.escape, safe)) or "(?!)")
         self._encode = encode
         self._lock = threading.Lock()
         self._known: OrderedDict[tuple[str, str], list[int]] = OrderedDict()
@@ -38,13 +51,10 @@ class Segments:
         for marker in self._pattern.finditer(text) if len(text) >= MIN_CHARACTERS else ():
             start = last.start() if last else 0
             if marker.end() - start >= MIN_CHARACTERS and (
-                known := self._recall(salt, text[start : marker.end()], marker[0])
+                known := self._recall(salt, text[start : marker.end()])
             ):
                 if last and start > done:
-                    between = self._encode(text[done : last.end()])
-                    if between[-1:] != [self._markers[last[0]]]:
-                        return None
-                    ids[-1:] = between
+                    ids[-1:] = self._encode(text[done : last.end()])
                 ids[-1:], done = known, marker.start()
             last = marker
         if not ids:
@@ -52,7 +62,7 @@ class Segments:
         ids[-1:] = self._encode(text[done:])
         return ids
 
-    def _recall(self, salt: str, piece: str, marker: str) -> list[int]:
+    def _recall(self, salt: str, piece: str) -> list[int]:
         """Empty the first time, as most texts never come again."""
         key = (salt, piece)
         with self._lock:
@@ -65,7 +75,6 @@ class Segments:
                 self._sightings.add(hash(key))
                 return []
         ids = self._encode(piece)
-        ids = ids if ids[-1:] == [self._markers[marker]] else []
         with self._lock:
             self._characters += len(piece) * (key not in self._known)
             self._known[key] = ids

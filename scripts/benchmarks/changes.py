@@ -102,7 +102,7 @@ def notice(folder: Path) -> None:
     engine, sides = engine_of(64), []
     for number in (100, 100_000):
         fill(store := Store(folder / str(number)), number, engine)
-        sides.append((store, Watcher(store, engine, {"device": 0, "host": 0}), list[float]()))
+        sides.append((store, Watcher(store, engine, {"device": 0, "host": 2**30}), list[float]()))
     for repeat in range(51):
         for store, watcher, times in sides:
             prompt, binding, *_ = made = made_up(f"new{repeat}", engine, bytes(64))

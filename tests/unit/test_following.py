@@ -31,7 +31,7 @@ ENGINE = engine()
 
 @contextmanager
 def server(store):
-    with closing(Watcher(Store(store.path), ENGINE, {"device": 0, "host": 0})) as watcher:
+    with closing(Watcher(Store(store.path), ENGINE, {"device": 0, "host": 2**30})) as watcher:
         watcher.start()
         yield watcher.catalog
 
@@ -85,7 +85,7 @@ def test_pulled_bytes_replace_those_in_a_server_and_leak_nothing(store, tmp_path
         put(source, "p", "text", big, seed=seed)
         push(source, url)
     store.folder.create()
-    with closing(Watcher(store, big, {"device": 0, "host": 0})) as watcher:
+    with closing(Watcher(store, big, {"device": 0, "host": 2**30})) as watcher:
         watcher.start()
         for version in (*range(1, 9), 2):
             pull(Store(store.path), url, version)
@@ -108,7 +108,7 @@ def test_a_commit_by_the_first_release_is_seen_too(store):
 def test_a_stopped_server_delays_a_command_which_says_so(store, monkeypatch):
     put(store, "p", "text")
     monkeypatch.setattr(changes, "PATIENCE_SECONDS", 0.05)
-    with closing(Watcher(store, ENGINE, {"device": 0, "host": 0})) as stopped:
+    with closing(Watcher(store, ENGINE, {"device": 0, "host": 2**30})) as stopped:
         Store(store.path, notes := Notes()).remove(["p"])
         assert f"a server (process {os.getpid()}) has not seen it" in notes[0]
         put(store, "q", "other")
@@ -211,7 +211,7 @@ def test_the_status_line_waits_for_the_template_and_claims_only_what_is_known(
     monkeypatch.setenv(renderer.FOLDER_VARIABLE, str(tmp_path))
     with (
         connector_log() as log,
-        closing(Watcher(store, ENGINE, {"device": 0, "host": 0})) as watcher,
+        closing(Watcher(store, ENGINE, {"device": 0, "host": 2**30})) as watcher,
     ):
         assert log == []
         renderer.tell(told)

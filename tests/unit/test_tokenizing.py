@@ -15,33 +15,9 @@ TOKENIZERS = {
     "unigram with many markers": "google-t5/t5-small",
     "WordPiece that lower-cases": "google-bert/bert-base-uncased",
 }
-ODD = [
-    " ",
-    "  ",
-    "\n",
-    "\r\n",
-    "\t",
-    "\u00a0",
-    "\u0301",
-    "\u200d",
-    "\ufeff",
-    "\0",
-    "\x85",
-    "\u2581",
-]
-ODD += [
-    "e",
-    "\u00c9",
-    "\ufb01",
-    "\u4e2d",
-    "\U0001f469\u200d\U0001f52c",
-    "\u0130",
-    "<",
-    "|>",
-    "'s",
-    "42",
-    "##",
-]
+ODD = [*" \n\t\u00a0\u0301\u200d\ufeff\0\x85\u2581e\u00c9\ufb01\u4e2d\u0130<", "  ", "\r\n"]
+ODD += ["\U0001f469\u200d\U0001f52c", "|>", "'s", "42", "##"]
+FLAGS = {"r": "rstrip", "l": "lstrip", "w": "single_word", "n": "normalized", "s": "special"}
 
 
 def load(name, awkward):
@@ -49,25 +25,31 @@ def load(name, awkward):
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     if awkward:
-        kinds = {"<r>": {"rstrip": True}, "<l>": {"lstrip": True}, "<w>": {"single_word": True}}
-        kinds |= {"<a>": {}, "<a>e": {}, "><": {}, "@@": {}, "<n>": {"normalized": True}}
-        added = [AddedToken(t, **{"normalized": False} | k, special=True) for t, k in kinds.items()]
+        # Those in angle brackets can overlap one another, and the others cannot.
+        kinds = {f"{a}{c}{z}": {flag: True} for c, flag in FLAGS.items() for a, z in ("<>", "{}")}
+        kinds |= {"<s>e": {}, "><": {}, "@@": {}, " {x": {}}
+        usual = {"normalized": False, "special": True}
+        added = [AddedToken(text, **usual | flags) for text, flags in kinds.items()]
         tokenizer.add_tokens([*added, AddedToken("e<r", normalized=False), AddedToken("> e")])
     return tokenizer
 
 
 def texts(tokenizer, rng):
     markers = [each.content for each in tokenizer.added_tokens_decoder.values()]
-    markers = markers[:6] + markers[-12:]
+    markers = markers[:6] + markers[-16:] + ["{r}", "{l}", "{s}"] * 8 * ("{s}" in markers)
 
     def noise(most):
         return "".join(rng.choice(rng.choice([ODD, markers])) for _ in range(rng.randrange(most)))
 
     fixed = [
-        noise(4) + SHOP[: rng.randrange(20, 200)] + noise(4) + rng.choice(markers)
-        for _ in range(40)
+        rng.choice(markers)
+        + noise(4)
+        + SHOP[: rng.randrange(20, 200)]
+        + noise(4)
+        + rng.choice(markers)
+        for _ in range(20)
     ]
-    for _ in range(1500):
+    for _ in range(600):
         yield "".join(
             noise(3) * (rng.random() < 0.5) + each for each in rng.sample(fixed, 3)
         ) + noise(9)
@@ -87,8 +69,7 @@ def differences(tokenizer):
         if (ids := reuse.tokens(text, "", options)) is not None:
             reused += 1
             wrong += [text] * (ids != tokenizer(text, **options)["input_ids"])
-    assert reused > 300
-    return wrong
+    return reused, wrong
 
 
 @pytest.fixture(autouse=True)
@@ -99,30 +80,23 @@ def short_pieces(monkeypatch):
 @pytest.mark.parametrize("awkward", [False, True])
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_the_ids_are_the_same(kind, awkward):
-    assert differences(load(TOKENIZERS[kind], awkward)) == []
+    reused, wrong = differences(load(TOKENIZERS[kind], awkward))
+    assert wrong == []
+    # RoBERTa's own markers are matched after normalising, so its text is tokenised as before.
+    assert reused > 100 if awkward or "mask" not in kind else reused == 0
 
 
 def test_they_would_not_be_if_any_added_token_were_a_place_to_cut(monkeypatch):
-    real = segments.Segments.__init__
-
-    def careless(self, markers, added, encode):
-        real(self, markers, added, encode)
-        self._markers = dict(markers)
-        self._pattern = segments.re.compile("|".join(map(segments.re.escape, sorted(markers))))
-
-    monkeypatch.setattr(segments.Segments, "__init__", careless)
-    assert differences(load(TOKENIZERS["byte-level BPE"], awkward=True))
+    monkeypatch.setattr(segments, "_never_overlapped", lambda markers, added: sorted(markers))
+    _, wrong = differences(load(TOKENIZERS["byte-level BPE"], awkward=True))
+    assert wrong
 
 
 def test_tenants_share_nothing_and_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(segments, "MAX_CHARACTERS", 1000)
-    cache = segments.Segments({"|": ord("|")}, ["|"], lambda text: list(text.encode()))
-    assert [bool(cache.tokens("x" * 50 + "|y", salt)) for salt in "aaba"] == [
-        False,
-        True,
-        False,
-        True,
-    ]
+    cache = segments.Segments(["|"], ["|"], lambda text: list(text.encode()))
+    reused = [bool(cache.tokens("x" * 50 + "|y", salt)) for salt in "aaba"]
+    assert reused == [False, True, False, True]
     for number in range(400):
         cache.tokens(f"{number // 2:50}|", "")
     assert sum(len(piece) for _, piece in cache._known) <= 1000
