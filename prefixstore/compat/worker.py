@@ -66,7 +66,8 @@ def _reserve(worker: Any, available: int) -> int:
         states = 0
     else:
         learned = sizing.learn_budget(options, sizing.host_memory(workers_here(config)))
-    share = sizing.device_share(options, states, learned, available, needed)
+    peak = int(getattr(worker, "peak_activation_memory", 0))
+    share = sizing.device_share(options, states, learned, available, needed, peak)
     if share.stored and share.stored > available - needed:
         raise UsageError(
             f"The device budget of {format_size(share.stored)} leaves vLLM too little of its "

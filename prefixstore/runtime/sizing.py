@@ -28,13 +28,14 @@ class DeviceShare(NamedTuple):
 
 
 def device_share(
-    options: ConnectorOptions, states: int, learned: int, available: int, needed: int
+    options: ConnectorOptions, states: int, learned: int, available: int, needed: int, peak: int
 ) -> DeviceShare:
     """Out of `available` bytes of cache, of which vLLM cannot start without `needed`.
 
-    `states` and `learned` are what could be used. A default never takes what vLLM might need.
+    `states` and `learned` are what could be used. A default never takes what vLLM might need,
+    which after warm-up includes a margin that grows with the `peak` of its activations.
     """
-    floor = int(needed * _NEEDED_MARGIN) + _ESTIMATE_MARGIN_BYTES
+    floor = int(needed * _NEEDED_MARGIN) + max(_ESTIMATE_MARGIN_BYTES, peak)
     spare = max(0, min(int(available * _SHARE_OF_CACHE), available - floor))
     stored = options.device_budget
     if stored is None:

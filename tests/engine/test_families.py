@@ -19,7 +19,7 @@ FAMILIES = {
     "llama": {"attention"},
 }
 # With prefix caching on, stock vLLM's CPU kernel for these fails on a prompt that crosses a block.
-MAMBA2 = {"granite", "falcon-h1", "mamba", "nemotron-h"}
+MAMBA2 = {"granite", "falcon-h1", "mamba"}
 
 
 @pytest.mark.parametrize("caching", [True, False], ids=["caching", "no-caching"])

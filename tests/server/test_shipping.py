@@ -90,7 +90,7 @@ def test_replicas_follow_an_edit_a_removal_a_rollback_and_an_outage(replicas, pu
 
     def load(server):
         while not stop.wait(0.2):
-            server.chat(FIRST, "Hello")  # raises if it fails
+            server.chat(FIRST, "Hi")  # raises if it fails; another query would teach the prefix
 
     assert all(cached(each.chat(FIRST, "Hi")) > 50 for each in replicas)
     stop = threading.Event()

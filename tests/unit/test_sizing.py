@@ -20,9 +20,9 @@ DEFAULT = ConnectorOptions(Path("none"))
 # total, weights and graphs, peak of activations, and the cache for one request of full length
 SETUPS = {
     "4B on an H100": (79.6, 10, 2, 8),
-    "27B on an H100": (79.6, 53, 4, 16),
+    "27B on an H100": (79.6, 53, 4, 8),
     "4B on an L4": (22.0, 10, 1.5, 1),
-    "9B on an L4": (22.0, 18.5, 1.2, 1),
+    "9B on an L4": (22.0, 18.5, 1.2, 0.5),
 }
 
 
@@ -45,15 +45,19 @@ def test_vllms_cache_loses_the_tier_and_no_more_and_activations_lose_nothing(set
         )
         return size, free - size
 
-    stock, left_free = cache(0)
+    (stock, left_free), estimate = cache(0), total - used - peak
     assert stock >= needed
     for states, learned in ((STATE, 0), (100 * STATE, 2 * GIB)):
-        share = sizing.device_share(DEFAULT, states, learned, total - used - peak, needed)
+        share = sizing.device_share(DEFAULT, states, learned, estimate, needed, peak)
         assert cache(sum(share)) == (stock - sum(share), left_free)
         assert stock - sum(share) >= needed
         assert share.stored <= states
         assert bool(share.stored) == (setup != "9B on an L4")
         assert share.learned == learned * (setup == "4B on an H100")
+
+    for longer in range(stock, 0, -GIB // 8):  # any --max-model-len that stock can start with
+        share = sizing.device_share(DEFAULT, 100 * STATE, 2 * GIB, estimate, longer, peak)
+        assert cache(sum(share))[0] >= longer
 
 
 def test_the_tiers_are_sized_from_the_states(store):
