@@ -49,6 +49,8 @@ def make_model(shape: str, folder: Path) -> Path:
             weight.uniform_(-7, -3)
         elif name.endswith("self_attn.o_proj.weight"):
             weight *= 6
+        elif name == "lm_head.weight" and shape != "tiny":
+            weight *= 4  # or all tokens are so alike that no fault moves one far
     weights |= draft_head(weights, SHAPES[shape][3] - 1)
     folder.mkdir(parents=True, exist_ok=True)
     save_file({k: v.bfloat16().cpu() for k, v in weights.items()}, folder / "model.safetensors")

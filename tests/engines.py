@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from miniatures import miniature
@@ -13,6 +14,7 @@ from prefixstore import PrefixStore
 from prefixstore.store.records import unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.pages import pages
+from prefixstore.versions import installed_vllm
 from synthetic import MadeUp, commit
 
 DEFAULTS = {
@@ -30,7 +32,11 @@ ROUNDING = 0.35
 FAULT = 0.7
 
 # With AVX-512 BF16, stock vLLM's Gated DeltaNet kernel raises on a prompt of one token.
-SHORTEST = 2 if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else 1
+ONE_TOKEN_RAISES = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+# On 0.30, a cold prefill that pauses after one token starts from its block's leftovers.
+SHORTEST = (
+    2 if ONE_TOKEN_RAISES or (find_spec("vllm") and installed_vllm().startswith("0.30.")) else 1
+)
 
 _ids = itertools.count()
 

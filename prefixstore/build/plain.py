@@ -1,6 +1,7 @@
 """Rendering on a server that lacks our render route, with as few prefills as can be."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
@@ -48,6 +49,8 @@ class PlainRenderer:
     def tokenize(self, body: Body) -> list[int]:
         if "prompt" not in body:
             if route_of(body) is not Route.CHAT:
+                # Importing vLLM can log, by default into the command's own output.
+                os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
                 from prefixstore.compat.rendering import as_chat
 
                 body = as_chat(body)

@@ -113,9 +113,9 @@ class Mailbox:
         if _path(self._folder, salt, "ticket").exists():
             raise PrefixStoreError(
                 f"That server does not share the store at {self._folder.path}: it runs without "
-                "the connector, on another store, as a user who cannot write this one, or on an "
-                "earlier prefixstore. Give the server's own store with --store, on the server's "
-                "machine, and restart a server after an upgrade."
+                "the connector, on another store, as a user who cannot write this one, on an "
+                "earlier prefixstore, or as stock on an untested vLLM. Give the server's own store "
+                "with --store, on the server's machine, and restart a server after an upgrade."
             )
         path = _path(self._folder, salt, "answer")
         deadline = time.monotonic() + _ANSWER_SECONDS

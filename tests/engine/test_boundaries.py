@@ -2,7 +2,7 @@
 
 import pytest
 
-from engines import FAULT, SHORTEST, Engine, tokens
+from engines import FAULT, ONE_TOKEN_RAISES, SHORTEST, Engine, tokens
 from prefixstore import PrefixStoreError
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
@@ -27,7 +27,7 @@ def test_a_prefix_is_exact_with_one_new_token_and_across_a_block(engine, length)
         engine.assert_exact_hit(prefix + tokens(new, "suffix"), stored, max_tokens=2)
 
 
-@pytest.mark.skipif(SHORTEST == 1, reason="this CPU runs a prompt of one token")
+@pytest.mark.skipif(not ONE_TOKEN_RAISES, reason="this CPU runs a prompt of one token")
 def test_a_prefix_that_would_stop_the_engine_is_refused(engine):
     with pytest.raises(PrefixStoreError, match="one fixed token"):
         engine.register("p", [7])
