@@ -60,9 +60,9 @@ def main(model: str, vllm_args: list[str]) -> None:
             os.environ["VLLM_USE_FASTOKENS"] = str(int(name == "fastokens"))
             servers[name] = stack.enter_context(private_server(["serve"], model, line))
         first = servers["prefixstore"]
-        systems = {0: ""} | {
-            n: first.decode(first.render({"prompt": words(n // 4) * 4})[: n - 8]) for n in LENGTHS
-        }
+        systems = {0: ""}
+        for length in LENGTHS:
+            systems[length] = first.decode((first.render({"prompt": words(999)}) * 9)[: length - 8])
         bodies = {n: {"messages": [{"role": "system", "content": systems[n]}]} for n in LENGTHS}
         prompts = [make_prompt(str(n), body, "It") for n, body in bodies.items()]
         built = service.register(store, prompts, Settings(), service.Running(first))

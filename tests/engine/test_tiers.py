@@ -97,7 +97,7 @@ def test_a_damaged_state_is_a_miss_said_once_and_rebuilt_by_registering(built, a
 
 @pytest.mark.parametrize("fault", ["truncate", "delete"])
 def test_a_store_destroyed_under_the_engine_fails_no_request(built, assert_hits, store, fault):
-    with Engine(MODEL, built, {"host_budget": 2 * ONE_STATE}) as engine:
+    with Engine(MODEL, built, {"host_budget": 2 * ONE_STATE, "load_timeout": 10}) as engine:
         assert_hits(engine, "ab")
         if fault == "truncate":
             store.folder.data.write_bytes(store.folder.data.read_bytes()[:20_000])

@@ -87,6 +87,8 @@ def test_it_installs_without_torch_and_does_the_main_job_beside_vllm(source, tmp
         "env/bin/python", "-c", "import prefixstore; print(prefixstore.__file__)", cwd=tmp_path
     )
     assert origin.out.startswith(str(packages))
+    if source is git_url:  # the same files
+        return
     (built,) = run(*register, "--", *VLLM_ARGS, cwd=tmp_path).json()
     with Server([program, "serve", *store], tmp_path / "log", cwd=tmp_path) as server:
         assert cached(server.chat(INTENT.read_text(), "Hello")) == built["tokens"] > 400
