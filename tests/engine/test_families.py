@@ -19,7 +19,7 @@ FAMILIES = {
     "llama": {"attention"},
 }
 # With prefix caching on, stock vLLM's CPU kernel for these fails on a prompt that crosses a block.
-MAMBA2 = {"granite", "falcon-h1", "mamba"}
+MAMBA2 = {"nemotron-h", "granite", "falcon-h1", "mamba"}
 
 
 @pytest.mark.parametrize("caching", [True, False], ids=["caching", "no-caching"])
@@ -49,4 +49,5 @@ def test_a_hit_is_exact_and_needs_every_kind_of_state(family, caching, tmp_path)
 def test_stock_vllm_crosses_a_block_with_prefix_caching_on(family):
     blocks = {"mamba_block_size": 128} if family == "mamba" else {}
     with Engine(family, enable_prefix_caching=True, **blocks) as stock:
-        assert len(stock.cold(tokens(470, 430), 430).tokens) == 3
+        assert stock.block < 430  # it depends on the CPU
+        assert len(stock.ask(tokens(430, 430)).tokens) == 3

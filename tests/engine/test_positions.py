@@ -2,7 +2,7 @@
 
 import pytest
 
-from engines import FAULT, ROUNDING, Engine, tokens
+from engines import Engine, tokens
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 B = 640
@@ -16,14 +16,17 @@ def test_a_position_delta_spoils_no_other_answer(tmp_path, monkeypatch):
 
     def after(**params):
         engine.forget()
-        extra = {"kv_transfer_params": {"mrope_position_delta": -B // 2} | params}
+        extra = {"kv_transfer_params": params} if params else None
         engine.ask([*victim[:B], 7], max_tokens=1, extra_args=extra)
         return engine.ask(victim, max_tokens=1)
 
+    shift = {"mrope_position_delta": -B // 2}
     with Engine("qwen3.5-vision", tmp_path, limit_mm_per_prompt={"image": 1, "video": 0}) as engine:
-        right = engine.cold(victim, max_tokens=1)
-        dropped, kept = after(), after(do_remote_prefill=True)
-        assert (dropped.cached, kept.cached) == (B, 0)
-        assert max(dropped.distance(right), kept.distance(right)) < ROUNDING
+        right, dropped, kept = after(), after(**shift), after(**shift, do_remote_prefill=True)
+        assert (right.cached, dropped.cached, kept.cached) == (B, B, 0)
+        assert dropped.same(right)
+        assert kept.same(engine.cold(victim, max_tokens=1))
         monkeypatch.setattr("prefixstore.connector.front.contain_position_delta", lambda _: None)
-        assert after().distance(right) > FAULT / 2
+        spoilt = after(**shift)
+        assert spoilt.cached == B
+        assert not spoilt.same(right)
