@@ -95,7 +95,10 @@ class Engine:
     ):
         """With no `store` this is stock vLLM."""
         from vllm import LLM
+        from vllm.model_executor.models import registry
 
+        # vLLM would import itself again for each new architecture, which takes half a minute.
+        registry._run_in_subprocess = lambda inspect: inspect()
         if store is not None:
             self.api, self.store = PrefixStore(store), Store(store)
             config = self.api.config(**{"load_timeout": 60} | (connector or {}))

@@ -1,4 +1,4 @@
-"""A profile: the share of an in-process engine's time that each connector hook takes.
+"""A profile: the share of an in-process engine's time that the connector's hooks take.
 
     python scripts/benchmarks/overhead.py MODEL
 
@@ -44,17 +44,15 @@ def main(model: str, store: PrefixStore) -> None:
                 outputs = llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
             assert {each.num_cached_tokens for each in outputs} == {len(start)}
         stats: Any = pstats.Stats(profile)
-        hooks = {
-            name: sum(each[3] for caller, each in callers.items() if caller[0] != file)
-            for (file, _, name), (*_, callers) in stats.stats.items()
-            if file == front.__file__
-        }
+        ours = sum(
+            times[3]
+            for (file, *_), (*_, callers) in stats.stats.items()
+            for caller, times in callers.items()
+            if file == front.__file__ != caller[0]
+        )
         total, requests = stats.total_tt, BATCHES * CONCURRENCY
         print(f"{title}: {1000 * total / requests:.1f} ms a request")
-        for name in sorted(hooks, key=hooks.__getitem__, reverse=True)[:4]:
-            print(f"  {name}: {hooks[name] / total:.2%}")
-        ours = sum(hooks.values())
-        print(f"  all hooks: {ours / total:.2%}, {1e6 * ours / requests:.0f} us a request")
+        print(f"  hooks: {ours / total:.2%}, {1e6 * ours / requests:.0f} us a request")
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import obstore
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from engines import FAULT, Engine, connector_log, stored, tokens
 from miniatures import miniature
 from prefixstore.errors import PrefixStoreError, UnsupportedError, UsageError
-from prefixstore.identity import objects_identity
+from prefixstore.identity import objects_identity, weights_identities
+from prefixstore.store.store import Store
 from s3 import seaweed
 
 pytestmark = pytest.mark.engine
@@ -45,6 +47,27 @@ def test_a_moved_model_with_other_sizes_and_limits_still_hits(built, tmp_path):
     with connector_log() as log, Engine(moved, built, **sizes, **limits) as engine:
         engine.assert_exact_hit(REQUEST, 100)
     assert "1 prompt built for this engine, 0 not; chat template unchecked" in log[0]
+
+
+def test_an_engine_keeps_the_fingerprint_that_the_first_release_gave_it(built):
+    """Otherwise users' states would miss. The id holds for the cpu lane's locked versions."""
+    of_that_cpu = {
+        "device": "x86_64 AVX512 bf16",
+        "conv_state_layout": "SD",
+        "weights": "a8528cae3b41382602393d1e13e0298517e948e004548341fec5fd9da6d526b6",
+    }
+    now = stored(Store(built), "p")[2]
+    assert of_that_cpu.keys() < now.fields.keys()
+    released = "862401de6faa1f068f636a7c86cab9b57d6af451e94701c0c10eceae1b70fa54"
+    assert replace(now, fields=now.fields | of_that_cpu).id == released
+
+
+def test_weights_keep_the_identity_that_the_first_release_gave_them(tmp_path):
+    files = {"model.safetensors": "a", "model.safetensors.index.json": "b", "README.md": "c"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    released = "96b10746329605f028f50610e4b9296b6b600e9b157f8dba8549ae0c0552f495"
+    assert weights_identities(str(tmp_path), None, 2**62) == [released]
 
 
 def assert_misses_naming(field, model, store, **options):
