@@ -2,7 +2,7 @@
 
 import pytest
 
-from engines import Engine, tokens
+from engines import ROUNDING, Engine, tokens
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 B = 640
@@ -24,8 +24,10 @@ def test_a_position_delta_spoils_no_other_answer(tmp_path, monkeypatch):
     with Engine("qwen3.5-vision", tmp_path, limit_mm_per_prompt={"image": 1, "video": 0}) as engine:
         right, dropped, kept = after(), after(**shift), after(**shift, do_remote_prefill=True)
         assert (right.cached, dropped.cached, kept.cached) == (B, B, 0)
+        cold = engine.cold(victim, max_tokens=1)
+        assert right.distance(cold) < ROUNDING
         assert dropped.same(right)
-        assert kept.same(engine.cold(victim, max_tokens=1))
+        assert kept.same(cold)
         monkeypatch.setattr("prefixstore.connector.front.contain_position_delta", lambda _: None)
         spoilt = after(**shift)
         assert spoilt.cached == B
