@@ -256,8 +256,8 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: Stats({"disabled": {"interface": 1, "unproved": 0}}))
     def get_kv_connector_stats(self) -> Stats | None:
-        figures = self._scheduler and self._scheduler.runtime.telemetry.take_figures()
-        return Stats(figures) if figures else None
+        news = self._scheduler and self._scheduler.runtime.telemetry.take_news()
+        return Stats(news) if news else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

@@ -1,39 +1,14 @@
 """The connector's statistics, and their Prometheus form on vLLM's own /metrics."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefixstore.compat.interfaces import PromMetricsBase, StatsBase
 from prefixstore.runtime.eligibility import Miss
+from prefixstore.runtime.optional import OptionalPart, optional
+from prefixstore.runtime.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX
 from prefixstore.transfer.orders import TIERS
-
-# Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
-MAX_PROMPT_LABELS = 100
-OTHER_PROMPTS = "(other)"
-
-# name: (label, help)
-COUNTERS = {
-    "hits": ("prompt", "Requests that started with a usable stored prefix."),
-    "tokens_saved": ("prompt", "Prompt tokens supplied by the store, beyond vLLM's own cache."),
-    "misses": ("reason", "Requests that used no stored state."),
-    "evictions": ("tier", "States dropped from a tier to make room."),
-    "split_hits": ("prompt", "Hits whose new tokens cross a block's end, and so take two passes."),
-    "learn_builds": ("outcome", "Builds of learned prefixes."),
-    "learn_build_tokens": ("tier", "Prompt tokens that those builds computed."),
-}
-GAUGES = {
-    "disabled": ("reason", "1 while an untested vLLM gives no hits for this reason."),
-    "bytes": ("tier", "Bytes of this engine's states in a tier, on each worker."),
-    "prompts": (
-        "status",
-        "Registered prompts with (ready) and without (stale) a state, and learned ones.",
-    ),
-}
-HISTOGRAMS = {
-    "load_seconds": "Time for a worker to read and verify one state from disk.",
-    "inject_seconds": "Host time to run one step's copies. On CUDA, the time to launch them.",
-}
-_BUCKETS = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 3)]
 
 
 @dataclass
@@ -65,7 +40,11 @@ class Stats(StatsBase):
         return not self.data
 
 
-class PromMetrics(PromMetricsBase):
+class PromMetrics(PromMetricsBase, OptionalPart):
+    """An error in `observe` would end the API server's loop over the engine's outputs."""
+
+    part = "metrics"
+
     def __init__(
         self,
         vllm_config: Any,
@@ -74,23 +53,22 @@ class PromMetrics(PromMetricsBase):
         per_engine_labelvalues: dict[int, list[object]],
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
-        self._prompts: set[str] = set()
         self._metrics: dict[str, Any] = {}
         for name, (label, text) in (COUNTERS | GAUGES).items():
             kind = self._counter_cls if name in COUNTERS else self._gauge_cls
             extra = {} if name in COUNTERS else {"multiprocess_mode": "mostrecent"}
             self._metrics[name] = kind(
-                name=f"vllm:prefixstore_{name}",
+                name=PREFIX + name,
                 documentation=text,
                 labelnames=[*labelnames, label],
                 **extra,
             )
         for name, text in HISTOGRAMS.items():
             self._metrics[name] = self._histogram_cls(
-                name=f"vllm:prefixstore_{name}",
+                name=PREFIX + name,
                 documentation=text,
                 labelnames=labelnames,
-                buckets=_BUCKETS,
+                buckets=BUCKETS,
             )
         zeros = {
             "misses": {reason.value: 0 for reason in Miss},
@@ -101,6 +79,13 @@ class PromMetrics(PromMetricsBase):
         for engine in per_engine_labelvalues:  # so that rate() sees each first increase
             self.observe(zeros, engine)
 
+    def switch_off(self, error: Exception) -> None:
+        super().switch_off(error)
+        with suppress(Exception):
+            for engine in self.per_engine_labelvalues.values():
+                self._metrics["disabled"].labels(*engine, self.part).set(1)
+
+    @optional
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
         for name, values in transfer_stats_data.items():
@@ -113,10 +98,4 @@ class PromMetrics(PromMetricsBase):
                     metric.labels(*engine, label).set(amount)
             else:
                 for label, amount in values.items():
-                    shown = self._bounded(label) if COUNTERS[name][0] == "prompt" else label
-                    metric.labels(*engine, shown).inc(amount)
-
-    def _bounded(self, prompt: str) -> str:
-        if len(self._prompts) < MAX_PROMPT_LABELS:
-            self._prompts.add(prompt)
-        return prompt if prompt in self._prompts else OTHER_PROMPTS
+                    metric.labels(*engine, label).inc(amount)

@@ -123,6 +123,6 @@ def _about_learning(learner: Learner, message: channel.Message) -> object:
                     each.start,
                 )
                 for each in learner.states.copy().values()
-                if each.ready
+                if each.ready and not learner.is_off
             ]
     return None

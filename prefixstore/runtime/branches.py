@@ -58,7 +58,6 @@ class Tree:
         self._unit, self._max_bytes, self._half_life = unit, max_bytes, half_life
         self.root = Node(None, None, b"", 0)
         self.bytes = self.now = 0
-        # A node always comes after its children, so the first is a leaf.
         self._recent: OrderedDict[Node, None] = OrderedDict()
 
     def add(self, scope: Hashable, data: bytes) -> list[Node]:
@@ -112,7 +111,7 @@ class Tree:
     def _attach(self, parent: Node, key: Hashable, edge: bytes) -> Node:
         node = parent.children[key] = Node(parent, key, edge, parent.end + len(edge))
         self._recent[node] = None
-        self.bytes += len(edge) + NODE_BYTES
+        self.bytes += _cost(node)
         return node
 
     def _split(self, child: Node, data: bytes, at: int) -> Node:
@@ -139,8 +138,10 @@ class Tree:
         return node
 
     def _forget(self) -> bool:
+        """Remove the least recent leaf that holds no state. False if there is none."""
         for _ in range(len(self._recent)):
-            if not (node := next(iter(self._recent))).below:
+            node = next(iter(self._recent))
+            if not node.children and node.held is None:
                 break
             self._recent.move_to_end(node)
         else:
@@ -149,22 +150,27 @@ class Tree:
         # Or the strays that once left a busy path would lengthen its walk for good.
         parent = node.parent
         if parent and parent.edge and parent.held is None and len(parent.children) == 1:
-            (child,) = parent.children.values()
-            self._detach(parent)
-            assert parent.parent is not None
-            child.parent, child.key, child.edge = (
-                parent.parent,
-                parent.key,
-                parent.edge + child.edge,
-            )
-            parent.parent.children[child.key] = child
-            self.bytes += len(parent.edge)
+            self._merge_into_child(parent)
         return True
+
+    def _merge_into_child(self, node: Node) -> None:
+        (child,) = node.children.values()
+        self._detach(node)
+        assert node.parent is not None
+        child.parent, child.key = node.parent, node.key
+        child.edge = node.edge + child.edge
+        node.parent.children[child.key] = child
+        self.bytes += len(node.edge)
 
     def _detach(self, node: Node) -> None:
         assert node.parent is not None
         del self._recent[node], node.parent.children[node.key]
-        self.bytes -= len(node.edge) + NODE_BYTES
+        self.bytes -= _cost(node)
+
+
+def _cost(node: Node) -> int:
+    """A scope's node has no edge, but its key holds a client's salt."""
+    return NODE_BYTES + len(node.edge or str(node.key))
 
 
 def gain(tokens: int, already: int, block: int) -> int:

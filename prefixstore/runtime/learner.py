@@ -17,6 +17,7 @@ from prefixstore.runtime.branches import Node, Tree, gain
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Traits, Wait
 from prefixstore.runtime.memory_builds import Expected, MemoryBuilds
+from prefixstore.runtime.optional import OptionalPart, optional
 from prefixstore.runtime.slab import Slab
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.orders import Slot
@@ -64,7 +65,9 @@ class Learned:
     start: str = ""
 
 
-class Learner:
+class Learner(OptionalPart):
+    part = "learning"
+
     def __init__(
         self,
         builds: MemoryBuilds,
@@ -91,6 +94,7 @@ class Learner:
         self.returned: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.builder_until = 0.0
 
+    @optional
     def match(
         self, request: str, tokens: bytes, length: int, traits: Traits, registered: int, local: int
     ) -> Learned | Wait | None:
@@ -156,11 +160,11 @@ class Learner:
     def _order(self, node: Node, scope: Scope, saved: float, already: int) -> None:
         length = self._fingerprint.fitted(node.end // TOKEN_BYTES)
         size = shard_bytes(self._fingerprint.groups, length)
-        if self._clock() > self.builder_until or (offset := self._make_room(size, saved)) is None:
+        if self._clock() > self.builder_until:
             return
         tokens = node.data()[: length * TOKEN_BYTES]
         name = digest(ascii((self._secret, scope)).encode() + tokens)[:10]
-        if name in self.states:
+        if name in self.states or (offset := self._make_room(size, saved)) is None:
             return
         entry = Entry(name, NAME, tokens, length, size)
         state = Learned(
@@ -197,10 +201,12 @@ class Learner:
         saved = gain(state.entry.length, state.already, self._block)
         return self._tree.weight(state.node) * saved / state.entry.size
 
+    @optional
     def _place(self, state: Learned) -> Slot:
         state.arrived = True
         return state.slot
 
+    @optional
     def _built(self, state: Learned, answer: Answer) -> None:
         if answer.error or answer.adapter != state.scope.adapter:
             self._fail(state)

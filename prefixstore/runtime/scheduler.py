@@ -15,6 +15,7 @@ from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait, bar
 from prefixstore.runtime.learner import Learned, Learner
 from prefixstore.runtime.loads import Loads
+from prefixstore.runtime.log_advice import LogAdvice
 from prefixstore.runtime.memory_builds import MemoryBuilds
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.trials import Trials
@@ -71,7 +72,8 @@ class Scheduler:
         if room := min(worker.capacity.get("learned", 0) for worker in workers):
             limits = (room, own_block, load_timeout)
             self.learner = Learner(self.memory_builds, engine.fingerprint, *limits, secret, clock)
-        self.telemetry = Telemetry(catalog, self.residency, self.learner, self.trust)
+        self.advice = LogAdvice(catalog, learns=self.learner is not None)
+        self.telemetry = Telemetry(catalog, self.residency, self.learner, self.trust, self.advice)
         self._own: set[str] = set()
         """Requests of our own commands."""
         self._verdicts: dict[str, _Offer | Miss] = {}
@@ -134,11 +136,13 @@ class Scheduler:
             block, start = self._split_block, verdict.entry.length
             is_split = bool(external and block and start // block < (verdict.length - 1) // block)
             self.telemetry.hit(verdict.entry.name, external, is_split)
+            self.advice.hit(is_split)
             if verdict.learned is not None:
                 verdict.learned.hits += 1
                 verdict.learned.tokens_saved += external
         else:
             self.telemetry.miss(verdict)
+            self.advice.miss(verdict)
 
     def orders(self, step: Step) -> Orders:
         if not self.step_begun:

@@ -65,7 +65,14 @@ def serve(model: str, vllm_args: Sequence[str], options: ConnectorOptions, confi
         signal.alarm(0)
         for number, handler in previous.items():
             signal.signal(number, handler)
-    return 0 if stops or not child.returncode else 2 if child.returncode == 2 else 1
+    if stops or (child.returncode == 0 and _only_prints(vllm_args)):
+        return 0
+    # vLLM exits with 0 when its engine dies, and with 2 on wrong usage.
+    return 2 if child.returncode == 2 else 1
+
+
+def _only_prints(vllm_args: Sequence[str]) -> bool:
+    return not {"--help", "-h"}.isdisjoint(arguments.flags(vllm_args))
 
 
 def _seconds_to_stop(vllm_args: Sequence[str]) -> int:

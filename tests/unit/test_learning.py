@@ -150,8 +150,8 @@ def test_the_tree_stays_bounded_and_keeps_what_is_common():
 
 
 def test_hits_that_keep_crossing_a_block_are_warned_of_once():
-    telemetry = engine().runtime.telemetry
+    advice = engine().runtime.advice
     with connector_log() as log:
         for number in range(1000):
-            telemetry.hit("p", 9, is_split=number > 400 and number % 2)
+            advice.hit(is_split=number > 400 and number % 2)
     assert ["--no-enable-prefix-caching" in line for line in log] == [True]

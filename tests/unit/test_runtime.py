@@ -61,7 +61,7 @@ def test_a_storm_with_late_reports_copies_only_right_bytes_and_leaks_nothing(see
         engine.remove(name)
     for _ in range(5):
         engine.drain()
-    assert engine.runtime.telemetry.take_figures()["bytes"] == {"disk": 0, "device": 0, "host": 0}
+    assert engine.runtime.telemetry.amounts()["bytes"] == {"disk": 0, "device": 0, "host": 0}
     assert not any(worker.buffers for worker in engine.workers)
 
 

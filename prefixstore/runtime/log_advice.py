@@ -1,0 +1,73 @@
+"""Warnings in the log when traffic keeps missing, or keeps taking a second pass."""
+
+from collections import Counter, deque
+
+from prefixstore.log import log
+from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.eligibility import ADVICE, Miss
+from prefixstore.runtime.optional import OptionalPart, optional
+
+# Warn once when this many requests in a row miss, or when a fifth of this many nearly match.
+WINDOW = 50
+_LEARN = " `prefixstore serve --learn` finds the prefixes that requests share by itself."
+
+
+class LogAdvice(OptionalPart):
+    part = "advice"
+
+    def __init__(self, catalog: Catalog, learns: bool) -> None:
+        self._catalog, self._learns = catalog, learns
+        self._recent: deque[Miss] = deque(maxlen=WINDOW)
+        self._near: deque[bool] = deque(maxlen=WINDOW)
+        self._warned_at_version: int | None = None
+        self._hits = self._split_hits = 0
+        self._warned_of_splits = False
+
+    @optional
+    def hit(self, is_split: bool) -> None:
+        self._recent.clear()
+        self._near.append(False)
+        if not self._warned_of_splits:
+            self._count_split(is_split)
+
+    @optional
+    def miss(self, reason: Miss) -> None:
+        is_expected = reason in (Miss.OPTED_OUT, Miss.UNTESTED_VLLM)
+        if is_expected or self._warned_at_version == self._catalog.version:
+            return
+        self._recent.append(reason)
+        self._near.append(reason is Miss.NEAR_MISS)
+        if reason is Miss.NEAR_MISS and sum(self._near) >= WINDOW // 5:
+            self._warn("requests keep diverging just short of a prefix's end", reason)
+        elif len(self._recent) == WINDOW:
+            commonest = Counter(self._recent).most_common(1)[0][0]
+            self._warn(f"none of the last {WINDOW} requests hit", commonest)
+
+    def _count_split(self, is_split: bool) -> None:
+        self._hits += 1
+        self._split_hits += is_split
+        if self._hits < 4 * WINDOW:
+            return
+        if self._split_hits >= WINDOW:
+            self._warned_of_splits = True
+            log.warning(
+                "prefixstore: %d of the last %d hits crossed a block's end, and so took two "
+                "forward passes. --no-enable-prefix-caching makes that one, and needs no rebuild. "
+                "The price: vLLM then reuses nothing itself, such as earlier turns, and each hit "
+                "copies its whole prefix.",
+                self._split_hits,
+                self._hits,
+            )
+        self._hits = self._split_hits = 0
+
+    def _warn(self, what: str, reason: Miss) -> None:
+        self._warned_at_version = self._catalog.version
+        self._recent.clear()
+        self._near.clear()
+        log.warning(
+            "prefixstore: %s (%s). %s `prefixstore explain` shows why for any one request.%s",
+            what,
+            reason.value,
+            ADVICE[reason],
+            "" if self._learns else _LEARN,
+        )

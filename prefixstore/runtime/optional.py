@@ -1,0 +1,50 @@
+"""Work that an engine can do without. An error in it switches that part off, and nothing else."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from prefixstore.log import log
+
+PARTS = ("learning", "advice", "metrics")
+
+
+class OptionalPart:
+    """Mark each method that the engine calls with `@optional`."""
+
+    part: str
+    """One of `PARTS`."""
+    is_off = False
+
+    def switch_off(self, error: Exception) -> None:
+        self.is_off = True
+        # Without the error's message, which could quote a request.
+        log.error(
+            "prefixstore: %s is off until the server restarts, after an internal error. Requests "
+            "are served as before. Please report this %s:\n%s",
+            self.part,
+            type(error).__name__,
+            "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+        )
+
+
+Part = TypeVar("Part", bound=OptionalPart)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def optional(method: Callable[Concatenate[Part, P], T]) -> Callable[Concatenate[Part, P], T | None]:
+    """The method returns None if it raises, and from then on."""
+
+    @functools.wraps(method)
+    def guarded(self: Part, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        if self.is_off:
+            return None
+        try:
+            return method(self, *args, **kwargs)
+        except Exception as error:
+            self.switch_off(error)
+            return None
+
+    return guarded

@@ -1,0 +1,40 @@
+"""The engine's metrics: their names, labels and meanings."""
+
+from typing import NamedTuple
+
+PREFIX = "vllm:prefixstore_"
+# Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
+MAX_PROMPT_LABELS = 100
+OTHER_PROMPTS = "(other)"
+
+
+class Series(NamedTuple):
+    label: str
+    help: str
+
+
+COUNTERS = {
+    "hits": Series("prompt", "Requests that started with a usable stored prefix."),
+    "tokens_saved": Series(
+        "prompt", "Prompt tokens supplied by the store, beyond vLLM's own cache."
+    ),
+    "misses": Series("reason", "Requests that used no stored state."),
+    "evictions": Series("tier", "States dropped from a tier to make room."),
+    "split_hits": Series(
+        "prompt", "Hits whose new tokens cross a block's end, and so take two passes."
+    ),
+    "learn_builds": Series("outcome", "Builds of learned prefixes."),
+    "learn_build_tokens": Series("tier", "Prompt tokens that those builds computed."),
+}
+GAUGES = {
+    "disabled": Series("reason", "1 while hits, or an optional part, are off for this reason."),
+    "bytes": Series("tier", "Bytes of this engine's states in a tier, on each worker."),
+    "prompts": Series(
+        "status", "Registered prompts with (ready) and without (stale) a state, and learned ones."
+    ),
+}
+HISTOGRAMS = {
+    "load_seconds": "Time for a worker to read and verify one state from disk.",
+    "inject_seconds": "Host time to run one step's copies. On CUDA, the time to launch them.",
+}
+BUCKETS = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 3)]

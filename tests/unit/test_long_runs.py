@@ -1,0 +1,160 @@
+"""Structures that live as long as a server, run far past their bounds and checked at every step."""
+
+import itertools
+import random
+
+import pytest
+
+from engines import connector_log, tokens
+from model_engine import GROUPS, ModelEngine
+from prefixstore.runtime import branches, learner, log_advice
+from prefixstore.runtime.branches import Tree
+from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.eligibility import Miss, Traits
+from prefixstore.runtime.residency import Residency
+from prefixstore.runtime.series import MAX_PROMPT_LABELS
+from prefixstore.runtime.slab import Slab
+from prefixstore.transfer.orders import TIERS, Slot, footprint
+from prefixstore.transfer.pages import shard_bytes
+
+
+def check_tree(tree):
+    """Returns the nodes that hold a state."""
+    nodes, waiting = [], list(tree.root.children.values())
+    while waiting:
+        nodes.append(node := waiting.pop())
+        waiting += node.children.values()
+        assert node.parent.children[node.key] is node
+        assert node.end == node.parent.end + len(node.edge)
+        assert node.below == (node.held is not None) + sum(c.below for c in node.children.values())
+    assert set(nodes) == set(tree._recent)
+    assert tree.bytes == sum(map(branches._cost, nodes))
+    return {node for node in nodes if node.held is not None}
+
+
+def check_slab(slab, slots):
+    """The slots and the gaps tile the slab, and no two gaps touch."""
+    ranges = sorted([*((slot.offset, slot.end) for slot in slots), *slab._gaps])
+    assert [start for start, _ in ranges] + [slab.capacity] == [0] + [end for _, end in ranges]
+    assert all(a[1] < b[0] for a, b in itertools.pairwise(slab._gaps))
+    assert slab.used == sum(footprint(slot.size) for slot in slots)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_full_tree_stays_whole_while_states_come_and_go(seed):
+    rng, tree, held = random.Random(seed), Tree(1, 20_000, half_life=50), []
+    for _ in range(4000):
+        data = bytes(rng.choices(b"ab", k=rng.randrange(1, 12)))
+        tree.count(path := tree.add(rng.randrange(3), data))
+        node = rng.choice(path)
+        if rng.random() < 0.2 and node.edge and node.held is None:
+            tree.hold(node, node.data())
+            held.append(node)
+        if len(held) > rng.randrange(4, 12):
+            tree.hold(held.pop(rng.randrange(len(held))), None)
+        assert check_tree(tree) == set(held)
+        assert all(node.data() == node.held for node in held)
+        assert tree.bytes < 25_000
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slab_never_overlaps_or_leaks(seed):
+    rng, slab, slots = random.Random(seed), Slab(2**16), []
+    for number in range(5000):
+        size = rng.randrange(1, 2**14)
+        if found := slab.room(size, rng.sample(slots, len(slots) // 2)):
+            offset, in_the_way = found
+            for slot in in_the_way:
+                slots.remove(slot)
+                slab.vacate(slot)
+            slots.append(Slot("host", offset, size, str(number)))
+            slab.occupy(slots[-1])
+        check_slab(slab, slots)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_tiers_stay_whole_as_states_load_move_up_and_go(seed):
+    rng, residency = random.Random(seed), Residency({"device": 2**14, "host": 2**16})
+    entries = [Entry(f"{n}/1", "p", b"", 1, rng.randrange(1, 2**13)) for n in range(60)]
+    for _ in range(5000):
+        entry = rng.choice(entries)
+        slot = residency.ready(entry.revision)
+        if slot is None:
+            if residency.admit(entry, ()):
+                residency.finish_load(entry.revision, ok=rng.random() < 0.9)
+        elif rng.random() < 0.2:
+            residency.drop(entry.revision)
+        else:
+            residency.use(entry.revision)
+            residency.pin(entry.revision, rng.random() < 0.1)
+            if slot.tier == "host":
+                residency.promote(entry, ())
+        for tier in TIERS:
+            check_slab(residency.slabs[tier], residency._slots[tier].values())
+    assert min(residency.evictions[tier] for tier in TIERS) > 100
+
+
+def learning_engine(**options):
+    return ModelEngine(learned=6 * footprint(shard_bytes(GROUPS, 80)), **options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed, monkeypatch):
+    monkeypatch.setattr(learner, "TREE_BYTES", 30_000)
+    monkeypatch.setattr(learner, "HALF_LIFE", 20)
+    rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01)
+    learning, hits = model.runtime.learner, 0
+    for step in range(4000):
+        tenant, edit = step // 90 + rng.randrange(2), step // 30
+        prompt = tokens(30, tenant) + tokens(rng.choice([30, 45]), f"{tenant} {edit}")
+        model.submit(prompt + tokens(9, f"query {step}"), traits=Traits(f"tenant {tenant}"))
+        model.step()
+        states = learning.states.values()
+        assert not learning.is_off
+        assert check_tree(learning._tree) == {state.node for state in states}
+        check_slab(learning.slab, [state.slot for state in states])
+        assert learning._tree.bytes < 35_000
+        hits += sum(isinstance(each.verdict, Entry) for each in model.served)
+        model.served.clear()
+    model.drain()
+    assert hits > 1000
+    assert learning.counts["evictions"] > 50
+    assert not learning._seen
+
+
+def test_the_labels_of_prompts_are_bounded():
+    telemetry = ModelEngine().runtime.telemetry
+    for number in range(10 * MAX_PROMPT_LABELS):
+        telemetry.hit(f"prompt {number}", 5, is_split=False)
+    hits = telemetry.take_news()["hits"]
+    assert (len(hits), sum(hits.values())) == (MAX_PROMPT_LABELS + 1, 10 * MAX_PROMPT_LABELS)
+
+
+@pytest.mark.parametrize(
+    ("part", "owner", "method"),
+    [
+        ("learning", Tree, "add"),
+        ("learning", Tree, "hold"),
+        ("learning", Slab, "occupy"),
+        ("advice", log_advice.LogAdvice, "_count_split"),
+        ("metrics", None, "_hits"),
+    ],
+)
+def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, monkeypatch):
+    def broken(*arguments):
+        raise KeyError("a client's text")
+
+    model = learning_engine(host=2**16)
+    model.put("registered", [7] * 5)
+    model.ask([7] * 6)
+    monkeypatch.setattr(owner or model.runtime.telemetry, method, broken)
+    with connector_log() as log:
+        for number in range(5):
+            model.ask(tokens(50, "shared") + tokens(9, number))
+            assert model.ask([7] * 6)[0].verdict.name == "registered"
+    (line,) = log
+    assert f"{part} is off" in line
+    assert "client's text" not in line.replace('KeyError("a client\'s text")', "")
+    disabled = model.runtime.telemetry.take_news()["disabled"]
+    assert [reason for reason, is_on in disabled.items() if is_on] == [part]
+    assert isinstance(model.ask([1, 2])[0].verdict, Miss)
