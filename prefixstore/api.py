@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from prefixstore import arguments
-from prefixstore.build import manifests, service
-from prefixstore.build.explain import Explanation, explain
-from prefixstore.build.frontend import Frontend
-from prefixstore.build.in_memory import InMemory, build_shared
-from prefixstore.build.proof import prove_if_needed
+from prefixstore.building import manifests, service
+from prefixstore.building.in_memory import InMemory, build_shared
 from prefixstore.compat.config import channel_address
 from prefixstore.control.channel import Address
+from prefixstore.diagnose.explain import Explanation, explain
+from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import UsageError
+from prefixstore.frontends.frontend import Frontend
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
@@ -133,7 +133,7 @@ class _Warnings(Progress):
 
 
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
-    from prefixstore.build.offline import OfflineFrontend
+    from prefixstore.frontends.offline import OfflineFrontend
 
     frontend = OfflineFrontend(llm, lora_requests)
     if (engine := _engine(llm)).is_there():

@@ -3,7 +3,7 @@
 import json
 import os
 
-from prefixstore.build import service
+from prefixstore.building import service
 from prefixstore.control import tickets
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Settings, pack_tokens

@@ -79,9 +79,9 @@ def bench(
     """
     from prefixstore.bench.cases import ARMS
     from prefixstore.control import presence
+    from prefixstore.launch.models import require_model
+    from prefixstore.launch.target import Target
     from prefixstore.prompts.queries import read_queries
-    from prefixstore.server.models import require_model
-    from prefixstore.server.target import Target
     from prefixstore.versions import installed_vllm
 
     if wrong := set(skip or ()) - {"primed", "padded", "learned", "suffix"}:

@@ -69,8 +69,8 @@ def register(
     Example: prefixstore register intent.txt --model Qwen/Qwen3.5-0.8B -- --max-model-len 4096
     """
     prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
-    from prefixstore.build import service
-    from prefixstore.server.target import Target, engine_source
+    from prefixstore.building import service
+    from prefixstore.launch.target import Target, engine_source
 
     _check_no_build(no_build, force or own_engine)
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
@@ -109,9 +109,9 @@ def apply(
 
     Example: prefixstore apply prefixstore.toml --prune
     """
-    from prefixstore.build import manifests, service
+    from prefixstore.building import manifests, service
+    from prefixstore.launch.target import Target, engine_source
     from prefixstore.prompts.manifest import read_manifest
-    from prefixstore.server.target import Target, engine_source
 
     _check_no_build(no_build, own_engine)
     wanted, opened, dry_run = read_manifest(manifest), open_store(store), dry_run or check

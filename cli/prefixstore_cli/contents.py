@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from prefixstore.display import count, format_size
-from prefixstore.server.launching import launch_arguments, transfer_config
+from prefixstore.launch.vllm_flags import launch_arguments, transfer_config
 from prefixstore.store import summary
 from prefixstore_cli.options import (
     AsJson,

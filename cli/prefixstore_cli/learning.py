@@ -15,7 +15,7 @@ def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) ->
 
     Example: prefixstore learned --json
     """
-    from prefixstore.build import learned as job
+    from prefixstore.building import keeping as job
 
     admin = open_admin(opened := open_store(store), url)
     found = admin.learned() if admin else job.list_learned(job.engines_on(opened))
@@ -50,7 +50,7 @@ def keep(
 
     Example: prefixstore keep 3f9a1c02d7 --name support
     """
-    from prefixstore.build import learned as job
+    from prefixstore.building import keeping as job
 
     with ShownProgress() as progress:
         if admin := open_admin(opened := open_store(store), url):

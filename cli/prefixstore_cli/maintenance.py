@@ -23,9 +23,9 @@ from prefixstore_cli.options import (
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table
 
 if TYPE_CHECKING:
-    from prefixstore.build.answers import Agreement
-    from prefixstore.build.replay import Changes
-    from prefixstore.server.target import Target
+    from prefixstore.diagnose.verify_prompts import Agreement
+    from prefixstore.diagnose.verify_requests import Changes
+    from prefixstore.launch.target import Target
 
 
 def verify(
@@ -63,7 +63,7 @@ def verify(
     agreements: list[Agreement] = []
     changes = None
     if answers and not damaged:
-        from prefixstore.server.target import Target
+        from prefixstore.launch.target import Target
 
         target = Target(url, api_key, own_engine=own_engine)
         agreements, changes = _compare(opened, target, tolerance, requests)
@@ -93,9 +93,9 @@ def verify(
 def _compare(
     store: Store, target: "Target", tolerance: float, requests: str | None
 ) -> "tuple[list[Agreement], Changes | None]":
-    from prefixstore.build.answers import compare_answers
-    from prefixstore.build.replay import read_inputs, replay
-    from prefixstore.server.target import own_server, running_server
+    from prefixstore.diagnose.verify_prompts import compare_answers
+    from prefixstore.diagnose.verify_requests import read_inputs, replay
+    from prefixstore.launch.target import own_server, running_server
 
     settings = target.settings(store.settings())
     with ShownProgress() as progress, ExitStack() as stack:

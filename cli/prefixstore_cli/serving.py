@@ -50,10 +50,10 @@ def serve(
     Example: prefixstore serve Qwen/Qwen3.5-0.8B --learn --port 8000
     """
     from prefixstore import arguments
-    from prefixstore.server import serve as job
-    from prefixstore.server.commandline import expanded, merged
-    from prefixstore.server.models import require_model
-    from prefixstore.server.target import Target
+    from prefixstore.launch import serve as job
+    from prefixstore.launch.commandline import expanded, merged
+    from prefixstore.launch.models import require_model
+    from prefixstore.launch.target import Target
     from prefixstore.versions import installed_vllm
 
     given = [*(words or ()), *(context.obj or ())]

@@ -14,7 +14,7 @@ from prefixstore_cli.options import ApiKey, AsJson, Model, StoreDir, Url, open_a
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
-    from prefixstore.build.explain import Explanation
+    from prefixstore.diagnose.explain import Explanation
 
 
 def explain(
@@ -31,10 +31,10 @@ def explain(
 
     Example: prefixstore explain request.json
     """
-    from prefixstore.build import explain as job
+    from prefixstore.diagnose import explain as job
+    from prefixstore.launch.models import adapter_digests
+    from prefixstore.launch.target import Target, reach, renderer
     from prefixstore.prompts.requests import read_request
-    from prefixstore.server.models import adapter_digests
-    from prefixstore.server.target import Target, reach, renderer
 
     inline = request.lstrip().startswith("{")
     where = "The request" if inline else label(request)
@@ -103,9 +103,9 @@ def suggest(
     Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
     """
     from prefixstore import arguments
-    from prefixstore.server.commandline import expanded
-    from prefixstore.server.models import require_model
-    from prefixstore.server.target import Target
+    from prefixstore.launch.commandline import expanded
+    from prefixstore.launch.models import require_model
+    from prefixstore.launch.target import Target
     from prefixstore.suggest import report, scan
     from prefixstore.suggest.costs import model_costs
     from prefixstore.suggest.ranking import rank

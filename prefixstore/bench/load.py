@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixstore.build.client import Client
 from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.client import Client
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,18 @@ from prefixstore.bench import cases
 from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
 from prefixstore.bench.load import Burst, send
 from prefixstore.bench.results import CaseResult, Report, summarise
-from prefixstore.build import service
-from prefixstore.build.capturing import Capturer
-from prefixstore.build.client import Client
+from prefixstore.building import service
+from prefixstore.building.capturing import Capturer
 from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.client import Client
+from prefixstore.launch.commandline import expanded
+from prefixstore.launch.guardians import private_folder
+from prefixstore.launch.process import private_server
+from prefixstore.launch.target import connector_arguments
+from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING, RENDER_ROUTE, worker_arguments
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.server.commandline import expanded
-from prefixstore.server.guardians import private_folder
-from prefixstore.server.launching import BUILD_BEFORE_SERVING, RENDER_ROUTE, worker_arguments
-from prefixstore.server.process import private_server
-from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1 as ConnectorBase
 
-from prefixstore.compat.offered import offered
+from prefixstore.compat.lookup import offered
 
 __all__ = ["ConnectorBase"]
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import vllm
 
-from prefixstore.compat.offered import offered
+from prefixstore.compat.lookup import offered
 from prefixstore.versions import is_tested
 
 

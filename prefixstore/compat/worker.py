@@ -11,7 +11,7 @@ import torch
 from vllm.platforms import current_platform
 
 from prefixstore.compat.config import connector_options, workers_here
-from prefixstore.compat.offered import offered
+from prefixstore.compat.lookup import offered
 from prefixstore.display import format_size
 from prefixstore.errors import UsageError
 from prefixstore.log import log

@@ -16,10 +16,10 @@ from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
-from prefixstore.runtime.answering import Answering
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Wait
 from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.runtime.socket_handler import Answering
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store

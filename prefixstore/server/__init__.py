@@ -1,1 +1,1 @@
-"""vLLM's front side: starting it, stopping it, and what runs in its API server."""
+"""The middleware's public name, which `config --args` prints."""

@@ -27,14 +27,14 @@ from serving import register, spread, tokens
 
 import miniatures
 from prefixstore import PrefixStore
-from prefixstore.build.capturing import Capturer
-from prefixstore.build.client import Client
+from prefixstore.building.capturing import Capturer
 from prefixstore.bundles.push import push
+from prefixstore.frontends.client import Client
+from prefixstore.launch.process import private_server
+from prefixstore.launch.target import connector_arguments
 from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.watcher import Watcher
-from prefixstore.server.process import private_server
-from prefixstore.server.target import connector_arguments
 from prefixstore.store import records
 from prefixstore.store.records import Binding, Built, Fingerprint, Group, State
 from prefixstore.store.store import Store

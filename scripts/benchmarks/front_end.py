@@ -18,13 +18,13 @@ from pathlib import Path
 from serving import RNG, spread
 
 from prefixstore.bench.load import cpu_seconds
-from prefixstore.build import service
-from prefixstore.build.client import Client, at_once
+from prefixstore.building import service
+from prefixstore.frontends.client import Client, at_once
+from prefixstore.launch.process import private_server
+from prefixstore.launch.target import connector_arguments
+from prefixstore.launch.vllm_flags import RENDER_ROUTE
 from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.prompt import make_prompt
-from prefixstore.server.launching import RENDER_ROUTE
-from prefixstore.server.process import private_server
-from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 

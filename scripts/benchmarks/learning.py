@@ -22,16 +22,16 @@ import psutil
 from serving import RNG, burst, metric, race, register, spread, tokens
 
 from prefixstore.bench.load import send
-from prefixstore.build.capturing import Capturer
-from prefixstore.build.client import Client
-from prefixstore.build.learned import engines_on, list_learned
+from prefixstore.building.capturing import Capturer
+from prefixstore.building.keeping import engines_on, list_learned
+from prefixstore.frontends.client import Client
+from prefixstore.launch.process import private_server
+from prefixstore.launch.target import connector_arguments
+from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING
 from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.starts import shared_start
 from prefixstore.runtime.eligibility import Traits
 from prefixstore.runtime.learner import Learner
-from prefixstore.server.launching import BUILD_BEFORE_SERVING
-from prefixstore.server.process import private_server
-from prefixstore.server.target import connector_arguments
 from prefixstore.store.records import Fingerprint, Group, pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import footprint

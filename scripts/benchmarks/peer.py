@@ -15,8 +15,8 @@ from pathlib import Path
 
 from serving import CONCURRENCY, Jobs, burst, register, tokens
 
-from prefixstore.build.capturing import Capturer
-from prefixstore.server.process import private_server
+from prefixstore.building.capturing import Capturer
+from prefixstore.launch.process import private_server
 from prefixstore.store.store import Store
 
 

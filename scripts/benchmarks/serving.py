@@ -21,15 +21,15 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.bench.load import Burst, send
-from prefixstore.build import service
-from prefixstore.build.capturing import Capturer
-from prefixstore.build.client import Client
+from prefixstore.building import service
+from prefixstore.building.capturing import Capturer
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
+from prefixstore.frontends.client import Client
+from prefixstore.launch.process import private_server
+from prefixstore.launch.target import connector_arguments
 from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.server.process import private_server
-from prefixstore.server.target import connector_arguments
 from prefixstore.store.garbage import collect
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store

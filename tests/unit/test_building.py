@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from prefixstore.build import service
+from prefixstore.building import service
 from prefixstore.control import tickets
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store.transaction import Transaction
@@ -90,7 +90,7 @@ def test_a_shard_reaches_its_builder_from_any_machine_and_is_checked(store, tmp_
 KILLED = """
 import os, pathlib, sys
 from prefixstore.control import tickets
-from prefixstore.server.guardians import private_folder
+from prefixstore.launch.guardians import private_folder
 from prefixstore.store.folder import Folder
 folder = Folder(pathlib.Path(sys.argv[1]))
 with private_folder() as path, tickets.open_mailbox(folder) as mailbox:

@@ -14,8 +14,8 @@ from commands import command
 from prefixstore import arguments, identity
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
+from prefixstore.launch.serve import local_url
 from prefixstore.options import ConnectorOptions
-from prefixstore.server.serve import local_url
 from prefixstore.store.records import Settings, digest
 from prefixstore.versions import is_tested
 from prefixstore_cli.main import app

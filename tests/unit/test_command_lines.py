@@ -6,10 +6,10 @@ import pytest
 
 from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError
-from prefixstore.server.commandline import expanded, launchable, merged
-from prefixstore.server.process import _failure
-from prefixstore.server.serve import local_url
-from prefixstore.server.target import Target, connector_arguments
+from prefixstore.launch.commandline import expanded, launchable, merged
+from prefixstore.launch.process import _failure
+from prefixstore.launch.serve import local_url
+from prefixstore.launch.target import Target, connector_arguments
 from prefixstore.store.records import Settings
 
 

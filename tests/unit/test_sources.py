@@ -10,13 +10,13 @@ import obstore
 import pytest
 from fastapi import FastAPI
 
-from prefixstore.build import service
-from prefixstore.build.following import Follower
+from prefixstore.building import service
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
 from prefixstore.errors import PrefixStoreError
-from prefixstore.server import admin
-from prefixstore.server.admin_routes import add_admin_routes
+from prefixstore.keeper import admin
+from prefixstore.keeper.admin_routes import add_admin_routes
+from prefixstore.keeper.following import Follower
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from scripted import Scripted, bound, prompt, register

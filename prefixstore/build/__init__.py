@@ -1,1 +1,0 @@
-"""Registering, rebuilding, explaining and verifying, on any frontend."""

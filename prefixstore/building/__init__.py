@@ -1,0 +1,1 @@
+"""Registering, applying and rebuilding, on any frontend."""

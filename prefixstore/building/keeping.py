@@ -1,0 +1,107 @@
+"""What running engines have learned: listing it, and keeping it."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prefixstore.building import service
+from prefixstore.control import presence
+from prefixstore.control.channel import Address, LearnedState, ListLearned
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.progress import Progress
+from prefixstore.prompts.prompt import Prompt, check_name, normal_name
+from prefixstore.store.records import TOKEN_BYTES, unpack_tokens
+from prefixstore.store.store import Store
+from prefixstore.store.summary import Registered, summarise
+
+_BUILD_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class LearnedInfo:
+    id: str
+    tokens: int
+    hits: int
+    tokens_saved: int
+    bytes: int
+    salted: bool
+    adapter: str | None
+    start: str
+
+
+def engines_on(store: Store) -> list[Address]:
+    return [Address(*s.channel) for s in presence.servers(store.folder) if s.channel]
+
+
+def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
+    answers = [each.ask(ListLearned(), list[LearnedState] | None) for each in engines]
+    if all(each is None for each in answers):
+        raise PrefixStoreError(
+            "No server that learns is running on this store. Start one with `prefixstore serve "
+            "--learn`, or name one with --store or --url."
+        )
+    return [state for each in answers for state in each or ()]
+
+
+def list_learned(engines: Sequence[Address]) -> list[LearnedInfo]:
+    """Those that have saved most come first. A prefix that several engines hold is listed once."""
+    alike: dict[str, list[LearnedState]] = {}
+    for state in learned_states(engines):
+        alike.setdefault(state.id, []).append(state)
+    found = (
+        LearnedInfo(
+            name,
+            len(states[0].tokens) // TOKEN_BYTES,
+            sum(each.hits for each in states),
+            sum(each.tokens_saved for each in states),
+            states[0].size,
+            bool(states[0].salt),
+            states[0].adapter or None,
+            states[0].start,
+        )
+        for name, states in alike.items()
+    )
+    return sorted(found, key=lambda each: -each.tokens_saved)
+
+
+def prompts_to_keep(
+    store: Store, engines: Sequence[Address], ids: Sequence[str], name: str | None, common: bool
+) -> list[Prompt]:
+    if name is not None and len(set(ids)) != 1:
+        raise UsageError(f"One name cannot serve {len(ids)} prefixes. Leave it out, or give one.")
+    states, prompts = {state.id: state for state in learned_states(engines)}, []
+    for wanted in dict.fromkeys(ids):
+        if (state := states.get(wanted)) is None:
+            raise PrefixStoreError(
+                f"No learned prefix has the id {wanted[:80]!r}; it may have given way to another. "
+                "`prefixstore learned` lists them."
+            )
+        if state.salt and not common:
+            raise PrefixStoreError(
+                f"{wanted} was learned under a cache_salt, and a registered prompt serves every "
+                "tenant. If they may all share it, add --common."
+            )
+        body = json.dumps({"prompt_token_ids": unpack_tokens(state.tokens)})
+        chosen = check_name(normal_name(f"learned-{wanted}" if name is None else name))
+        prompts.append(Prompt(chosen, body, common=common, adapter=state.adapter))
+        with store.read() as txn:
+            if (held := txn.prompt(chosen)) is not None and held.source != prompts[-1].source:
+                raise PrefixStoreError(
+                    f"Another prompt is called {chosen!r}. Choose another name, or remove it first."
+                )
+    return prompts
+
+
+def keep(store: Store, prompts: Sequence[Prompt], progress: Progress) -> list[Registered]:
+    """A server that learns also builds whatever text is stored, so this needs no URL or key."""
+    before = service.register(store, prompts, service.prepare(store, prompts), None)
+    deadline = time.monotonic() + _BUILD_SECONDS
+    while not all(info.tokens for info in summarise(store, [p.name for p in prompts])):
+        if time.monotonic() > deadline or not engines_on(store):
+            progress.warn("Warning: it is kept, but the server has not built it. See its log.")
+            break
+        time.sleep(0.05)
+    store.await_servers()
+    after = summarise(store, [prompt.name for prompt in prompts])
+    return [Registered(new, new != old.prompt) for old, new in zip(before, after, strict=True)]

@@ -1,0 +1,1 @@
+"""Explaining misses, and comparing hits with cold prefills."""

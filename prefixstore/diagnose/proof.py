@@ -1,0 +1,99 @@
+"""Proving hits on an untested vLLM, before any client gets one."""
+
+import random
+import secrets
+from collections.abc import Sequence
+
+from prefixstore.building.in_memory import InMemory
+from prefixstore.control import channel
+from prefixstore.control.channel import Address
+from prefixstore.control.tickets import Seen, Trial
+from prefixstore.diagnose.comparing import cold_pair
+from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.frontend import Frontend, Prefill, Scores, distance
+from prefixstore.store.records import pack_tokens
+
+# In nats. A hit equals a cold prefill that pauses with it, and is near one that does not.
+_SAME, _NEAR = 0.1, 0.5
+_SHORT = 37
+
+
+def prove_if_needed(engine: Address, frontend: Frontend) -> None:
+    """The engine logs the outcome. This raises if that is a failure, and the operator asked."""
+    if engine.ask(channel.Trust(), str) != "unproved":
+        return
+    if not (memory := InMemory.of(engine, frontend)).facts.room:  # it only builds
+        return
+    proof, fault = _Proof(memory), ""
+    try:
+        proof.run()
+    except PrefixStoreError as error:
+        fault = str(error)
+    engine.ask(channel.Release(proof.name))
+    if error_to_raise := engine.ask(channel.Proved(fault), str):
+        raise ProofError(error_to_raise)
+
+
+class ProofError(PrefixStoreError):
+    """A proof failed where the operator had made that fatal."""
+
+
+class _Proof:
+    def __init__(self, memory: InMemory) -> None:
+        self._memory, self._random = memory, random.Random(0)
+        self.name = f"(proof {secrets.token_hex(4)})"
+
+    def run(self) -> None:
+        facts = self._memory.facts
+        block = max(facts.fingerprint.block_size, 16)
+        short = facts.fingerprint.fitted(min(_SHORT, block - 4, facts.max_model_len - 6))
+        self._check("inside a block", short, 3, control=True)
+        if block + 32 <= facts.max_model_len:
+            self._check("across a block's end", block - 5, 9, follower=True)
+            self._check("on more than a block", block + 11, 3)
+
+    def _check(
+        self, where: str, length: int, new: int, control: bool = False, follower: bool = False
+    ) -> None:
+        request = self._tokens(length + new)
+        self._hold(request[:length], request[:length])
+        (cold, _, _), (split, seen, _) = self._run(request, *cold_pair(length))
+        if distance(cold, split) > _NEAR:
+            raise PrefixStoreError(f"vLLM itself answers differently if it pauses {where}.")
+        limit = max(_SAME, distance(cold, split)) if seen.paused else _NEAR
+        hit, salt = self._hit(request, length, where)
+        if not (found := distance(hit, split)) <= limit:  # or is not a number
+            raise PrefixStoreError(f"A hit {where} is {found:.2f} from a cold prefill.")
+        if follower:  # which gets what the hit left in vLLM's own cache
+            (after,) = self._memory.frontend.scores([Prefill(request, salt, "")])
+            if not (found := distance(after, split)) <= _NEAR:
+                raise PrefixStoreError(f"The request after a hit {where} is {found:.2f} off.")
+        if control:
+            self._hold(self._tokens(length), request[:length])
+            if distance(self._hit(request, length, where)[0], split) <= limit:
+                raise PrefixStoreError("A wrong state gives the same answer, so nothing is shown.")
+
+    def _hold(self, tokens: list[int], serves: list[int]) -> None:
+        engine = self._memory.engine
+        engine.ask(channel.Release(self.name))
+        salt = engine.ask(channel.Expect(pack_tokens(tokens), pack_tokens(serves)), str)
+        self._memory.frontend.prefill([Prefill(tokens, salt, "")])
+        if error := engine.ask(channel.Hold(self.name, "", [salt]), str):
+            raise PrefixStoreError(f"No state could be built. {error}")
+
+    def _hit(self, request: list[int], length: int, where: str) -> tuple[Scores, str]:
+        ((scores, seen, salt),) = self._run(request, Trial(may_hit=True))
+        if seen.saved != length:
+            raise PrefixStoreError(f"A hit {where} saved {seen.saved} of {length} tokens.")
+        return scores, salt
+
+    def _run(self, request: list[int], *trials: Trial) -> Sequence[tuple[Scores, Seen, str]]:
+        engine = self._memory.engine
+        salts = [engine.ask(channel.Try(each), str) for each in trials]
+        scores = self._memory.frontend.scores([Prefill(request, salt, "") for salt in salts])
+        seen = [engine.ask(channel.Outcome(salt), Seen) for salt in salts]
+        return list(zip(scores, seen, salts, strict=True))
+
+    def _tokens(self, length: int) -> list[int]:
+        """Ordinary ones in any vocabulary."""
+        return self._random.choices(range(100, 250), k=length)

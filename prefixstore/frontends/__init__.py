@@ -1,0 +1,1 @@
+"""A server or an `LLM`, as something that renders and runs requests."""

@@ -1,0 +1,115 @@
+"""A vLLM server as a frontend."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from typing import Any, TypeVar
+
+import httpx
+
+from prefixstore.control.tickets import Trial, open_mailbox, trial_ticket
+from prefixstore.errors import PrefixStoreError, RefusedError
+from prefixstore.frontends.connection import NOT_SERVED, UNIX, Connection, open_http
+from prefixstore.frontends.frontend import CANARIES, TOP_TOKENS, Prefill, Scores, pooled_scores
+from prefixstore.frontends.public_routes import PlainRenderer
+from prefixstore.prompts.requests import rendered_fields, without_tool_parser
+from prefixstore.prompts.routes import Body
+from prefixstore.store.folder import Folder
+from prefixstore.store.records import unpack_tokens
+from prefixstore.threads import in_thread
+
+# Under /v1, so that vLLM's API key guards it. It is between our own processes, and not public.
+RENDER_ROUTE = "/v1/prefixstore/render"
+
+T = TypeVar("T")
+
+
+def connect(url: str, api_key: str | None, folder: Folder, certificate: str = "") -> "Client":
+    socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+    return Client(open_http(url, api_key, certificate), socket, folder)
+
+
+class Client(Connection):
+    def __init__(
+        self, http: httpx.Client, socket: str | None = None, folder: Folder | None = None
+    ) -> None:
+        """`folder` is that of the store that the server is thought to run on."""
+        super().__init__(http, socket)
+        self._folder = folder
+        self.process = 0
+        """The API server's, if we started it."""
+        self._plain = PlainRenderer(self, self._observed_tokens)
+
+    def render(self, body: Body) -> list[int]:
+        body = rendered_fields(body)
+        try:
+            return self._render(body)
+        except RefusedError as error:
+            # With no tool parser, clients can only send tools with the choice "none".
+            if "--tool-call-parser" not in str(error):
+                raise
+            return self._render(without_tool_parser(body))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.post("/detokenize", {"tokens": tokens})["prompt"])
+
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
+        self._send_all(prefills, {"max_tokens": 1, "temperature": 0} if self.generates else {})
+
+    def scores(self, prefills: Sequence[Prefill]) -> list[Scores]:
+        if self.generates:
+            options = {"max_tokens": 1, "temperature": 0, "logprobs": TOP_TOKENS}
+            answers = self._send_all(prefills, options | {"return_tokens_as_token_ids": True})
+            return [each["choices"][0]["logprobs"]["top_logprobs"][0] for each in answers]
+        outputs = (a["data"][0] for a in self._send_all(prefills, {"use_activation": False}))
+        return [pooled_scores(o.get("probs") or o.get("embedding") or o["data"]) for o in outputs]
+
+    def _send_all(self, prefills: Sequence[Prefill], options: Body) -> list[Any]:
+        def send(each: Prefill) -> Any:
+            body = {"prompt_token_ids": each.tokens, "cache_salt": each.salt} | options
+            return self.send(body | {"model": each.adapter or self.model})
+
+        return at_once([functools.partial(send, each) for each in prefills])
+
+    @property
+    def pools_every_token(self) -> bool:
+        return bool(self._about and self._about["pools_every_token"])
+
+    @functools.cached_property
+    def _about(self) -> Body | None:
+        """None if the server lacks our route."""
+        try:
+            return dict(self.call("GET", RENDER_ROUTE))
+        except RefusedError as error:
+            if error.status not in NOT_SERVED:
+                raise
+            return None
+
+    def _render(self, body: Body) -> list[int]:
+        # Stored renderer digests of pooling models come from /tokenize.
+        if body in CANARIES and not self.generates:
+            return self._plain.tokenize(body)
+        try:
+            if self._about is not None:
+                return list(self.call("POST", RENDER_ROUTE, body))
+        except RefusedError as error:
+            if error.status not in NOT_SERVED:
+                raise
+        return self._plain.render(body)
+
+    def _observed_tokens(self, body: Body) -> list[int]:
+        if self._folder is None or not self._folder.writable():
+            raise PrefixStoreError(
+                "This server does not say how it renders such a request. Start it with "
+                "`prefixstore serve`, or leave out --url and name the model with --model."
+            )
+        with open_mailbox(self._folder) as mailbox:
+            salt = mailbox.file(trial_ticket(Trial()))
+            self.send(body | {"cache_salt": salt})
+            return unpack_tokens(mailbox.answer(salt).seen.tokens)
+
+
+def at_once(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    futures = [*map(in_thread, jobs)]
+    wait(futures)
+    return [each.result() for each in futures]

@@ -1,0 +1,70 @@
+"""The admin routes' names, limits and bodies, which the server and the commands share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from prefixstore.building.manifests import Differences
+from prefixstore.prompts.prompt import Prompt, check_name, make_prompt
+from prefixstore.store.summary import Registered
+
+PREFIX = "/prefixstore/v1"
+MAX_BODY_BYTES = 32 * 2**20
+MAX_PROMPTS = 10_000
+MAX_QUEUE = 8
+
+
+class Sent(msgspec.Struct, forbid_unknown_fields=True):
+    """A prompt. `request` is what its .json file would hold."""
+
+    name: str
+    request: dict[str, Any]
+    pin: bool = False
+    common: bool = False
+    adapter: str = ""
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Sent":
+        return cls(prompt.name, prompt.request(), prompt.pin, prompt.common, prompt.adapter)
+
+    def checked(self) -> Prompt:
+        flags = {"pin": self.pin, "common": self.common, "adapter": self.adapter}
+        where = f"The prompt {check_name(self.name)!r}"
+        return make_prompt(self.name, self.request, where, **flags)
+
+
+class Change(msgspec.Struct, forbid_unknown_fields=True):
+    prompts: Annotated[list[Sent], msgspec.Meta(max_length=MAX_PROMPTS)]
+    force: bool = False
+    prune: bool = False
+    dry_run: bool = False
+    build: bool = True
+
+
+class Removal(msgspec.Struct, forbid_unknown_fields=True):
+    names: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
+
+
+class Keeping(msgspec.Struct, forbid_unknown_fields=True):
+    ids: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
+    name: str | None = None
+    common: bool = False
+
+
+@dataclass(frozen=True)
+class Changed:
+    differences: Differences
+    prompts: Sequence[Registered]
+
+
+class Line(msgspec.Struct, omit_defaults=True):
+    """One line of a change's answer. The last has `result` or `error`. An empty one is a pulse."""
+
+    note: str = ""
+    stage: str = ""
+    done: int = 0
+    total: int = 0
+    result: Changed | None = None
+    error: str = ""

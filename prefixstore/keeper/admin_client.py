@@ -1,0 +1,140 @@
+"""Reaching a server's store through its admin routes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from prefixstore.building.keeping import LearnedInfo
+from prefixstore.control import presence
+from prefixstore.diagnose.explain import Explanation
+from prefixstore.display import format_size
+from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.connection import no_answer, open_http, shown_url
+from prefixstore.keeper import admin
+from prefixstore.keeper.admin import Change, Changed, Keeping, Line, Removal, Sent
+from prefixstore.options import ADMIN_VARIABLE
+from prefixstore.progress import Progress
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.prompts.routes import Body
+from prefixstore.store.store import Store
+from prefixstore.store.summary import PromptInfo, Registered, Shown
+
+T = TypeVar("T")
+
+
+def admin_for(store: Store, url: str | None, shared_will_do: bool) -> "Admin | None":
+    """None if the command should use the local store. That takes a server known to run on it, or
+    else, if `shared_will_do`, one that has no admin routes for us."""
+    if not url:
+        return None
+    local = False
+    with suppress(PrefixStoreError):
+        local = store.folder.exists()
+    servers = presence.servers(store.folder) if local else []
+    if any(server.is_at(url) for server in servers) and store.folder.writable():
+        return None
+    key = os.environ.get(ADMIN_VARIABLE, "").strip()
+    found = Admin(url, key)
+    if local and shared_will_do and not (key and found.is_offered()):
+        return None
+    if not key:
+        raise PrefixStoreError(
+            f"The server at that URL is not known to run on the store at {store.path}. Give its "
+            f"store with --store, or its admin key in {ADMIN_VARIABLE}."
+        )
+    return found
+
+
+class Admin:
+    def __init__(self, url: str, key: str) -> None:
+        self._http = open_http(url, key, remote=True)
+
+    def is_offered(self) -> bool:
+        with suppress(httpx.HTTPError):
+            return self._http.get(f"{admin.PREFIX}/remove").status_code != 404
+        return True
+
+    def prompts(self) -> list[PromptInfo]:
+        return self._call("GET", "/prompts", None, list[PromptInfo])
+
+    def show(self, name: str) -> Shown:
+        escaped = quote(name, safe="", errors="replace").replace(".", "%2E")
+        return self._call("GET", f"/prompts/{escaped}", None, Shown)
+
+    def remove(self, names: Sequence[str]) -> None:
+        self._call("POST", "/remove", Removal(list(names)), dict)
+
+    def explain(self, request: Body) -> Explanation:
+        return self._call("POST", "/explain", request, Explanation)
+
+    def learned(self) -> list[LearnedInfo]:
+        return self._call("GET", "/learned", None, list[LearnedInfo])
+
+    def keep(self, ids: Sequence[str], name: str | None, common: bool) -> list[Registered]:
+        return self._call("POST", "/keep", Keeping(list(ids), name, common), list[Registered])
+
+    def change(self, prompts: Sequence[Prompt], progress: Progress, **flags: bool) -> Changed:
+        with self._open("POST", "/prompts", Change([*map(Sent.of, prompts)], **flags)) as response:
+            # Not `iter_lines`, which also splits at separators that JSON leaves in strings.
+            rest = b""
+            for piece in response.iter_bytes():
+                *lines, rest = (rest + piece).split(b"\n")
+                for line in (msgspec.json.decode(each, type=Line) for each in lines):
+                    if line.result is not None:
+                        return line.result
+                    if line.error:
+                        raise PrefixStoreError(line.error)
+                    if line.note:
+                        progress.note(line.note)
+                    if line.stage:
+                        progress.update(line.stage, line.done, line.total)
+        raise PrefixStoreError("The server's answer broke off. See its log, and run this again.")
+
+    def _call(self, method: str, route: str, body: object, kind: type[T]) -> T:
+        with self._open(method, route, body) as response:
+            return msgspec.json.decode(response.read(), type=kind)
+
+    @contextmanager
+    def _open(self, method: str, route: str, body: object) -> Iterator[httpx.Response]:
+        url = shown_url(self._http)
+        try:
+            content = None if body is None else msgspec.json.encode(body)
+            if len(content or b"") > admin.MAX_BODY_BYTES:
+                raise PrefixStoreError(
+                    f"That is over the limit of {format_size(admin.MAX_BODY_BYTES)} for one admin "
+                    "request. Send fewer prompts at a time, or publish a bundle to follow."
+                )
+            headers = {"Content-Type": "application/json"}
+            with self._http.stream(
+                method, admin.PREFIX + route, content=content, headers=headers
+            ) as response:
+                if not response.is_success:
+                    raise _refusal(url, response)
+                yield response
+        except httpx.HTTPError as error:
+            raise no_answer(url, error) from None
+        except ValueError as error:
+            raise PrefixStoreError(
+                f"Cannot talk to {url}: {str(error)[:200]}. Check the URL and the input."
+            ) from None
+
+
+def _refusal(url: str, response: httpx.Response) -> PrefixStoreError:
+    if response.status_code == 401:
+        return PrefixStoreError(
+            f"The server at {url} has another admin key. Check {ADMIN_VARIABLE}."
+        )
+    if response.status_code == 404:
+        return PrefixStoreError(
+            f"The server at {url} has no admin routes. Start it with {ADMIN_VARIABLE} set, by "
+            "`prefixstore serve` or with what `prefixstore config --args` prints."
+        )
+    response.read()
+    with suppress(ValueError, KeyError, TypeError):
+        return PrefixStoreError(str(response.json()["error"]["message"])[:2000])
+    return PrefixStoreError(f"The server at {url} answered {response.status_code}. Check the URL.")

@@ -1,0 +1,253 @@
+"""Routes that change and show the store, for whoever holds the admin key.
+
+vLLM's own check does not cover them. No handler declares a body, so FastAPI reads none, and each
+reads its own only after the key has been checked.
+"""
+
+import asyncio
+import hashlib
+import os
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.requests import ClientDisconnect
+
+from prefixstore.building import keeping as learned
+from prefixstore.building import manifests, service
+from prefixstore.control.channel import Address
+from prefixstore.diagnose.explain import explain
+from prefixstore.display import format_size
+from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.client import Client
+from prefixstore.keeper import admin
+from prefixstore.keeper.admin import Change, Changed, Keeping, Line, Removal
+from prefixstore.log import log
+from prefixstore.options import ADMIN_VARIABLE
+from prefixstore.progress import SILENT, Progress
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.prompts.text import parse_json
+from prefixstore.store.store import Store
+from prefixstore.store.summary import show, summarise
+from prefixstore.threads import in_thread
+
+T = TypeVar("T")
+_BODY_SECONDS = 120
+_PULSE_SECONDS = 5
+_PROGRESS_SECONDS = 0.2
+
+
+def add_admin_routes(
+    app: FastAPI,
+    store: Path,
+    client: Client,
+    inference_keys: Sequence[str | None],
+    engines: Sequence[Address] = (),
+) -> None:
+    if not (key := os.environ.get(ADMIN_VARIABLE, "").strip()):
+        return
+    if key in inference_keys:
+        log.error("prefixstore: no admin routes, as %s is also an API key.", ADMIN_VARIABLE)
+        return
+    expected, routes = _hashed(key), _Routes(store, client, engines)
+    scheme = HTTPBearer(scheme_name="AdminKey", auto_error=False)
+
+    async def check_key(
+        given: Annotated[HTTPAuthorizationCredentials | None, Depends(scheme)],
+    ) -> None:
+        if not secrets.compare_digest(_hashed(given.credentials if given else ""), expected):
+            raise HTTPException(401, "This route needs the admin key.", {"Connection": "close"})
+
+    router = APIRouter(prefix=admin.PREFIX, tags=["prefixstore"], dependencies=[Depends(check_key)])
+    router.get("/prompts")(routes.list_prompts)
+    router.get("/prompts/{name:path}")(routes.show_prompt)
+    router.post("/prompts", openapi_extra=_takes(Change))(routes.register)
+    router.post("/remove", openapi_extra=_takes(Removal))(routes.remove)
+    router.post("/explain", openapi_extra=_takes(dict))(routes.explain)
+    router.get("/learned")(routes.list_learned)
+    router.post("/keep", openapi_extra=_takes(Keeping))(routes.keep)
+    app.include_router(router)
+    app.openapi_schema = None
+
+
+class _Routes:
+    def __init__(self, store: Path, client: Client, engines: Sequence[Address]) -> None:
+        self._path, self._client, self._engines = store, client, engines
+        self._queue = threading.BoundedSemaphore(admin.MAX_QUEUE)
+        self._one_change = threading.Lock()
+
+    async def list_prompts(self) -> Response:
+        """List the registered prompts."""
+        return _json(await self._run(None, lambda _: summarise(Store(self._path))))
+
+    async def show_prompt(self, name: str) -> Response:
+        """Show a prompt's text and states."""
+        return _json(await self._run(None, lambda _: show(Store(self._path), name)))
+
+    async def remove(self, request: Request) -> Response:
+        """Remove all of these prompts, or none."""
+
+        def job(body: bytes) -> list[str]:
+            Store(self._path).remove(names := _parsed(body, Removal).names)
+            return names
+
+        return _json({"removed": await self._run(request, job)})
+
+    async def explain(self, request: Request) -> Response:
+        """Say what the request in the body would hit, or why it would miss."""
+
+        def job(body: bytes) -> object:
+            return explain(Store(self._path), self._client, _parsed(body, dict), "The request")
+
+        return _json(await self._run(request, job))
+
+    async def list_learned(self) -> Response:
+        """List the prefixes that the server has learned."""
+        return _json(await self._run(None, lambda _: learned.list_learned(self._engines)))
+
+    async def keep(self, request: Request) -> Response:
+        """Register learned prefixes."""
+
+        def job(body: bytes) -> object:
+            wanted, store = _parsed(body, Keeping), Store(self._path)
+            prompts = learned.prompts_to_keep(
+                store, self._engines, wanted.ids, wanted.name, wanted.common
+            )
+            return self._change(Change([]), prompts, SILENT).prompts
+
+        return _json(await self._run(request, job))
+
+    async def register(self, request: Request) -> Response:
+        """Add or replace prompts. The answer is JSON Lines: progress, then `result` or `error`."""
+        lines = _Lines()
+
+        def check(body: bytes) -> tuple[Change, list[Prompt]]:
+            change = _parsed(body, Change)
+            prompts = [each.checked() for each in change.prompts]
+            if len({prompt.name for prompt in prompts}) < len(prompts):
+                raise PrefixStoreError("Two prompts in the body have one name. Rename one.")
+            return change, prompts
+
+        change, prompts = await self._run(request, check)
+        job = self._start(lambda: self._change(change, prompts, lines))
+        return StreamingResponse(lines.until(job), media_type="application/x-ndjson")
+
+    def _change(self, change: Change, prompts: list[Prompt], progress: Progress) -> Changed:
+        with self._one_change:
+            store = Store(self._path, progress)
+            settings = store.settings() if change.dry_run else service.prepare(store, prompts)
+            found = manifests.compare(store, prompts, settings)
+            if change.dry_run:
+                return Changed(found, [])
+            engine = service.Running(self._client) if change.build else None
+            remove = found.extra if change.prune else ()
+            done = service.register(
+                store, prompts, settings, engine, change.force, remove, progress
+            )
+            return Changed(found, done)
+
+    async def _run(self, request: Request | None, job: Callable[[bytes], T]) -> T:
+        self._enter_queue()
+        try:
+            body = b"" if request is None else await _read(request)
+        finally:
+            self._queue.release()
+        try:
+            return await self._start(lambda: job(body))
+        except PrefixStoreError as error:
+            raise HTTPException(400, str(error)) from None
+
+    def _start(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+        """It keeps its place in the queue until it ends, even if its client has gone."""
+        self._enter_queue()
+        result = in_thread(job)
+        result.add_done_callback(lambda _: self._queue.release())
+        return asyncio.wrap_future(result)
+
+    def _enter_queue(self) -> None:
+        if not self._queue.acquire(blocking=False):
+            message = f"The limit of {admin.MAX_QUEUE} admin requests are under way. Try later."
+            raise HTTPException(429, message, {"Retry-After": "5"})
+
+
+class _Lines(Progress):
+    def __init__(self) -> None:
+        self._lines: deque[Line] = deque(maxlen=1000)
+        self._sent = 0.0
+
+    def note(self, message: str) -> None:
+        self._lines.append(Line(note=message))
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        if done in (0, total) or time.monotonic() > self._sent + _PROGRESS_SECONDS:
+            self._sent = time.monotonic()
+            self._lines.append(Line(stage=stage, done=done, total=total))
+
+    async def until(self, job: "asyncio.Future[Changed]") -> AsyncIterator[bytes]:
+        """A pulse keeps proxies from closing a quiet connection."""
+        pulse = 0.0
+        while self._lines or not job.done():
+            if self._lines or time.monotonic() > pulse:
+                pulse = time.monotonic() + _PULSE_SECONDS
+                yield msgspec.json.encode(self._lines.popleft() if self._lines else Line()) + b"\n"
+            else:
+                await asyncio.wait([job], timeout=_PROGRESS_SECONDS)
+        try:
+            last = Line(result=job.result())
+        except (PrefixStoreError, OSError) as error:
+            last = Line(error=str(error))
+        yield msgspec.json.encode(last) + b"\n"
+
+
+async def _read(request: Request) -> bytes:
+    limit, body = admin.MAX_BODY_BYTES, bytearray()
+    message = f"The body is over the limit of {format_size(limit)}. Send fewer prompts at a time."
+    too_large = HTTPException(413, message, {"Connection": "close"})
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    with suppress(TimeoutError, ClientDisconnect):
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limit:
+                    raise too_large
+        return bytes(body)
+    raise HTTPException(408, f"The body did not arrive in {_BODY_SECONDS} seconds.")
+
+
+def _parsed(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(parse_json(body.decode("utf-8-sig"), "The body"), kind)
+    except ValueError as error:
+        raise PrefixStoreError(f"The body is not valid: {str(error)[:300]}. Correct it.") from None
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def _hashed(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _takes(kind: type) -> dict[str, Any]:
+    """The body's schema, with nothing in it by reference."""
+    (schema,), parts = msgspec.json.schema_components([kind], ref_template="{name}")
+
+    def inlined(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        whole = parts[value["$ref"]] if "$ref" in value else value
+        return {key: inlined(each) for key, each in whole.items()}
+
+    content = {"application/json": {"schema": inlined(schema)}}
+    return {"requestBody": {"required": True, "content": content}}

@@ -1,0 +1,1 @@
+"""Starting and stopping vLLM, and its command line."""

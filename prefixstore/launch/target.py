@@ -1,0 +1,148 @@
+"""Choosing the engine for a command: a running server, or one started for the occasion."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from prefixstore import arguments
+from prefixstore.building.capturing import Capturer
+from prefixstore.building.service import EngineSource, Running
+from prefixstore.control import presence
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.frontends.client import Client, connect
+from prefixstore.launch.commandline import expanded, model_in
+from prefixstore.launch.guardians import private_folder
+from prefixstore.launch.models import inputs_digest, require_model
+from prefixstore.launch.process import private_server
+from prefixstore.launch.vllm_flags import RENDER_ROUTE
+from prefixstore.options import ConnectorOptions
+from prefixstore.progress import Progress
+from prefixstore.store.folder import Folder
+from prefixstore.store.records import Settings
+from prefixstore.store.store import Store
+from prefixstore.versions import installed_vllm
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the user said about the engine."""
+
+    url: str | None = None
+    api_key: str | None = None
+    model: str | None = None
+    vllm_args: Sequence[str] | None = None
+    own_engine: bool = False
+
+    def check(self) -> None:
+        if self.url and (self.model or self.vllm_args or self.own_engine):
+            raise UsageError(
+                "--url uses the server's own model and arguments. Leave out --model, --own-engine "
+                "and anything after `--`."
+            )
+
+    def settings(self, remembered: Settings) -> Settings:
+        """Remembered arguments belong to the remembered model, and new ones replace them."""
+        self.check()
+        given = self.model or model_in(self.vllm_args or ())
+        model = arguments.located(given, Path.cwd()) if given else remembered.model
+        if self.vllm_args is not None:
+            vllm_args = arguments.anchored(self.vllm_args, Path.cwd())
+        else:
+            vllm_args = remembered.vllm_args if model == remembered.model else ()
+        return replace(remembered, model=model, vllm_args=vllm_args)
+
+
+def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> list[str]:
+    vllm_args = expanded(vllm_args)
+    if "--kv-transfer-config" in arguments.flags(vllm_args):
+        raise UsageError(
+            "prefixstore sets --kv-transfer-config itself. To combine connectors, run `vllm serve` "
+            "with the MultiConnector that `prefixstore config --args --beside JSON` prints."
+        )
+    config = json.dumps(options.kv_transfer_config())
+    return [*vllm_args, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
+
+
+def reach(store: Store, url: str, api_key: str | None) -> Client:
+    """With the certificate and the key file of the store's server at that URL, if there is one."""
+    servers = (s for s in presence.servers(store.folder) if s.is_at(url))
+    server = next(servers, presence.Server(0))
+    if server.config and not api_key:
+        with suppress(PrefixStoreError):  # the server will ask for the key
+            api_key = arguments.value(expanded(["--config", server.config]), "--api-key")
+    readable = os.access(server.certificate, os.R_OK)
+    return connect(url, api_key, store.folder, server.certificate * readable)
+
+
+def running_server(store: Store, target: Target, same_engine: bool) -> Client | None:
+    """The server to use. A second copy of the model could run the first out of memory, so one is
+    loaded beside a running server only when asked."""
+    if target.url:
+        return reach(store, target.url, target.api_key)
+    servers = [] if target.own_engine else presence.servers(store.folder)
+    if not servers:
+        return None
+    urls = sorted({server.url for server in servers if server.url})
+    if len(urls) == 1 and same_engine:
+        return reach(store, urls[0], target.api_key)
+    raise PrefixStoreError(
+        f"A server is running on this store (process {servers[0].pid}), and loading the model "
+        f"again could run it out of memory. Use it with --url {urls[0] if urls else 'URL'}, or "
+        "load a second copy with --own-engine."
+    )
+
+
+@contextmanager
+def own_server(
+    settings: Settings, options: ConnectorOptions, progress: Progress
+) -> Iterator[Client]:
+    installed_vllm()
+    require_model(settings.model, settings.vllm_args)
+    vllm_args = connector_arguments(options, settings.vllm_args)
+    progress.note(f"Loading {settings.model} in vLLM.")
+    with private_server(["serve"], settings.model, [*vllm_args, *RENDER_ROUTE]) as client:
+        yield client
+
+
+def engine_source(
+    store: Store, wanted: Settings, target: Target, progress: Progress
+) -> EngineSource:
+    kept, remembered = wanted.without_secrets(), store.settings().without_secrets()
+    same = (kept.model, kept.vllm_args) == (remembered.model, remembered.vllm_args)
+    server = running_server(store, target, same or not remembered.model)
+    return _Temporary(wanted, installed_vllm(), progress) if server is None else Running(server)
+
+
+@dataclass(frozen=True)
+class _Temporary:
+    settings: Settings
+    vllm_version: str
+    progress: Progress
+
+    def inputs(self) -> str:
+        return inputs_digest(self.settings.without_secrets(), self.vllm_version)
+
+    @contextmanager
+    def connect(self, store: Store) -> Iterator[Capturer]:
+        """The engine runs on a scratch store, so the real one is untouched until a commit."""
+        with private_folder() as path:
+            (scratch := Folder(path / "store")).create()
+            options = ConnectorOptions(scratch.path, host_budget=0)  # it serves nothing
+            with own_server(self.settings, options, self.progress) as client:
+                yield Capturer(scratch, client)
+
+
+@contextmanager
+def renderer(settings: Settings, progress: Progress) -> Iterator[Client]:
+    """vLLM's tokenizer and chat rendering, with no weights loaded."""
+    installed_vllm()
+    require_model(settings.model, settings.vllm_args)
+    progress.note(f"Loading the tokenizer and chat template of {settings.model}.")
+    kept = arguments.without(expanded(settings.vllm_args), "--kv-transfer-config")
+    with private_server(["launch", "render"], settings.model, [*kept, *RENDER_ROUTE]) as client:
+        yield client

@@ -1,0 +1,66 @@
+"""The arguments that give any `vllm serve` what `prefixstore serve` has."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from prefixstore import arguments
+from prefixstore.errors import UsageError
+from prefixstore.options import CONNECTOR, ConnectorOptions
+from prefixstore.versions import installed_vllm, is_tested
+
+BUILD_BEFORE_SERVING = ("--middleware", "prefixstore.server.middleware.BuildBeforeServing")
+RENDER_ROUTE = ("--middleware", "prefixstore.keeper.middleware.RenderRoute")
+_WORKER = ("--worker-cls", "prefixstore.compat.worker.Worker")
+RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
+
+
+def worker_arguments(vllm_args: Sequence[str]) -> Sequence[str]:
+    """Those that take the device tier out of vLLM's cache, where they are sure to do no harm."""
+    executor = arguments.value(vllm_args, "--distributed-executor-backend")
+    is_usual = executor in (None, "uni", "mp", "ray") and _WORKER[0] not in arguments.flags(
+        vllm_args
+    )
+    return _WORKER if is_usual and is_tested(installed_vllm()) else ()
+
+
+def transfer_config(options: ConnectorOptions, beside: str | None = None) -> dict[str, Any]:
+    """`beside` is another connector's --kv-transfer-config. Ours goes first, to be asked first."""
+    ours = options.kv_transfer_config()
+    if beside is None:
+        return ours
+    if not isinstance((other := arguments.json_object(beside)).get("kv_connector"), str):
+        raise UsageError('--beside takes a --kv-transfer-config value: JSON with "kv_connector".')
+    if other["kv_connector"] == "MultiConnector":
+        extra = other.get("kv_connector_extra_config")
+        others = extra.get("connectors") if isinstance(extra, dict) else None
+        if not isinstance(others, list) or not all(isinstance(each, dict) for each in others):
+            raise UsageError('That MultiConnector lists no "connectors". Give its whole value.')
+    else:
+        # These belong to the engine, and MultiConnector would give a child two of them.
+        others, extra = [{k: v for k, v in other.items() if k != "engine_id"}], {}
+        other = {k: other[k] for k in ("engine_id", "kv_load_failure_policy") if k in other}
+    connectors = [ours, *(each for each in others if each.get("kv_connector") != CONNECTOR)]
+    multiple = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    return (
+        multiple
+        | other
+        | {"kv_connector_extra_config": {**(extra or {}), "connectors": connectors}}
+    )
+
+
+def launch_arguments(config: dict[str, Any]) -> list[str]:
+    """In the dotted form if that needs no quotes, so that a shell's `$(...)` can pass them on."""
+    dotted = [f"--kv-transfer-config.{key}={value}" for key, value in _leaves(config)]
+    plain = all(shlex.quote(word) == word for word in dotted)
+    words = dotted if plain else ["--kv-transfer-config", json.dumps(config)]
+    return [*words, *BUILD_BEFORE_SERVING, *_WORKER, "--enable-prompt-tokens-details"]
+
+
+def _leaves(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{inner}", each) for inner, each in _leaves(value))
+        else:
+            yield key, value if isinstance(value, str) else json.dumps(value)
