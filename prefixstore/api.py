@@ -3,23 +3,27 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from prefixstore import arguments
 from prefixstore.building import manifests, service
-from prefixstore.building.in_memory import InMemory, build_shared
-from prefixstore.compat.config import channel_address
-from prefixstore.control.channel import Address
+from prefixstore.building.in_memory import build_shared
+from prefixstore.compat.config import connector_options, server_id
+from prefixstore.control.channel import sockets_on
+from prefixstore.control.messages import GetIdentity, Identity
 from prefixstore.diagnose.explain import Explanation, explain
 from prefixstore.diagnose.proof import prove_if_needed
-from prefixstore.errors import UsageError
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.frontends.engine import LiveEngine, NotReachedError
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
-from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
+from prefixstore.prompts.manifest import MANIFEST_NAME, no_prompts_listed, read_manifest
 from prefixstore.prompts.prompt import make_prompt
 from prefixstore.prompts.requests import read_request
+from prefixstore.store.folder import Folder
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
 
@@ -77,7 +81,7 @@ class PrefixStore:
         else:
             prompts = [make_prompt(name, source, "The request body", **flags)]
         settings = service.prepare(self._store, prompts)
-        engine = service.Running(_frontend(llm, loras))
+        engine = self._running(llm, loras)
         return service.register(self._store, prompts, settings, engine, force)
 
     def apply(
@@ -92,14 +96,18 @@ class PrefixStore:
         wanted = read_manifest(os.fspath(manifest))
         settings = service.prepare(self._store, wanted.prompts).following(wanted)
         found = manifests.compare(self._store, wanted.prompts, settings)
-        engine = service.Running(_frontend(llm, lora_requests))
+        if prune and found.extra and not wanted.lists_prompts:
+            raise no_prompts_listed(os.fspath(manifest))
+        engine = self._running(llm, lora_requests)
         remove = found.extra if prune else ()
         return service.register(self._store, wanted.prompts, settings, engine, remove=remove)
 
     def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
         """What a request body of any route would hit, or why it would miss."""
         adapters = dict.fromkeys(arguments.adapters(self._store.settings().vllm_args), "")
-        return explain(self._store, _frontend(llm, ()), request, "The request", adapters)
+        frontend = _frontend(llm, ())
+        _engine(self._store.folder, llm, frontend)  # on an untested vLLM, this proves its hits
+        return explain(self._store, frontend, request, "The request", adapters)
 
     def prepare(
         self, llm: Any, requests: Iterable[Any], *, lora_request: Any = None
@@ -111,20 +119,26 @@ class PrefixStore:
         if isinstance(requests, str | dict):
             raise UsageError("prepare takes a batch. Pass a list of requests.")
         loras = [] if lora_request is None else [lora_request]
-        if not (engine := _engine(llm)).is_there():
+        options = connector_options(llm.llm_engine.vllm_config)
+        engine = options and _engine(Folder(options.store), llm, _frontend(llm, loras))
+        if not engine:
             raise UsageError("That LLM lacks the connector. Pass it kv_transfer_config=config().")
         bodies = (
             read_request({"prompt": each} if isinstance(each, str) else each, f"Request {number}")
             for number, each in enumerate(requests, 1)
         )
-        memory = InMemory.of(engine, _frontend(llm, loras))
-        return build_shared(memory, bodies, loras[0].lora_name if loras else "", _Warnings())
+        return build_shared(engine, bodies, loras[0].lora_name if loras else "", _Warnings())
 
     def prompts(self) -> Sequence[PromptInfo]:
         return summarise(self._store)
 
     def remove(self, *names: str) -> None:
         self._store.remove(names)
+
+    def _running(self, llm: Any, lora_requests: Sequence[Any]) -> service.Running:
+        if (engine := _engine(self._store.folder, llm, _frontend(llm, lora_requests))) is None:
+            raise NotReachedError(self._store.folder)
+        return service.Running(engine)
 
 
 class _Warnings(Progress):
@@ -135,11 +149,18 @@ class _Warnings(Progress):
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
     from prefixstore.frontends.offline import OfflineFrontend
 
-    frontend = OfflineFrontend(llm, lora_requests)
-    if (engine := _engine(llm)).is_there():
-        prove_if_needed(engine, frontend)
-    return frontend
+    return OfflineFrontend(llm, lora_requests)
 
 
-def _engine(llm: Any) -> Address:
-    return channel_address(llm.llm_engine.vllm_config, 0)
+def _engine(folder: Folder, llm: Any, frontend: Frontend) -> LiveEngine[Frontend] | None:
+    """The `LLM`'s, with its hits proved, if it runs on this store."""
+    server = server_id(llm.llm_engine.vllm_config)
+    for address in sockets_on(folder):
+        identity = None
+        with suppress(PrefixStoreError):  # another engine's
+            identity = address.ask(GetIdentity(), Identity)
+        if identity is not None and identity.server == server:
+            engine = LiveEngine(folder, address, identity, frontend)
+            prove_if_needed(engine)
+            return engine
+    return None

@@ -24,6 +24,8 @@ _ALIASES = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-dpm": "--data-parallel-multi-port-external-lb",
     "-ep": "--enable-expert-parallel",
     "-q": "--quantization",
     "-cc": "--compilation-config",

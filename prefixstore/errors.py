@@ -31,3 +31,8 @@ class RefusedError(PrefixStoreError):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(f"vLLM refused the request ({status}): {message[:400]}")
         self.cause, self.status = message, status
+
+    @property
+    def is_for_want_of_a_tool_parser(self) -> bool:
+        """In the words of vLLM's Python front end, or of its Rust one."""
+        return "--tool-call-parser" in self.cause or "tool parsing is disabled" in self.cause

@@ -31,6 +31,15 @@ def private_home(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
 
 
+@pytest.fixture(autouse=True)
+def scripted_engines_end():
+    yield
+    from scripted import RUNNING
+
+    while RUNNING:
+        RUNNING[-1].close()
+
+
 @pytest.fixture
 def store(tmp_path):
     from prefixstore.store.store import Store

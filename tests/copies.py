@@ -20,6 +20,12 @@ def cache(order, split, device, tokens=8, channels=16):
     return raw, list(raw.view(shape).permute([order.index(axis) for axis in "LBHNC"]))
 
 
+def gathered(layout, pages):
+    shard = torch.empty(sum(layout.page_bytes[group] for group, _ in pages), dtype=torch.uint8)
+    layout.gather(pages, shard)
+    return shard
+
+
 def check_copier(make, order, split, device, **shape):
     """Capture pages from one cache and inject them into another, from both tiers."""
     (_, sources), (raw, targets) = (cache(order, split, device, **shape) for _ in range(2))
@@ -28,9 +34,7 @@ def check_copier(make, order, split, device, **shape):
         CacheLayout([[Layer(views[i], split) for i in group] for group in groups])
         for views in (sources, targets)
     )
-    shard = torch.frombuffer(
-        bytearray().join(source.read([(0, 1), (1, 2), (0, 3)])), dtype=torch.uint8
-    )
+    shard = gathered(source, [(0, 1), (1, 2), (0, 3)])
     tiers = Tiers(torch.device(device), len(shard) + 256, len(shard))
     tiers.slabs["host"].copy_(shard)
     tiers.slabs["device"][256:].copy_(shard)

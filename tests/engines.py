@@ -1,6 +1,7 @@
 """Real vLLM engines in the test process, and the oracle that hits are compared with."""
 
 import itertools
+import json
 import logging
 import random
 from collections import Counter
@@ -236,6 +237,26 @@ def stored(store, name):
             state.tokens,
             shards,
         )
+
+
+def make_adapter(folder, seed):
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(seed)
+    folder.mkdir(exist_ok=True)
+    weights = {
+        f"base_model.model.model.layers.{layer}.mlp.down_proj.lora_{part}.weight": torch.randn(
+            shape
+        )
+        / 5
+        for layer in range(4)
+        for part, shape in (("A", (8, 128)), ("B", (128, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["down_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def flip_state(store, name):

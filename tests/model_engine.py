@@ -9,7 +9,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from prefixstore.control.tickets import EngineFacts, Saved, Ticket
+from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import Adapter, Traits, Wait
 from prefixstore.runtime.learner import NAME
@@ -71,7 +71,7 @@ class ModelEngine:
             lambda: self.now,
         )
         self.waiting, self.served, self.in_flight = [], [], deque()
-        self.held, self.saving, self.deliveries, self.flushes = set(), set(), [], 0
+        self.saving, self.flushes = set(), 0
         self._numbers = itertools.count(1)
 
     def put(self, name, tokens, pin=False):
@@ -88,11 +88,10 @@ class ModelEngine:
     def submit(self, tokens, capture=False, traits=None):
         client = Client(f"r{next(self._numbers)}", tokens, self.now, traits or Traits())
         if capture:
-            client.salt = f"prefixstore-{client.id}"
-            client.traits.salt = client.salt
-            self.runtime.add_ticket(
-                client.id, client.salt, Ticket(pack_tokens(tokens), True), tokens
-            )
+            ticket = Ticket(ToSpool("build-0"), pack_tokens(tokens))
+            client.salt = client.traits.salt = ticket.salt
+            self.runtime.tickets.file(ticket)
+            self.runtime.tickets.arrive(client.id, ticket.salt, tokens, is_text=True)
         self.waiting.append(client)
         return client
 
@@ -112,7 +111,7 @@ class ModelEngine:
         busy = any(w.other or (w.disk and not self.stalled) for w in self.workers)
         learner = self.runtime.learner
         busy = busy or (learner and not learner.orders.empty())
-        return busy or self.held or any(r != Report() or c for r, c, _ in self.in_flight)
+        return busy or any(report != Report() or clients for report, clients in self.in_flight)
 
     def resident(self):
         return {slot.revision for slot in self.workers[0].slots}
@@ -127,19 +126,16 @@ class ModelEngine:
         for rank, worker in enumerate(self.workers):
             self._obey(rank, worker, orders, admitted)
             report = report.merged(self._work(rank, worker))
-        self.in_flight.append((report, admitted, orders.release))
+        self.in_flight.append((report, admitted))
         while len(self.in_flight) > self.lag:
-            report, finished, released = self.in_flight.popleft()
+            report, finished = self.in_flight.popleft()
             for client in finished:  # vLLM ends requests before it hands over the step's report
                 self._finish(client)
             self.runtime.report(report)
-            for request in released:
-                assert not any(each == request for each, _ in self.saving)
-                self.held.remove(request)
-        self.deliveries += self.runtime.take_deliveries()
+        assert self.runtime.awaits_workers or not self.saving
 
     def _send_builds(self):
-        """As the API server does."""
+        """As the keeper does."""
         if (learner := self.runtime.learner) is not None:
             learner.builder_until = self.now + 1
             while not learner.orders.empty():
@@ -148,7 +144,7 @@ class ModelEngine:
                     traits = Traits(build.salt, "digest" if build.adapter else Adapter.NONE)
                     client = self.submit(unpack_tokens(build.tokens), traits=traits)
                     client.salt = build.salt
-                    assert self.runtime.memory_builds.arrive(client.id, build.salt, build.tokens)
+                    self.runtime.tickets.arrive(client.id, build.salt, client.tokens, is_text=True)
                     self.built.append(client.tokens)
 
     def _schedule(self):
@@ -156,7 +152,7 @@ class ModelEngine:
         for client in list(self.waiting):
             if self._unlucky():  # aborted
                 self.waiting.remove(client)
-                assert not self.runtime.finish(client.id, ([], []))
+                self.runtime.finish(client.id)
                 continue
             request = Request(client.id, client.tokens, len(client.tokens), replace(client.traits))
             client.verdict = self.runtime.match(request)
@@ -182,12 +178,7 @@ class ModelEngine:
 
     def _finish(self, client):
         self.served.append(client)
-        if client.salt and self._unlucky():  # preempted meanwhile, so its blocks are another's
-            client.tables = ([], [])
-        if self.runtime.finish(client.id, client.tables):
-            self.held.add(client.id)
-        else:
-            assert not any(each == client.id for each, _ in self.saving)
+        self.runtime.finish(client.id)
 
     def _obey(self, rank, worker, orders, admitted):
         for revision in orders.discard:
@@ -211,9 +202,9 @@ class ModelEngine:
                 {client.verdict.revision} if isinstance(client.verdict, Entry) else set()
             )
         for capture in orders.capture:
-            if capture.slot is not None:
-                worker.overwrite(capture.slot)
-                worker.slots.add(capture.slot)
+            if not isinstance(capture.target, str):
+                worker.overwrite(capture.target)
+                worker.slots.add(capture.target)
         worker.other += orders.capture
         self.saving |= {(capture.request, rank) for capture in orders.capture}
 

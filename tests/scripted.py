@@ -1,50 +1,129 @@
-"""A frontend that answers tickets as an engine's connector does, with made-up bytes."""
+"""An engine with no model: our real scheduler half and socket, with made-up bytes."""
 
+import itertools
 import json
 import os
+import threading
+from contextlib import closing
 
 from prefixstore.building import service
-from prefixstore.control import tickets
+from prefixstore.control.channel import Listener
+from prefixstore.control.messages import Identity
+from prefixstore.control.spool import Spool
+from prefixstore.control.tickets import EngineFacts, Saved
+from prefixstore.errors import RefusedError
+from prefixstore.frontends.engine import find_engine
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store.records import Settings, pack_tokens
+from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.eligibility import Adapter, Traits, Wait
+from prefixstore.runtime.scheduler import Request, Scheduler
+from prefixstore.runtime.socket_handler import SocketHandler
+from prefixstore.runtime.watcher import Watcher
+from prefixstore.store.records import Settings
+from prefixstore.store.store import Store
+from prefixstore.transfer.orders import Captured, Loaded, Report, Started
 from prefixstore.transfer.pages import shard_bytes
+from prefixstore.transfer.plan import Step
 from stores import engine
 
-FACTS = tickets.EngineFacts(engine(), max_model_len=100, step_tokens=64)
+VOCABULARY = 1000
+RUNNING = []
+"""Each test's are closed after it."""
 
 
 class Scripted:
-    pools_every_token = False
+    """It is its own frontend. `during` sees each state's tokens, and may return an error."""
 
-    def __init__(self, store, during=lambda tokens: None):
+    pools_every_token = is_rust = False
+
+    def __init__(self, store, during=lambda tokens: None, name="a", host=2**20, **identity):
         store.folder.create()
-        self.folder, self.during, self.waves = store.folder, during, []
+        self.folder, self.during, self.waves, self.now = store.folder, during, [], 0.0
+        self.adapter_states = {}
+        self.facts = EngineFacts(engine(name), max_model_len=100, step_tokens=64, room=host)
+        fingerprint, capacity = self.facts.fingerprint, {"device": 0, "host": host}
+        self.watcher = Watcher(Store(store.path), fingerprint, capacity)
+        self.watcher.start()
+        workers = [Started(fingerprint, capacity)]
+        self.runtime = Scheduler(
+            self.watcher.catalog, self.facts, workers, [16, 16], 60, lambda: self.now
+        )
+        identity = Identity(self.facts, **identity)
+        self.listener = Listener(
+            store.folder, SocketHandler(self.runtime, self.watcher, store.folder, identity)
+        )
+        self._numbers, self._lock = itertools.count(1), threading.Lock()
+        RUNNING.append(self)
+
+    def close(self):
+        RUNNING.remove(self)
+        self.listener.close()
+        self.watcher.close()
+
+    @property
+    def engine(self):
+        return find_engine(self.folder, self)
+
+    def aimed_at(self, rank):
+        return self
 
     def render(self, body):
         return [1]
 
     def adapters(self):
-        return []
+        return list(self.adapter_states)
 
     def prefill(self, prefills):
+        if any(token >= VOCABULARY for each in prefills for token in each.tokens):
+            raise RefusedError("A token id is out of vocabulary.")
         wave = []
-        for tokens, salt, _ in prefills:
-            shards, error = [], ""
-            if tickets.take_ticket(self.folder, salt, pack_tokens(tokens)).capture:
-                wave.append(tokens)
-                error = self.during(tokens) or ""
-                size = shard_bytes(FACTS.fingerprint.groups, len(tokens))
-                shards = [tickets.Saved(shard=os.urandom(size))]
-            tickets.deliver(self.folder, salt, tickets.Answer(FACTS, error=error), shards)
-        self.waves += [wave] * bool(wave)
+        for tokens, salt, adapter in prefills:
+            self.run(tokens, Traits(salt, self.adapter_states.get(adapter, Adapter.NONE)), wave)
+        if wave:
+            self.waves.append(wave)
+
+    def cached(self, tokens, salt=None):
+        """What a client's request of these tokens and one more is given."""
+        return self.run([*tokens, 0], Traits(salt), [])
+
+    def run(self, tokens, traits, wave):
+        with self._lock:
+            runtime, name = self.runtime, f"request {next(self._numbers)}"
+            runtime.tickets.arrive(name, traits.salt or "", tokens, is_text=True)
+            while isinstance(
+                verdict := runtime.match(Request(name, tokens, len(tokens), traits)), Wait
+            ):
+                self._step(Step({}, None), tokens, wave)
+            saved = verdict.length if isinstance(verdict, Entry) else 0
+            runtime.admit(name, saved)
+            tables = [[next(self._numbers) for _ in tokens[::16]] for _ in range(2)]
+            self._step(Step({name: len(tokens) - saved}, lambda _: tables), tokens, wave)
+            runtime.finish(name)
+            runtime.telemetry.take_news()
+            return saved
+
+    def _step(self, step, tokens, wave):
+        orders = self.runtime.orders(step)
+        report = Report([Loaded(each.revision) for each in (*orders.fetch, *orders.load)])
+        for capture in orders.capture:
+            wave.append(tokens)
+            error, checksum = self.during(tokens) or "", b""
+            if isinstance(capture.target, str):
+                shard = os.urandom(shard_bytes(self.facts.fingerprint.groups, len(tokens)))
+                checksum = Spool(self.folder, capture.target).write(capture.salt, 0, shard)
+            report.captured.append(Captured(capture.request, 0, Saved(checksum), error))
+        self.runtime.report(report)
 
 
-def prompt(name, *tokens):
-    return Prompt(name, json.dumps({"prompt_token_ids": tokens}))
+def prompt(name, *tokens, **flags):
+    return Prompt(name, json.dumps({"prompt_token_ids": tokens}), **flags)
 
 
 def register(store, prompts, frontend=None, **options):
-    source = service.Running(frontend or Scripted(store))
+    if frontend is None:
+        with closing(Scripted(store)) as temporary:
+            return register(store, prompts, temporary, **options)
+    source = service.Running(frontend.engine)
     return [each.built for each in service.register(store, prompts, Settings(), source, **options)]
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 import psutil
@@ -17,13 +17,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from cases import CASES
 from engines import Answer
 from miniatures import miniature
+from prefixstore.prompts.prompt import make_prompt
 from s3 import free_ports
 
 VLLM_ARGS = [
     *("--enforce-eager", "--max-model-len", "2048", "--max-num-batched-tokens", "2048"),
     *("--kv-cache-memory-bytes", str(2**27), "--gpu-memory-utilization", "0.05"),
 ]
-SERVE = [sys.executable, "-m", "prefixstore_cli", "serve"]
+CLI = [sys.executable, "-m", "prefixstore_cli"]
+SERVE = [*CLI, "serve"]
 VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 
 
@@ -48,7 +50,7 @@ class Server:
 
     def __enter__(self):
         try:
-            self.wait_for(self._healthy)
+            self.wait_until_healthy()
         except BaseException:
             self.__exit__()
             raise
@@ -62,6 +64,9 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def wait_until_healthy(self):
+        self.wait_for(self._healthy)
 
     def wait_for(self, condition):
         while not condition():
@@ -98,12 +103,7 @@ class Server:
         return self.post("/v1/chat/completions", messages=conversation(system, user), **options)
 
     def metric(self, name, label):
-        found = Counter()
-        for family in text_string_to_metric_families(self.http.get("/metrics").text):
-            for sample in family.samples:
-                if sample.name == name:
-                    found[sample.labels.get(label)] += sample.value
-        return +found
+        return metric(self.http, name, label)
 
     def answers_unread(self, route, length, key):
         """The status of a request whose body is announced, and never sent."""
@@ -116,6 +116,53 @@ class Server:
     def _healthy(self):
         with suppress(httpx.TransportError):
             return self.http.get("/health").is_success
+
+
+class AdminPort:
+    def __init__(self):
+        (port,) = free_ports(1)
+        self.flag, self.url = ["--admin-port", str(port)], f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def readiness(self):
+        """The status of /ready, or None while nothing listens."""
+        with suppress(httpx.TransportError):
+            return self.http.get("/ready").status_code
+
+    def is_ready(self):
+        return self.readiness() == 200
+
+    def metric(self, name, label):
+        return metric(self.http, name, label)
+
+
+@contextmanager
+def attached(url, store, log):
+    """Runs `attach`, and gives its admin port."""
+    admin = AdminPort()
+    words = ["attach", "--url", url, "--store", str(store.path), *admin.flag]
+    with log.open("wb") as output:
+        process = subprocess.Popen([*CLI, *words], stdout=output, stderr=output)
+    try:
+        yield admin
+    finally:
+        process.terminate()
+    assert process.wait(60) == 0, log.read_text()
+    assert "Traceback" not in log.read_text()
+
+
+def metric(client, name, label):
+    found = Counter()
+    for family in text_string_to_metric_families(client.get("/metrics").text):
+        for sample in family.samples:
+            if sample.name == name:
+                found[sample.labels.get(label)] += sample.value
+    return +found
+
+
+def add_without_state(store, name, prefix):
+    with store.write() as txn:
+        txn.put_prompt(make_prompt(name, {"prompt_token_ids": prefix}, "test"))
 
 
 def save_config(folder, model, more=""):

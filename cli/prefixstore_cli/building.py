@@ -70,7 +70,7 @@ def register(
     """
     prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
     from prefixstore.building import service
-    from prefixstore.launch.target import Target, engine_source
+    from prefixstore.launch.target import Target, engine_source, require_shared
 
     _check_no_build(no_build, force or own_engine)
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
@@ -79,6 +79,7 @@ def register(
         if admin := open_admin(opened, url, shared_will_do=True):
             results = admin.change(prompts, progress, force=force, build=not no_build).prompts
         else:
+            require_shared(opened, target)
             settings = target.settings(service.prepare(opened, prompts))
             engine = None if no_build else engine_source(opened, settings, target, progress)
             results = service.register(opened, prompts, settings, engine, force, progress=progress)
@@ -110,23 +111,28 @@ def apply(
     Example: prefixstore apply prefixstore.toml --prune
     """
     from prefixstore.building import manifests, service
-    from prefixstore.launch.target import Target, engine_source
-    from prefixstore.prompts.manifest import read_manifest
+    from prefixstore.launch.target import Target, engine_source, require_shared
+    from prefixstore.prompts.manifest import no_prompts_listed, read_manifest
 
     _check_no_build(no_build, own_engine)
     wanted, opened, dry_run = read_manifest(manifest), open_store(store), dry_run or check
     results: Sequence[Registered] = []
     with ShownProgress() as progress:
         if admin := open_admin(opened, url, shared_will_do=True):
+            if prune and not wanted.lists_prompts and admin.prompts():
+                raise no_prompts_listed(manifest)
             flags = {"prune": prune, "dry_run": dry_run, "build": not no_build}
             done = admin.change(wanted.prompts, progress, **flags)
             changes, results = done.differences, done.prompts
         else:
+            target = Target(url, api_key, own_engine=own_engine)
+            require_shared(opened, target)
             remembered = opened.settings() if dry_run else service.prepare(opened, wanted.prompts)
             settings = remembered.following(wanted)
             changes = manifests.compare(opened, wanted.prompts, settings)
+            if prune and changes.extra and not wanted.lists_prompts:
+                raise no_prompts_listed(manifest)
             if not dry_run:
-                target = Target(url, api_key, own_engine=own_engine)
                 engine = None if no_build else engine_source(opened, settings, target, progress)
                 remove = changes.extra if prune else []
                 results = service.register(
@@ -176,8 +182,9 @@ def report(results: Sequence[Registered], as_json: bool) -> None:
 def _report(results: Sequence[Registered], table: bool) -> None:
     if table:
         say_prompts((each.prompt, _status(each)) for each in results)
-        for each in results if len(results) <= _STOPS_SHOWN_FOR else ():
-            say_stops(each.prompt)
+        if len(results) <= _STOPS_SHOWN_FOR:
+            for each in results:
+                say_stops(each.prompt)
     for each in results:
         for warning in each.warnings:
             warn(f"Warning for {each.prompt.name}: {warning}")

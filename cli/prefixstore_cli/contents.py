@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from prefixstore.display import count, format_size
-from prefixstore.launch.vllm_flags import launch_arguments, transfer_config
+from prefixstore.launch.vllm_flags import launch_arguments, transfer_config, uses_rust
 from prefixstore.store import summary
 from prefixstore_cli.options import (
     AsJson,
@@ -121,7 +121,9 @@ def config(
     value = transfer_config(with_source(options, follow, follow_interval), beside)
     if not args:
         if follow or options.learn:
-            warn("The connector alone cannot follow or learn. Add --args for all that vLLM needs.")
+            warn("To follow or learn, run `prefixstore attach` beside the server, or add --args.")
         print(json.dumps(value))
     else:
+        if uses_rust():
+            warn("The Rust front end takes no middleware, so run `prefixstore attach` beside it.")
         print((json.dumps if as_json else shlex.join)(launch_arguments(value)))

@@ -16,9 +16,10 @@ def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) ->
     Example: prefixstore learned --json
     """
     from prefixstore.building import keeping as job
+    from prefixstore.control.channel import sockets_on
 
     admin = open_admin(opened := open_store(store), url)
-    found = admin.learned() if admin else job.list_learned(job.engines_on(opened))
+    found = admin.learned() if admin else job.list_learned(sockets_on(opened.folder))
     if as_json:
         say_json(found)
     elif not found:
@@ -51,11 +52,12 @@ def keep(
     Example: prefixstore keep 3f9a1c02d7 --name support
     """
     from prefixstore.building import keeping as job
+    from prefixstore.control.channel import sockets_on
 
     with ShownProgress() as progress:
         if admin := open_admin(opened := open_store(store), url):
             results = admin.keep(ids, name, common)
         else:
-            prompts = job.prompts_to_keep(opened, job.engines_on(opened), ids, name, common)
+            prompts = job.prompts_to_keep(opened, sockets_on(opened.folder), ids, name, common)
             results = job.keep(opened, prompts, progress)
     report(results, as_json)

@@ -35,6 +35,7 @@ app = typer.Typer(
 )
 app.command()(building.register)
 app.command(context_settings={"ignore_unknown_options": True})(serving.serve)
+app.command()(serving.attach)
 app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),

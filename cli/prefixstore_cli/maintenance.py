@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from prefixstore.control import presence, tickets
+from prefixstore.control import presence, spool
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
 from prefixstore.options import ConnectorOptions
@@ -57,6 +57,10 @@ def verify(
         raise UsageError("--url, --own-engine and --requests are for --answers. Add --answers.")
     opened = open_store(store)
     opened.folder.require()
+    if repair and url:
+        from prefixstore.launch.target import Target, require_shared
+
+        require_shared(opened, Target(url, api_key))
     found = (repairs.repair if repair else repairs.find_damage)(opened, deep)
     damaged = bool(found.problems) and not repair
     remedy = opened.folder.command("verify --deep --repair") if damaged else None
@@ -102,7 +106,7 @@ def _compare(
         inputs = read_inputs(requests, progress) if requests else []
         client = running_server(store, target, same_engine=True)
         options = ConnectorOptions(store.path, host_budget=settings.host_budget)
-        client = client or stack.enter_context(own_server(settings, options, progress))
+        client = client or stack.enter_context(own_server(settings, options, progress)).frontend
         if inputs:
             return [], replay(client, store.folder, inputs, progress)
         return compare_answers(store, client, tolerance, progress), None
@@ -154,7 +158,7 @@ def gc(
     ]
     if not dry_run:
         opened.folder.require()
-        tickets.clear_abandoned(opened.folder)
+        spool.clear_abandoned(opened.folder)
     done = collect(opened, old, running, dry_run)
     if as_json:
         say_json(done)

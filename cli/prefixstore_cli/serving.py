@@ -1,5 +1,7 @@
-"""The serve command."""
+"""The commands that run beside an engine: serve and attach."""
 
+import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,7 @@ from prefixstore.store.records import Settings
 from prefixstore.store.repair import repair_and_report
 from prefixstore.store.store import Store
 from prefixstore_cli.options import (
+    ApiKey,
     DeviceBudget,
     Follow,
     FollowInterval,
@@ -26,6 +29,17 @@ from prefixstore_cli.options import (
     with_source,
 )
 from prefixstore_cli.output import ShownProgress, warn
+
+AdminPort = Annotated[
+    int | None,
+    Option(
+        "--admin-port",
+        metavar="PORT",
+        min=1,
+        max=65535,
+        help="Serve /ready, prefixstore's /metrics and the admin routes here.",
+    ),
+]
 
 
 def serve(
@@ -44,8 +58,9 @@ def serve(
     follow_interval: FollowInterval = None,
     untested_vllm: UntestedVllm = "prove",
     trust_settings: TrustSettings = False,
+    admin_port: AdminPort = None,
 ) -> None:
-    """Run vLLM's OpenAI server on the store. Missing states are built before it is healthy.
+    """Run vLLM's OpenAI server on the store, and build the states that it lacks.
 
     Example: prefixstore serve Qwen/Qwen3.5-0.8B --learn --port 8000
     """
@@ -96,7 +111,36 @@ def serve(
     config = config or arguments.value(settings.vllm_args, "--config") or ""
     require_model(settings.model, vllm_args)
     opened.folder.create()
-    raise Exit(job.serve(model or settings.model, vllm_args, options, config))
+    model = model or settings.model
+    raise Exit(job.serve(model, vllm_args, options, config, admin_port, opened.progress))
+
+
+def attach(
+    url: Annotated[str, Option("--url", metavar="URL", help="The vLLM server.")],
+    store: StoreDir = None,
+    api_key: ApiKey = None,
+    admin_port: AdminPort = None,
+    host: Annotated[
+        str, Option("--host", metavar="ADDRESS", help="Where --admin-port listens.")
+    ] = "127.0.0.1",
+) -> None:
+    """Build, follow and learn for a server that was started with the connector alone.
+
+    Run it on the engine's machine, with the engine's store. It waits for the server, and outlives
+    its restarts. What to follow and whether to learn are the connector's `follow` and `learn` keys.
+
+    Example: prefixstore attach --url http://127.0.0.1:8000 --admin-port 8001
+    """
+    from prefixstore.frontends.client import connect
+    from prefixstore.keeper import admin, hosting
+
+    folder = open_store(store).folder
+    folder.exists()  # refuses a folder that holds something else
+    client = connect(url, api_key, folder)
+    where = None if admin_port is None else admin.AdminPort(host, admin_port, [api_key or ""])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        hosting.attach(folder, client, where)
 
 
 def _take_settings(store: Store, source: str) -> None:

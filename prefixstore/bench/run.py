@@ -16,9 +16,10 @@ from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
 from prefixstore.bench.load import Burst, send
 from prefixstore.bench.results import CaseResult, Report, summarise
 from prefixstore.building import service
-from prefixstore.building.capturing import Capturer
+from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
+from prefixstore.frontends.engine import find_engine
 from prefixstore.launch.commandline import expanded
 from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.process import private_server
@@ -63,7 +64,9 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
 
         options = ConnectorOptions(store.path, settings.device_budget, settings.host_budget)
         start("prefixstore", [*connector_arguments(options, shared), *worker_arguments(shared)])
-        engine = Capturer(store.folder, servers["prefixstore"]).facts.fingerprint
+        live = find_engine(store.folder, servers["prefixstore"])
+        prove_if_needed(live)
+        engine = live.facts.fingerprint
         if engine.recurrent and engine.is_on_cpu and "--block-size" not in arguments.flags(shared):
             # Unless told, a CPU server splits prefills at the wrong places, and caches less.
             shared += ["--block-size", str(engine.block_size)] * bool(engine.block_size)
@@ -95,7 +98,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
             Prompt(f"case {i}", json.dumps({"prompt_token_ids": case.prefix}), common=True)
             for i, case in enumerate(todo)
         ]
-        service.register(store, prompts, Settings(), service.Running(client))
+        service.register(store, prompts, Settings(), service.Running(live))
         filler = client.render({"prompt": " the", "add_special_tokens": False})[-1]
         trials = [_Trial(case, servers, work, engine.block_size, filler) for case in todo]
         # Each pass visits every case, so a machine's drift cannot bend the plot's curves.

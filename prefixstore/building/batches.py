@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from prefixstore.building.capturing import Captured, Capturer, Wanted
+from prefixstore.building.capturing import Captured, Wanted, capture
 from prefixstore.building.planning import BuildError, Plan
-from prefixstore.control import suspects, tickets
+from prefixstore.control import suspects
+from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.engine import LiveEngine
+from prefixstore.frontends.frontend import Frontend
 from prefixstore.store import space
 from prefixstore.store.records import TOKEN_BYTES, Built, Settings
 from prefixstore.store.store import Store
@@ -34,7 +37,7 @@ class Batches:
     def __init__(
         self,
         store: Store,
-        capturer: Capturer,
+        engine: LiveEngine[Frontend],
         settings: Settings | None = None,
         force: bool = False,
         rebuild: bool = False,
@@ -42,8 +45,8 @@ class Batches:
         """`settings` are committed with the prompts. A `rebuild` is of stored prompts, and never
         undoes a removal or an edit that was made meanwhile."""
         self._rebuild = rebuild
-        self._store, self._capturer, self._settings, self._force = store, capturer, settings, force
-        self._fingerprint = capturer.facts.fingerprint
+        self._store, self._engine, self._settings, self._force = store, engine, settings, force
+        self._fingerprint = engine.facts.fingerprint
         self._captured: set[str] = set()
 
     def build(self, plans: Iterable[Plan]) -> Iterator[Result]:
@@ -51,7 +54,9 @@ class Batches:
         for plan in plans:
             batch.plans.append(plan)
             for state in set(self._lacking(plan)) - batch.wanted.keys():
-                batch.wanted[state] = Wanted(plan.prefixes[state], plan.prompt.adapter)
+                batch.wanted[state] = Wanted(
+                    plan.prefixes[state], plan.prompt.adapter, plan.binding.adapter
+                )
                 length = len(plan.prefixes[state]) // TOKEN_BYTES
                 batch.size += shard_bytes(self._fingerprint.groups, length)
             if len(batch.plans) == BATCH_PROMPTS or batch.size >= BATCH_BYTES:
@@ -72,8 +77,8 @@ class Batches:
         return [s for s in states if s not in reusable or self._store.damaged_chunks(s)]
 
     def _finish(self, batch: _Batch) -> list[Result]:
-        with tickets.open_mailbox(self._capturer.folder) as mailbox:
-            results = self._capturer.capture(mailbox, list(batch.wanted.values()))
+        with open_spool(self._engine.folder) as spool:
+            results = capture(self._engine, spool, list(batch.wanted.values()))
             outcomes = dict(zip(batch.wanted, results, strict=True))
             captured = {state: c for state, c in outcomes.items() if isinstance(c, Captured)}
             with self._store.filling() as put_chunks:
@@ -84,8 +89,9 @@ class Batches:
                         txn.put_settings(self._settings)
         self._captured.update(captured)
         for plan, result in zip(batch.plans, done, strict=True):
-            for state in plan.prefixes if isinstance(result, Registered) else ():
-                suspects.clear(self._store.folder, state)
+            if isinstance(result, Registered):
+                for state in plan.prefixes:
+                    suspects.clear(self._store.folder, state)
         return done
 
     def _commit(

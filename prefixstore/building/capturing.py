@@ -1,124 +1,93 @@
-"""Having an engine compute states, several in one step."""
+"""Having an engine compute states into a spool, several in one step."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from prefixstore.control import presence, tickets
-from prefixstore.control.tickets import Answer, Mailbox, Ticket
-from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.frontend import Frontend, Prefill
-from prefixstore.runtime.eligibility import ADVICE, Miss
-from prefixstore.store.folder import Folder
-from prefixstore.store.records import TOKEN_BYTES, ChunkRef, State, pack_tokens, unpack_tokens
+from prefixstore.control.spool import Spool
+from prefixstore.control.tickets import EngineFacts, Ticket, ToSpool
+from prefixstore.errors import PrefixStoreError, RefusedError
+from prefixstore.frontends.engine import LiveEngine, checked
+from prefixstore.frontends.frontend import Frontend
+from prefixstore.store.records import TOKEN_BYTES, ChunkRef, State
+from prefixstore.transfer.pages import shard_bytes
 
 _ATTEMPTS = 4
 # Prefills that run together take at most this share of a step, so that clients keep the rest and
 # an idle engine splits none of them.
 _STEP_SHARE = 0.5
 _MAX_TOGETHER = 16
-# Two tokens, because a prompt of one stops a hybrid on some CPUs.
-_PROBE = pack_tokens([0, 0])
-
-
-class AdapterInDoubtError(PrefixStoreError):
-    """The engine cannot tell which weights an adapter has."""
+# A worker holds a wave's states in host memory until they are written.
+_MAX_WAVE_BYTES = 256 * 2**20
 
 
 class Wanted(NamedTuple):
     tokens: bytes
-    adapter: str
-    """Its served name."""
+    adapter_name: str
+    adapter_digest: str
 
 
 class Captured(NamedTuple):
-    """A state whose bytes lie in a mailbox."""
+    """A state whose bytes lie in a spool."""
 
     state: State
-    mailbox: Mailbox
+    spool: Spool
     salt: str
 
     def chunks(self) -> Iterator[tuple[ChunkRef, bytes]]:
         for rank, shard in enumerate(self.state.shards):
-            yield from zip(shard.refs(), self.mailbox.chunks(self.salt, rank), strict=True)
+            yield from zip(shard.refs(), self.spool.chunks(self.salt, rank), strict=True)
 
 
-class Capturer:
-    def __init__(self, folder: Folder, frontend: Frontend) -> None:
-        """`folder` is that of the store that the engine runs on."""
-        folder.require_writable()
-        self.folder, self.frontend = folder, frontend
-        self._adapters = {"": ""}
-        self.facts = presence.engine_facts(folder) or self._probe("").engine
+Outcome = Captured | PrefixStoreError
 
-    def adapter_digest(self, name: str) -> str:
-        if name not in self._adapters:
-            if name not in self.frontend.adapters():
-                raise PrefixStoreError(
-                    f"The engine has no adapter called {name!r}. Add the vLLM arguments "
-                    "--enable-lora --lora-modules NAME=PATH, or pass its LoRARequest."
-                )
-            self._adapters[name] = self._probe(name).adapter
-        return self._adapters[name]
 
-    def capture(
-        self, mailbox: Mailbox, wanted: Sequence[Wanted]
-    ) -> Iterator[Captured | PrefixStoreError]:
-        """One result for each, in order."""
-        for wave in self._waves(wanted):
-            try:
-                answers = self._ask(mailbox, wave, capture=True)
-            except PrefixStoreError as error:
-                yield from [error] * len(wave)
-                continue
-            for each, (salt, answer) in zip(wave, answers, strict=True):
-                try:
-                    yield self._collect(mailbox, each, salt, answer)
-                except PrefixStoreError as error:
-                    yield error
+def capture(engine: LiveEngine[Frontend], spool: Spool, wanted: Sequence[Wanted]) -> list[Outcome]:
+    """One outcome for each, in order."""
+    waves = _waves(engine.facts, wanted)
+    return [each for wave in waves for each in _capture_wave(engine, spool, wave, _ATTEMPTS)]
 
-    def _waves(self, wanted: Sequence[Wanted]) -> Iterator[list[Wanted]]:
-        wave: list[Wanted] = []
-        room = self.facts.step_tokens * _STEP_SHARE * TOKEN_BYTES
-        for each in wanted:
-            full = sum(len(other.tokens) for other in (*wave, each)) > room
-            if wave and (full or len(wave) == _MAX_TOGETHER):
-                yield wave
-                wave = []
-            wave.append(each)
-        if wave:
+
+def _capture_wave(
+    engine: LiveEngine[Frontend], spool: Spool, wave: Sequence[Wanted], attempts: int
+) -> list[Outcome]:
+    tickets = [Ticket(ToSpool(spool.name), each.tokens) for each in wave]
+    try:
+        answers = engine.prefill(tickets, [each.adapter_name for each in wave])
+    except PrefixStoreError as error:
+        if isinstance(error, RefusedError) and len(wave) > 1:  # alone, the others may be taken
+            return [_capture_wave(engine, spool, [each], attempts)[0] for each in wave]
+        return [error] * len(wave)
+    outcomes: list[Outcome] = []
+    for wanted, ticket, answer in zip(wave, tickets, answers, strict=True):
+        if answer.retry and attempts > 1:
+            outcomes += _capture_wave(engine, spool, [wanted], attempts - 1)
+            continue
+        try:
+            if checked(answer).adapter != wanted.adapter_digest:
+                raise PrefixStoreError("The adapter changed during the build. Try again.")
+            shards = spool.shards(ticket.salt, answer.checksums)
+            state = State(engine.facts.fingerprint.id, answer.adapter, wanted.tokens, shards)
+            outcomes.append(Captured(state, spool, ticket.salt))
+        except PrefixStoreError as error:
+            outcomes.append(error)
+    return outcomes
+
+
+def _waves(facts: EngineFacts, wanted: Sequence[Wanted]) -> Iterator[list[Wanted]]:
+    def fits(wave: list[Wanted]) -> bool:
+        lengths = [len(each.tokens) // TOKEN_BYTES for each in wave]
+        size = sum(shard_bytes(facts.fingerprint.groups, length) for length in lengths)
+        return (
+            len(wave) <= _MAX_TOGETHER
+            and sum(lengths) <= facts.step_tokens * _STEP_SHARE
+            and size <= _MAX_WAVE_BYTES
+        )
+
+    wave: list[Wanted] = []
+    for each in wanted:
+        if wave and not fits([*wave, each]):
             yield wave
-
-    def _collect(self, mailbox: Mailbox, wanted: Wanted, salt: str, answer: Answer) -> Captured:
-        for _ in range(_ATTEMPTS - 1):
-            if answer.retry:
-                ((salt, answer),) = self._ask(mailbox, [wanted], capture=True)
-        _raise_error(answer)
-        fingerprint, adapter = self.facts.fingerprint.id, self._adapters[wanted.adapter]
-        if (answer.engine.fingerprint.id, answer.adapter) != (fingerprint, adapter):
-            raise PrefixStoreError("The engine changed during the build. Run the command again.")
-        state = State(fingerprint, adapter, wanted.tokens, mailbox.shards(salt, answer))
-        return Captured(state, mailbox, salt)
-
-    def _probe(self, adapter: str) -> Answer:
-        with tickets.open_mailbox(self.folder) as mailbox:
-            ((_, answer),) = self._ask(mailbox, [Wanted(_PROBE, adapter)], capture=False)
-        _raise_error(answer)
-        return answer
-
-    def _ask(
-        self, mailbox: Mailbox, wave: Sequence[Wanted], capture: bool
-    ) -> list[tuple[str, Answer]]:
-        prefills = [
-            Prefill(unpack_tokens(tokens), mailbox.file(Ticket(tokens, capture)), adapter)
-            for tokens, adapter in wave
-        ]
-        self.frontend.prefill(prefills)
-        return [(each.salt, mailbox.answer(each.salt)) for each in prefills]
-
-
-def _raise_error(answer: Answer) -> None:
-    if answer.error == ADVICE[Miss.ADAPTER_CHANGED]:
-        raise AdapterInDoubtError(answer.error)
-    if answer.error:
-        advice = " Try again when the server is less busy." if answer.retry else ""
-        raise PrefixStoreError(answer.error + advice)
+            wave = []
+        wave.append(each)
+    if wave:
+        yield wave

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefixstore.building import service
-from prefixstore.control import presence
-from prefixstore.control.channel import Address, LearnedState, ListLearned
+from prefixstore.control.channel import Address, sockets_on
+from prefixstore.control.messages import LearnedState, ListLearned
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
@@ -28,10 +28,6 @@ class LearnedInfo:
     salted: bool
     adapter: str | None
     start: str
-
-
-def engines_on(store: Store) -> list[Address]:
-    return [Address(*s.channel) for s in presence.servers(store.folder) if s.channel]
 
 
 def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
@@ -98,7 +94,7 @@ def keep(store: Store, prompts: Sequence[Prompt], progress: Progress) -> list[Re
     before = service.register(store, prompts, service.prepare(store, prompts), None)
     deadline = time.monotonic() + _BUILD_SECONDS
     while not all(info.tokens for info in summarise(store, [p.name for p in prompts])):
-        if time.monotonic() > deadline or not engines_on(store):
+        if time.monotonic() > deadline or not sockets_on(store.folder):
             progress.warn("Warning: it is kept, but the server has not built it. See its log.")
             break
         time.sleep(0.05)

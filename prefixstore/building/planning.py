@@ -4,14 +4,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, starmap
-from typing import Generic, Protocol, TypeVar
 
-from prefixstore.control.tickets import EngineFacts
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend, renderer_digest
 from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
-from prefixstore.prompts.prompt import MARKER, Prompt
+from prefixstore.prompts.prompt import MARKER, Prompt, require_text
 from prefixstore.prompts.routes import Body, Route, route_of
 from prefixstore.prompts.stops import find_stops
 from prefixstore.runtime.eligibility import ADVICE, Miss
@@ -34,34 +33,26 @@ class Plan:
     warnings: tuple[str, ...]
 
 
-class Target(Protocol):
-    """An engine to plan for."""
-
-    @property
-    def frontend(self) -> Frontend: ...
-
-    @property
-    def facts(self) -> EngineFacts: ...
-
-    def adapter_digest(self, name: str) -> str: ...
-
-
-T = TypeVar("T", bound=Target)
-
-
-class Planner(Generic[T]):
-    def __init__(self, target: T) -> None:
-        self.target, self._frontend = target, target.frontend
-        self._fingerprint = target.facts.fingerprint
-        self._max_model_len = target.facts.max_model_len
-        self.room = target.facts.room
+class Planner:
+    def __init__(self, live: LiveEngine[Frontend]) -> None:
+        self.live, self._frontend = live, live.frontend
+        self._fingerprint = live.facts.fingerprint
+        self._max_model_len = live.facts.max_model_len
+        self._adapters: dict[str, str] = {}
+        self.room = live.facts.room
         self.renderer = renderer_digest(self._frontend)
         self.engine = Engine.of(self._fingerprint, self.renderer)
+
+    def adapter_digest(self, name: str) -> str:
+        if name not in self._adapters:
+            self._adapters[name] = self.live.adapter_digest(name)
+        return self._adapters[name]
 
     def plan(self, prompt: Prompt) -> Plan:
         body = prompt.request()
         try:
-            adapter = self.target.adapter_digest(prompt.adapter)
+            require_text(body, "It")
+            adapter = self.adapter_digest(prompt.adapter)
             kinds, warnings = self._prefixes(prompt)
             chat = route_of(body) not in (Route.COMPLETION, Route.INPUT)
             dated = chat and holds_date(self._frontend.decode([*next(iter(kinds))]), prompt)
@@ -86,7 +77,7 @@ class Planner(Generic[T]):
                 f"Its state of {format_size(size)} fits in no tier, so its requests will miss. "
                 "Restart the server, with a higher --host-budget if you gave one."
             )
-        if self.target.facts.pools_every_token:
+        if self.live.facts.pools_every_token:
             warnings.append(ADVICE[Miss.POOLING])
         if dated:
             warnings.append(

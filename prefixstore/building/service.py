@@ -1,4 +1,4 @@
-"""Every build goes through here: the commands', the Python API's, and a starting server's."""
+"""Every build goes through here: the commands', the Python API's, and the keeper's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,11 +8,11 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from prefixstore.building.batches import Batches
-from prefixstore.building.capturing import Capturer
 from prefixstore.building.planning import BuildError, Plan, Planner
-from prefixstore.control import presence, suspects
+from prefixstore.control import suspects
 from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
@@ -29,7 +29,7 @@ class EngineSource(Protocol):
     def inputs(self) -> str:
         """A digest of all that the engine is started from, or nothing if that is unknown."""
 
-    def connect(self, store: Store) -> AbstractContextManager[Capturer]:
+    def connect(self) -> AbstractContextManager[LiveEngine[Frontend]]:
         """Called only if there may be something to build."""
 
 
@@ -37,15 +37,14 @@ class EngineSource(Protocol):
 class Running:
     """An engine that is already running on the store."""
 
-    frontend: Frontend
+    engine: LiveEngine[Frontend]
 
     def inputs(self) -> str:
         return ""
 
     @contextmanager
-    def connect(self, store: Store) -> Iterator[Capturer]:
-        store.folder.require()
-        yield Capturer(store.folder, self.frontend)
+    def connect(self) -> Iterator[LiveEngine[Frontend]]:
+        yield self.engine
 
 
 def prepare(store: Store, prompts: Sequence[Prompt]) -> Settings:
@@ -76,11 +75,9 @@ def register(
                 txn.put_prompt(prompt)
             txn.put_settings(settings)
         results = [Registered(info, False) for info in summarise(store, [p.name for p in prompts])]
-        if source is None and presence.servers(store.folder):
-            presence.want_builds(store.folder)
     else:
-        with source.connect(store) as capturer:
-            results = _build(store, prompts, settings, source, capturer, force, progress)
+        with source.connect() as engine:
+            results = _build(store, prompts, settings, source, engine, force, progress)
     if remove:
         store.remove(remove)
     store.await_servers()
@@ -89,35 +86,37 @@ def register(
     return results
 
 
-def rebuild(store: Store, frontend: Frontend, model: str, progress: Progress) -> None:
-    """Build what the store's prompts lack on a running engine. One failure stops no other."""
-    planner = Planner(Capturer(store.folder, frontend))
+def unserved(store: Store, planner: Planner, names: Sequence[str]) -> list[Prompt]:
+    """Those of these stored prompts that the engine has something to build for."""
     is_served = _is_served(store, planner)
-    missing = [p for p, b in bound(store, store.names(), planner.engine) if not is_served(p, b)]
-    for error in _build_each(store, planner, missing, progress, rebuild=True):
-        progress.warn(str(error))
-    # After an upgrade, `list` and `gc --old` should take this engine for the current one.
+    return [p for p, binding in bound(store, names, planner.engine) if not is_served(p, binding)]
+
+
+def rebuild(
+    store: Store, planner: Planner, names: Sequence[str], progress: Progress
+) -> list[BuildError]:
+    """Build what these stored prompts lack. One failure stops no other."""
+    return _build_each(store, planner, unserved(store, planner, names), progress, rebuild=True)
+
+
+def adopt(
+    store: Store, planner: Planner, prompts: Sequence[Prompt], progress: Progress
+) -> list[BuildError]:
+    """Add or replace prompts, each once its states are ready. Returns why the others were not."""
+    is_served = _is_served(store, planner)
+    stored = bound(store, [prompt.name for prompt in prompts], planner.engine)
+    served = {prompt for prompt, binding in stored if is_served(prompt, binding)}
+    return _build_each(store, planner, [p for p in prompts if p not in served], progress)
+
+
+def remember_engine(store: Store, planner: Planner, model: str) -> None:
+    """After an upgrade, `list` and `gc --old` should take this engine for the current one."""
     with store.write() as txn:
         old = txn.settings()
         new = _built_by(old, planner)
         # A key that the server may rely on is erased only by a command, which can say so.
         if new != old and old.model in ("", model) and old == old.without_secrets():
             txn.put_settings(replace(new, inputs=""))
-    store.await_servers()
-    if missing:
-        collect_if_due(store)
-
-
-def adopt(
-    store: Store, frontend: Frontend, prompts: Sequence[Prompt], progress: Progress
-) -> dict[str, BuildError]:
-    """Add or replace prompts, each once its states are ready. Returns why the others were not."""
-    planner = Planner(Capturer(store.folder, frontend))
-    is_served = _is_served(store, planner)
-    stored = bound(store, [prompt.name for prompt in prompts], planner.engine)
-    served = {prompt for prompt, binding in stored if is_served(prompt, binding)}
-    wanted = [prompt for prompt in prompts if prompt not in served]
-    return {each.name: each for each in _build_each(store, planner, wanted, progress)}
 
 
 def _build(
@@ -125,11 +124,11 @@ def _build(
     prompts: Sequence[Prompt],
     settings: Settings,
     source: EngineSource,
-    capturer: Capturer,
+    engine: LiveEngine[Frontend],
     force: bool,
     progress: Progress,
 ) -> list[Registered]:
-    planner = Planner(capturer)
+    planner = Planner(engine)
     if not planner.room and settings.host_budget is not None:
         planner.room = max(settings.host_budget, settings.device_budget or 0)
     plans = [planner.plan(each) for each in progress.over("Finding boundaries", prompts)]
@@ -137,7 +136,7 @@ def _build(
     inputs = source.inputs() or (settings.inputs if built_by == settings else "")
     results: list[Registered] = []
     progress.update("Building states", 0, len(plans))
-    for result in Batches(store, capturer, replace(built_by, inputs=inputs), force).build(plans):
+    for result in Batches(store, engine, replace(built_by, inputs=inputs), force).build(plans):
         if isinstance(result, PrefixStoreError):
             raise result
         results.append(result)
@@ -146,7 +145,7 @@ def _build(
     return results
 
 
-def _add_stops(store: Store, planner: Planner[Capturer], progress: Progress) -> None:
+def _add_stops(store: Store, planner: Planner, progress: Progress) -> None:
     """To the other prompts, where looking at them all is quick. `serve` does it in any store."""
     with store.read() as txn:
         names = txn.names() if txn.key_count() <= SMALL_KEYS else []
@@ -160,7 +159,7 @@ def _add_stops(store: Store, planner: Planner[Capturer], progress: Progress) -> 
 
 def _build_each(
     store: Store,
-    planner: Planner[Capturer],
+    planner: Planner,
     prompts: Sequence[Prompt],
     progress: Progress,
     rebuild: bool = False,
@@ -174,19 +173,18 @@ def _build_each(
             except BuildError as error:
                 errors.append(error)
 
-    results = Batches(store, planner.target, rebuild=rebuild).build(plans())
-    for number, result in enumerate(results, 1):
+    for result in Batches(store, planner.live, rebuild=rebuild).build(plans()):
         if isinstance(result, BuildError):
             errors.append(result)
             continue
         name, tokens = result.prompt.name, count(result.prompt.tokens, "token")
-        progress.note(f"built {name!r}, {tokens} ({number} of {len(prompts)}).")
+        progress.note(f"built {name!r}, {tokens}.")
         for warning in result.warnings:
             progress.warn(f"{name!r}: {warning}")
     return errors
 
 
-def _built_by(settings: Settings, planner: Planner[Capturer]) -> Settings:
+def _built_by(settings: Settings, planner: Planner) -> Settings:
     return replace(settings, fingerprint=planner.engine.fingerprint, renderer=planner.renderer)
 
 
@@ -199,20 +197,18 @@ def bound(
     return (each for batch in store.in_batches(names, read) for each in batch)
 
 
-def _is_served(
-    store: Store, planner: Planner[Capturer]
-) -> Callable[[Prompt, Binding | None], bool]:
-    capturer = planner.target
-    doubted, offered = suspects.reported(store.folder), ["", *capturer.frontend.adapters()]
+def _is_served(store: Store, planner: Planner) -> Callable[[Prompt, Binding | None], bool]:
+    doubted = suspects.reported(store.folder)
 
     def is_served(prompt: Prompt, binding: Binding | None) -> bool:
-        return not (
-            binding is None
-            or lacks_stops(prompt, binding)
-            or prompt.adapter not in offered
-            or binding.adapter != capturer.adapter_digest(prompt.adapter)
-            or any(map(store.damaged_chunks, doubted.intersection(binding.states)))
-        )
+        if binding is None or lacks_stops(prompt, binding):
+            return False
+        try:
+            adapter = planner.adapter_digest(prompt.adapter)
+        except PrefixStoreError:  # its build fails likewise, and says why
+            return False
+        damaged = map(store.damaged_chunks, doubted.intersection(binding.states))
+        return binding.adapter == adapter and not any(damaged)
 
     return is_served
 

@@ -10,7 +10,6 @@ from prefixstore.bundles import bundle
 from prefixstore.bundles.bundle import Item
 from prefixstore.bundles.remote import Remote, in_parallel
 from prefixstore.bundles.staging import Staging, Transferred
-from prefixstore.control import presence
 from prefixstore.errors import DamageError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.store.garbage import collect_if_due
@@ -49,10 +48,6 @@ def pull(
             settings = published.settings if trust_settings else None
             replaced = _commit(store, Origin(store.folder, url), staging, settings, prune)
         names = {item.name for item in staging.items}
-        for server in presence.servers(store.folder):
-            fits = server.fingerprint.id if server.fingerprint else ""
-            if names - {item.name for item in staging.items if item.engine.startswith(fits)}:
-                presence.want_builds(store.folder)
         store.await_servers()
         collect_if_due(store)
         prompts, skipped = len(names), staging.chunk_count - len(copied)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ def push(
     """`prune` leaves out what only earlier versions hold. `repair` reads objects already there."""
     store.folder.require()
     with closing(Staging()) as staging:
-        settings = _snapshot(store, staging)
+        settings = _snapshot(store, staging, progress)
         remote = Remote(url, create=True)
 
         def is_there(object_digest: str, size: int) -> bool:
@@ -58,19 +59,24 @@ def push(
         return Transferred(number, prompts, copied, staging.chunk_count - copied, size, replaced)
 
 
-def _snapshot(store: Store, staging: Staging) -> Settings:
+def _snapshot(store: Store, staging: Staging, progress: Progress) -> Settings:
     with store.locks.turn(exclusive=False):
-        for entries in store.in_batches(store.names(), _entries):
+        for entries in store.in_batches(store.names(), partial(_entries, progress)):
             for entry in entries:
                 staging.add(*entry.encode())
         return replace(store.settings(), inputs="")
 
 
-def _entries(txn: Transaction, names: Sequence[str]) -> list[Entry]:
+def _entries(progress: Progress, txn: Transaction, names: Sequence[str]) -> list[Entry]:
     fingerprints, entries = txn.fingerprints(), []
     for name in names:
         if (prompt := txn.prompt(name)) is None:
             raise txn.folder.damaged(f"the record of {name[:80]!r} is unreadable")
+        try:
+            prompt.check()
+        except PrefixStoreError as error:  # an earlier release let it in, and a pull would not
+            progress.warn(f"Warning: left out of the bundle. {error}")
+            continue
         bindings = txn.bindings(name)
         for binding in bindings:
             states = tuple(state for each in binding.states if (state := txn.state(each)))

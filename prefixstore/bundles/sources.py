@@ -29,12 +29,11 @@ SETTLE_SECONDS = 0.5
 class Offer(NamedTuple):
     version: int
     created: int
-    texts: dict[str, str]
-    """Every prompt's source, by name."""
-    prompts: list[Prompt]
-    """Those that may differ from the store's."""
+    prompts: dict[str, Prompt]
+    """All that the source holds, by name."""
     built: list[Entry]
     """Those with states for this engine, whose chunks are in the store."""
+    may_remove: bool = True
 
 
 class Source(Protocol):
@@ -61,6 +60,7 @@ class _BundleSource:
         self._number = 0
         self._listing: object = None
         self._items: dict[str, list[Item]] = {}
+        self._prompts: dict[str, Prompt] = {}
 
     def has_news(self) -> bool:
         return self._listing is None or self._open().listing(self._number) != self._listing
@@ -83,13 +83,13 @@ class _BundleSource:
                 fitting = f"{engine.fingerprint}/{engine.renderer}"
                 stage(remote, [each[-1] for each in news], flags)
                 stage(remote, [i for each in news for i in each if i.engine == fitting], states)
-            prompts = {entry.prompt.name: entry.prompt for entry in flags.entries()}
+            known = self._prompts | {entry.prompt.name: entry.prompt for entry in flags.entries()}
+            prompts = {name: known[name] for name in items}
             built = [replace(each, prompt=prompts[each.prompt.name]) for each in states.entries()]
-            texts = {name: each[0].source for name, each in items.items()}
             with store.filling() as put_chunks:
                 put_chunks(fetch_chunks(remote, number, store, states))
-                yield Offer(number, version.created, texts, list(prompts.values()), built)
-        self._number, self._items = number, items
+                yield Offer(number, version.created, prompts, built)
+        self._number, self._items, self._prompts = number, items, prompts
         self._listing = {each: tag for each, tag in everything.items() if each >= number}
 
     def settings(self, remembered: Settings) -> Settings:
@@ -122,11 +122,11 @@ class _ManifestSource:
                     break
         else:
             raise PrefixStoreError(f"{self._path} keeps changing. Let its writer finish.")
-        texts = {prompt.name: prompt.source for prompt in manifest.prompts}
+        prompts = {prompt.name: prompt for prompt in manifest.prompts}
         # It has no number of its own, and replicas should show the same one.
         number = int(digest(repr(manifest.prompts).encode(errors="replace"))[:8], 16)
         created = max((each[-1] for each in before if each), default=0) // 10**9
-        yield Offer(number, created, texts, manifest.prompts, [])
+        yield Offer(number, created, prompts, [], may_remove=manifest.lists_prompts)
         self._taken = before
 
     def settings(self, remembered: Settings) -> Settings:

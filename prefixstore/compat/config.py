@@ -1,18 +1,16 @@
 """Reading vLLM's configuration, in any of its processes."""
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from prefixstore.control.channel import Address
+from prefixstore import arguments
+from prefixstore.control.messages import Identity, Ranks
 from prefixstore.control.tickets import EngineFacts
 from prefixstore.options import CONNECTOR, ConnectorOptions
 from prefixstore.store.records import Fingerprint
 
 WHOLE_SEQUENCE_TASKS = ("classify", "embed")
-
-
-def channel_address(vllm_config: Any, rank: int) -> Address:
-    return Address.of(server_id(vllm_config), rank)
 
 
 def server_id(vllm_config: Any) -> str:
@@ -68,8 +66,23 @@ def caching(vllm_config: Any) -> Caching:
     return Caching(cache.enable_prefix_caching, cache.prefix_match_unit is not None)
 
 
-def own_address(vllm_config: Any) -> Address:
-    return channel_address(vllm_config, vllm_config.parallel_config.data_parallel_index)
+def identity(vllm_config: Any, facts: EngineFacts, options: ConnectorOptions) -> Identity:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    server, ranks = server_id(vllm_config), None
+    # A dense model's engines have data_parallel_size 1, so only the suffix of their id tells.
+    if server != vllm_config.kv_transfer_config.engine_id:
+        ranks = Ranks(parallel.data_parallel_index, parallel.data_parallel_rank_local or 0)
+    return Identity(
+        facts,
+        server,
+        model=arguments.located(model.model_weights or model.model, Path.cwd()),
+        served_name=model.served_model_name,
+        pools=model.runner_type != "generate",
+        ranks=ranks,
+        learns=options.learn,
+        follow=options.follow,
+        follow_interval=options.follow_interval,
+    )
 
 
 def weights_stay_put(vllm_config: Any) -> bool:

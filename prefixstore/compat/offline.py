@@ -52,8 +52,8 @@ def _render_pair(llm: Any, body: Body, cutting: Body) -> Any:
 
 
 def finish_saving(llm: Any) -> None:
-    """States are saved during later steps, and an engine in our process takes none by itself."""
+    """Saves are reported in later steps, and an engine in our process takes none by itself."""
     engine = llm.llm_engine
     if (core := getattr(engine.engine_core, "engine_core", None)) is not None:
-        while core.scheduler.has_finished_requests():
+        while core.scheduler.has_requests() and not core.scheduler.has_unfinished_requests():
             engine.step()

@@ -4,11 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from prefixstore.compat.config import channel_address, connector_options
-from prefixstore.control.channel import Address
+from prefixstore.compat.config import connector_options
 from prefixstore.options import CONNECTOR, ConnectorOptions
-
-RANK_HEADER = "X-data-parallel-rank"
 
 
 @dataclass(frozen=True)
@@ -18,21 +15,15 @@ class ServerFacts:
     api_keys: list[str | None]
     is_first: bool
     """Of this server's API processes."""
-    engines: dict[int, Address]
-    """Those that run the connector on this machine, by data-parallel rank."""
 
 
 def read_server(state: Any) -> ServerFacts:
     config = state.vllm_config
-    addresses = {
-        r: channel_address(config, r) for r in range(config.parallel_config.data_parallel_size)
-    }
     return ServerFacts(
         connector_options(config),
         state.args.model,
         state.args.api_key or [os.environ.get("VLLM_API_KEY")],
         config.parallel_config._api_process_rank <= 0,
-        {rank: address for rank, address in addresses.items() if address.is_there()},
     )
 
 

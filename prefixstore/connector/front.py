@@ -71,8 +71,6 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         self._kv_caches: dict[str, Any] = {}
         self._worker: WorkerHalf | None = None
         self._scheduler: SchedulerHalf | None = None
-        self._held: set[str] = set()
-        """Requests whose blocks vLLM keeps for us: to release, or in a worker, to report."""
         self._check(kv_cache_config)
 
     @_or_else()
@@ -122,7 +120,6 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     def handle_preemptions(self, kv_connector_metadata: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(kv_connector_metadata, ToWorkers):
-            self._held.update(kv_connector_metadata.orders.release)
             self._may_stand_down &= not kv_connector_metadata.orders.promised
             self._before_forward(kv_connector_metadata.orders)
 
@@ -146,10 +143,6 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def wait_for_save(self) -> None:
         if self._worker is not None and self.has_connector_metadata():
             self._worker.after_forward(self._get_connector_metadata().orders)
-
-    def get_finished(self, *args: Any, **kwargs: Any) -> tuple[set[str] | None, None]:
-        released, self._held = self._held, set()
-        return released or None, None
 
     def _report_fault(self) -> FromWorkers | None:
         is_news, self._fault_is_known = not self._fault_is_known, True
@@ -222,14 +215,9 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._deciding.on_allocated(request, num_external_tokens)
 
-    def _release_all(self) -> ToWorkers:
-        held, self._held = self._held, set()
-        return ToWorkers(Orders(release=list(held)))
-
-    @_or_else(_release_all)
+    @_or_else(lambda self: ToWorkers(Orders()))
     def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
         orders = self._deciding.build_orders(scheduler_output)
-        self._held.difference_update(orders.release)
         orders.promised = not self._may_stand_down
         return ToWorkers(orders)
 
@@ -238,16 +226,19 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         if (message := connector_output.kv_connector_worker_meta) is not None:
             if message.report.fault:
                 raise UnsupportedError(message.report.fault)
-            self._deciding.on_report(message.report)
+            self._deciding.runtime.report(message.report)
 
     def request_finished(self, request: Any, block_ids: Any, *args: Any, **kwargs: Any) -> Any:
         return self.request_finished_all_groups(request, [block_ids], *args, **kwargs)
 
     @_or_else(lambda self: (False, None))
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        if held := self._deciding.on_finished(request, block_ids):
-            self._held.add(request.request_id)
-        return held, None
+        self._deciding.on_finished(request)
+        return False, None
+
+    @_or_else(lambda self: False)
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler is not None and self._scheduler.runtime.awaits_workers
 
     @_or_else(lambda self: True)
     def reset_cache(self) -> bool:

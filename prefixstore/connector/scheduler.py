@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from prefixstore.compat import config as settings
@@ -10,21 +9,19 @@ from prefixstore.compat import engine as compat
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.requests import RequestReader
 from prefixstore.connector.messages import Handshake
-from prefixstore.control import tickets
 from prefixstore.control.channel import Listener
 from prefixstore.control.presence import Presence
+from prefixstore.control.tickets import SALT_PREFIX
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Wait
 from prefixstore.runtime.scheduler import Scheduler
-from prefixstore.runtime.socket_handler import Answering
+from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
-from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
-from prefixstore.transfer.orders import TIERS, Orders, Report
-from prefixstore.transfer.plan import BlockTables
+from prefixstore.transfer.orders import TIERS, Orders
 from prefixstore.versions import is_tested
 
 
@@ -45,33 +42,30 @@ class SchedulerHalf:
                     f"prefixstore needs alike workers; these differ in {differences[0]}."
                 )
         store = Store(options.store)
-        self._folder, self._cache = store.folder, cache
+        self._cache = cache
         self._alarms = [handshake.alarm for handshake in handshakes]
         self._reader = RequestReader(config)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         self._watcher = Watcher(store, fingerprint, capacity)
-        facts, own = (
-            settings.engine_facts(config, fingerprint, max(capacity.values())),
-            settings.caching(config),
-        )
+        facts = settings.engine_facts(config, fingerprint, max(capacity.values()))
+        own = settings.caching(config)
         self.runtime = Scheduler(
             self._watcher.catalog,
             facts,
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
-            own_block=fingerprint.block_size * own.is_on,
+            own_block=fingerprint.block_size if own.is_on else 0,
             secret=settings.server_id(config),
         )
         if not is_tested(vllm_version()):
             self.runtime.trust.doubt_vllm(vllm_version(), options.untested_vllm)
         self._watcher.start()
-        address = settings.own_address(config)
-        self._listener = Listener(address, Answering(self.runtime, self._watcher, facts))
-        about = {"fingerprint": fingerprint, "facts": facts, "channel": self._listener.address}
-        self._presence = Presence(store.folder, **about)
+        identity = settings.identity(config, facts, options)
+        handler = SocketHandler(self.runtime, self._watcher, store.folder, identity)
+        self._listener = Listener(store.folder, handler)
+        self._presence = Presence(store.folder, fingerprint=fingerprint, facts=facts)
         self._chunks = compat.ChunkLimit(config)
-        self._postman = ThreadPoolExecutor(1, thread_name_prefix="prefixstore-answers")
 
         # With one attention group, whatever vLLM's cache holds of it is whole and we supply the
         # rest. With several, each may reach a different depth, and we would not be told.
@@ -86,13 +80,9 @@ class SchedulerHalf:
 
     def on_new_request(self, request: Any) -> None:
         salt = request.cache_salt or ""
-        if salt.startswith(tickets.SALT_PREFIX):
-            tokens = request.prompt_token_ids or ()
-            plain = pack_tokens(tokens) if self._reader.is_plain(request) else None
-            if self.runtime.memory_builds.arrive(request.request_id, salt, plain):
-                return
-            if (ticket := tickets.take_ticket(self._folder, salt, plain)) is not None:
-                self.runtime.add_ticket(request.request_id, salt, ticket, tokens)
+        if salt.startswith(SALT_PREFIX):
+            tokens, is_text = request.prompt_token_ids or (), self._reader.is_plain(request)
+            self.runtime.tickets.arrive(request.request_id, salt, tokens, is_text)
 
     def match(self, request: Any, local: int) -> int | Wait:
         """Tokens on offer beyond the `local` that vLLM holds."""
@@ -120,23 +110,15 @@ class SchedulerHalf:
     def build_orders(self, scheduler_output: Any) -> Orders:
         orders = self.runtime.orders(compat.scheduled(scheduler_output))
         self._chunks.set(self.runtime.trials.chunk_limit)
-        self._post()
         return orders
 
-    def on_report(self, report: Report) -> None:
-        self.runtime.report(report)
-        self._post()
-
-    def on_finished(self, request: Any, tables: BlockTables) -> bool:
+    def on_finished(self, request: Any) -> None:
         self._sharing_paused_for.discard(request.request_id)
-        held = self.runtime.finish(request.request_id, tables)
-        self._post()
-        return held
+        self.runtime.finish(request.request_id)
 
     def close(self) -> None:
         for part in (self._presence, self._listener, self._watcher, self._reader):
             part.close()
-        self._postman.shutdown()
 
     def _would_lose_prefix(self, request: Any, entry: Entry, local: int) -> bool:
         """vLLM holds attention blocks past the prefix but no recurrent state to go with them.
@@ -149,7 +131,3 @@ class SchedulerHalf:
             and request.request_id not in self._sharing_paused_for
             and self._cache.only_attention_reaches(request, entry.length)
         )
-
-    def _post(self) -> None:
-        for delivery in self.runtime.take_deliveries():
-            self._postman.submit(tickets.deliver, self._folder, *delivery)

@@ -98,10 +98,10 @@ class WorkerHalf:
 
     def after_forward(self, orders: Orders) -> None:
         for capture in orders.capture:
-            if capture.slot is None:
-                self._saver.start(capture)
+            if isinstance(capture.target, str):
+                self._saver.start(capture, capture.target)
             else:  # in order with the steps that reuse its blocks or read its slot
-                self._layout.gather(capture.pages, self._tiers.memory(capture.slot))
+                self._layout.gather(capture.pages, self._tiers.memory(capture.target))
                 self._report.captured.append(Captured(capture.request, self._rank))
         if not orders.idle:
             self._last_step = perf_counter()

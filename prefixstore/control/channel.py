@@ -1,194 +1,203 @@
-"""A socket to an engine's scheduler half, for what must not touch the disk.
+"""The socket of an engine's scheduler half. Each connection carries one message and its answer.
 
-It has a name and no file. The engine answers its own user, and whoever has its presence's token.
+It is a file in the store's `run` folder, with the store's permissions, so only those who may write
+the store can connect. An engine that cannot write there listens in the abstract namespace instead,
+and answers only its own user.
 """
 
 import os
+import re
 import secrets
 import socket
-import socketserver
 import struct
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from prefixstore.control.tickets import Trial
+from prefixstore.control.messages import Message
 from prefixstore.errors import PrefixStoreError
+from prefixstore.log import log
+from prefixstore.store.folder import DRAFT_PREFIX, RUN, Folder
 from prefixstore.store.records import digest
+from prefixstore.threads import in_thread
 
 _MAX_MESSAGE_BYTES = 64 * 2**20
-_SECONDS = 60
-_TOKEN_BYTES = 32
+_SECONDS = 30.0
+_LOOK_SECONDS = 0.2
+_ABSTRACT = "@"
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True):
-    pass
+class _Reply(msgspec.Struct, frozen=True):
+    value: msgspec.Raw
+    error: str = ""
 
 
-class Build(msgspec.Struct, frozen=True):
-    """A prefix that the learner wants sent through the engine."""
-
-    id: str
-    tokens: bytes
-    salt: str
-    adapter: str
-
-
-class NextBuild(_Message, frozen=True):
-    """Answered with a `Build`, or with nothing after a while."""
-
-
-class BuildReturned(_Message, frozen=True):
-    id: str
-    salt: str
-    start: str
-
-
-class ListLearned(_Message, frozen=True):
-    """Answered with a `LearnedState` for each, or with nothing if the engine does not learn."""
-
-
-class LearnedState(msgspec.Struct, frozen=True):
-    id: str
-    tokens: bytes
-    salt: str
-    """A digest of its `cache_salt`, if it has one."""
-    adapter: str
-    size: int
-    hits: int
-    tokens_saved: int
-    start: str
-
-
-class Facts(_Message, frozen=True):
-    """Answered with `EngineFacts`."""
-
-
-class Expect(_Message, frozen=True):
-    """Answered with the salt that has these tokens captured into the host tier."""
-
-    tokens: bytes
-    serves: bytes = b""
-    """Other tokens to serve the state for, which makes a proof's negative control."""
-
-
-class Hold(_Message, frozen=True):
-    """Serve what was captured under these salts. Answered with why not all of it, if not."""
-
-    name: str
-    source: str
-    """That of the stored prompt that the states are for, or empty if they are for a batch."""
-    salts: list[str]
-    renderer: str = ""
-
-
-class Held(_Message, frozen=True):
-    """Answered with the source of each prompt that is held."""
-
-
-class Release(_Message, frozen=True):
-    """Let go of the states that were held, for no stored prompt, under names that start so."""
-
-    start: str
-
-
-class Try(_Message, frozen=True):
-    """Answered with the salt that makes a request this trial."""
-
-    trial: Trial
-
-
-class Outcome(_Message, frozen=True):
-    """Answered with what was `Seen` of a trial."""
-
-    salt: str
-
-
-class Trust(_Message, frozen=True):
-    """Answered with why clients get no hits on this vLLM, if they get none."""
-
-
-class Proved(_Message, frozen=True):
-    """Answered with an error, if a `fault` is to stop the server."""
-
-    fault: str
-
-
-_AboutLearning = NextBuild | BuildReturned | ListLearned
-_AboutProof = Try | Outcome | Trust | Proved
-Message = _AboutLearning | _AboutProof | Facts | Expect | Hold | Held | Release
+class NoAnswerError(PrefixStoreError):
+    """The engine has gone, is stopped, or is not this user's to ask."""
 
 
 class Address(NamedTuple):
     name: str
-    token: str = ""
+    """A path, or `@` and an abstract name."""
 
-    @classmethod
-    def of(cls, instance: str, rank: int) -> "Address":
-        """What an engine and its API servers both know."""
-        return cls("prefixstore-" + digest(f"{instance}/{rank}".encode())[:32])
-
-    def is_there(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as connection:
-            return not connection.connect_ex("\0" + self.name)
-
-    def ask(self, message: Message, kind: Any = None) -> Any:
+    def ask(self, message: Message, kind: Any = None, seconds: float = _SECONDS) -> Any:
         try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(_SECONDS)
-                connection.connect("\0" + self.name)
-                if not (self.token or _is_own(connection)):
-                    raise PermissionError("another user's process answered")
-                token = self.token.encode().ljust(_TOKEN_BYTES)
-                connection.sendall(token + msgspec.msgpack.encode(message))
+            with self._connected(seconds) as connection:
+                connection.sendall(msgspec.msgpack.encode(message))
                 connection.shutdown(socket.SHUT_WR)
-                with connection.makefile("rb") as reply:
-                    return msgspec.msgpack.decode(reply.read(), type=kind)
-        except (OSError, ValueError) as error:
-            raise PrefixStoreError(
-                f"The engine does not answer here ({error}). From outside its container, use --url "
-                "with the admin key."
+                with connection.makefile("rb") as file:
+                    reply = msgspec.msgpack.decode(file.read(), type=_Reply)
+            if reply.error:
+                raise PrefixStoreError(reply.error)
+            return msgspec.msgpack.decode(reply.value, type=kind)
+        except PermissionError:
+            raise NoAnswerError(
+                "Only a user who may write the store can ask its engines. Run as its owner, or use "
+                "--url with the admin key."
             ) from None
+        except (OSError, ValueError) as error:
+            raise NoAnswerError(f"The engine does not answer ({error}). See its log.") from None
+
+    @contextmanager
+    def _connected(self, seconds: float) -> Iterator[socket.socket]:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(seconds)
+            if self.name.startswith(_ABSTRACT):
+                connection.connect("\0" + self.name.removeprefix(_ABSTRACT))
+                _require_own_user(connection)
+            else:
+                with _short_path(Path(self.name)) as path:
+                    connection.connect(path)
+            yield connection
+
+
+def sockets_on(folder: Folder) -> list[Address]:
+    """Those of the engines that run on a store. The files of killed ones are removed."""
+    names = [str(path) for path in folder.path.glob(f"{RUN}/*.socket") if _is_alive(path)]
+    with suppress(OSError):
+        listed = Path("/proc/net/unix").read_text(errors="replace")
+        names += re.findall(rf"{_ABSTRACT}{_abstract_start(folder)}\w+$", listed, re.MULTILINE)
+    return [Address(name) for name in sorted(set(names))]
 
 
 class Listener:
-    def __init__(self, address: Address, answer: Callable[[Message], object]) -> None:
-        self.address = address = address._replace(token=secrets.token_hex(_TOKEN_BYTES // 2))
-
-        class Handler(socketserver.StreamRequestHandler):
-            timeout = _SECONDS
-
-            def handle(self) -> None:
-                with suppress(OSError, ValueError):
-                    token = self.rfile.read(_TOKEN_BYTES)
-                    if _is_own(self.connection) or secrets.compare_digest(
-                        token, address.token.encode()
-                    ):
-                        data = self.rfile.read(_MAX_MESSAGE_BYTES)
-                        message: Any = msgspec.msgpack.decode(data, type=Message)
-                        self.wfile.write(msgspec.msgpack.encode(answer(message)))
-
-        if address.is_there():  # another server here was given the same engine_id
-            self.address = address._replace(name=f"{address.name}-{secrets.token_hex(8)}")
-        self._server = _Server("\0" + self.address.name, Handler)
-        threading.Thread(target=self._accept, name="prefixstore-channel", daemon=True).start()
+    def __init__(self, folder: Folder, answer: Callable[[Message], object]) -> None:
+        self._folder, self._answer = folder, answer
+        name = secrets.token_hex(8)
+        self._path = folder.path / RUN / f"{name}.socket"
+        self._file: os.stat_result | None = None
+        try:
+            self._socket = self._listen_in_store()
+        except OSError:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.bind(f"\0{_abstract_start(folder)}{name}")
+            self._socket.listen(socket.SOMAXCONN)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="prefixstore-socket", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        self._server.socket.shutdown(socket.SHUT_RDWR)
+        self._closed.set()
+        self._thread.join()
+        self._socket.close()
+        with suppress(OSError):
+            self._path.unlink()
 
-    def _accept(self) -> None:
-        with suppress(OSError), self._server:
-            while True:
-                self._server.process_request(*self._server.get_request())
+    def _run(self) -> None:
+        is_failing = False
+        while not self._closed.is_set():
+            try:
+                if self._is_lost():
+                    old, self._socket = self._socket, self._listen_in_store()
+                    old.close()
+                self._socket.settimeout(_LOOK_SECONDS)
+                with suppress(TimeoutError):
+                    connection, _ = self._socket.accept()
+                    in_thread(partial(self._serve, connection))
+                is_failing = False
+            except (OSError, RuntimeError) as error:  # such as no descriptor or thread to spare
+                if not is_failing:
+                    log.warning("prefixstore: the engine's socket failed, and retries: %s", error)
+                is_failing = True
+                self._closed.wait(_LOOK_SECONDS)
+
+    def _listen_in_store(self) -> socket.socket:
+        """The file appears only once it has its permissions and takes connections."""
+        draft = self._folder.subfolder(RUN) / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
+        listening = socket.socket(socket.AF_UNIX)
+        try:
+            with _short_path(draft) as path:
+                listening.bind(path)
+            self._folder.adopt(draft)
+            listening.listen(socket.SOMAXCONN)
+            draft.replace(self._path)
+            self._file = self._path.stat()
+        except OSError:
+            listening.close()
+            draft.unlink(missing_ok=True)
+            raise
+        return listening
+
+    def _is_lost(self) -> bool:
+        """Restoring the folder from a backup removes or replaces the file."""
+        if self._file is None or not self._folder.is_whole():
+            return False
+        with suppress(FileNotFoundError):
+            return not os.path.samestat(self._path.stat(), self._file)
+        return True
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, connection.makefile("rb") as file, suppress(OSError):
+            connection.settimeout(_SECONDS)
+            if self._file is None:
+                _require_own_user(connection)
+            if data := file.read(_MAX_MESSAGE_BYTES):
+                connection.sendall(msgspec.msgpack.encode(self._reply(data)))
+
+    def _reply(self, data: bytes) -> dict[str, object]:
+        try:
+            message: Any = msgspec.msgpack.decode(data, type=Message)
+            return {"value": self._answer(message)}
+        except PrefixStoreError as error:
+            return {"value": None, "error": str(error)}
+        except Exception as error:
+            cause = f"The engine could not take a message ({type(error).__name__})."
+            return {"value": None, "error": f"{cause} After an upgrade, restart the server."}
 
 
-class _Server(socketserver.ThreadingUnixStreamServer):
-    daemon_threads, request_queue_size = True, 64
+def _is_alive(path: Path) -> bool:
+    try:
+        with Address(str(path))._connected(_SECONDS):
+            return True
+    except (ConnectionRefusedError, FileNotFoundError):
+        with suppress(OSError):
+            path.unlink()
+        return False
+    except OSError:  # asking it will say what is wrong
+        return True
 
 
-def _is_own(connection: socket.socket) -> bool:
+def _abstract_start(folder: Folder) -> str:
+    return f"prefixstore-{digest(os.fsencode(folder.path.resolve()))[:32]}-"
+
+
+@contextmanager
+def _short_path(path: Path) -> Iterator[str]:
+    """A socket's path may have only 108 bytes, and a store's may have more."""
+    parent = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{parent}/{path.name}"
+    finally:
+        os.close(parent)
+
+
+def _require_own_user(connection: socket.socket) -> None:
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return bool(struct.unpack("3i", peer)[1] == os.geteuid())
+    _, user, _ = struct.unpack("3i", peer)
+    if user != os.geteuid():
+        raise PermissionError

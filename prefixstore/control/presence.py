@@ -3,35 +3,32 @@
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from prefixstore.control import tickets
+from prefixstore.control import spool
+from prefixstore.control.tickets import EngineFacts
 from prefixstore.errors import DamageError
 from prefixstore.store.folder import RUN, Folder
 from prefixstore.store.locks import Lock
 from prefixstore.store.records import Fingerprint, seal, unseal
 
 _LOOK_SECONDS = 0.2
-_WANTED = "wanted"
 
 
 class Server(msgspec.Struct, frozen=True):
-    """`prefixstore serve` knows the URL, and the engine knows the fingerprint."""
+    """`serve` or `attach` knows the URL, and the engine the fingerprint. Nothing is secret."""
 
     pid: int
     url: str = ""
     fingerprint: Fingerprint | None = None
-    facts: tickets.EngineFacts | None = None
+    facts: EngineFacts | None = None
     certificate: str = ""
     """The file of its TLS certificate."""
     config: str = ""
     """Its --config file, which may hold its API key."""
-    channel: tuple[str, str] | None = None
-    """The engine's socket and its token."""
 
     def is_at(self, url: str) -> bool:
         return self.url == url.rstrip("/").removesuffix("/v1")
@@ -61,12 +58,10 @@ class Presence:
 
     def _keep(self) -> None:
         while not self._closed.wait(_LOOK_SECONDS):
-            # Not into a folder that is being deleted, or is half restored.
-            whole = all(map(os.path.exists, (self._folder.marker, self._folder.data)))
-            if whole and not self._is_seen():
+            if self._folder.is_whole() and not self._is_seen():
                 self._withdraw()
                 self._announce()
-            tickets.clear_abandoned(self._folder)
+            spool.clear_abandoned(self._folder)
 
     def _is_seen(self) -> bool:
         with suppress(OSError):
@@ -102,30 +97,7 @@ def servers(folder: Folder) -> list[Server]:
     return found
 
 
-def engine_facts(folder: Folder) -> tickets.EngineFacts | None:
+def engine_facts(folder: Folder) -> EngineFacts | None:
     """Those of the engines on this store, if they all have the same."""
     found = [server.facts for server in servers(folder) if server.fingerprint is not None]
     return found[0] if found and found.count(found[0]) == len(found) else None
-
-
-def want_builds(folder: Folder) -> None:
-    """Tell running servers that some prompts lack states."""
-    with suppress(OSError):
-        folder.write(folder.subfolder(RUN) / _WANTED, secrets.token_bytes(8))
-
-
-def builds_wanted(folder: Folder) -> bytes:
-    """Changes with each `want_builds`."""
-    with suppress(OSError):
-        return (folder.path / RUN / _WANTED).read_bytes()
-    return b""
-
-
-@contextmanager
-def sole_builder(folder: Folder, waiting: Callable[[str], None]) -> Iterator[None]:
-    """Servers that start together take turns, so that each state is built once."""
-    with folder.explained():
-        lock = Lock(folder.subfolder(RUN))
-    with lock:
-        lock.take(True, lambda holder: waiting(f"Waiting for {holder} to finish its builds."))
-        yield

@@ -1,14 +1,13 @@
-"""Running one input with the store and without it, and reading what comes back."""
+"""How far apart two answers to one input are. `verify` and the proof both ask here."""
 
-import functools
 import math
 import secrets
 from typing import Any, NamedTuple
 
-from prefixstore.control.tickets import Seen, Trial, open_mailbox, trial_ticket
-from prefixstore.frontends.client import Client, at_once
+from prefixstore.control.tickets import Trial
+from prefixstore.frontends.frontend import Scores
 from prefixstore.prompts.routes import Body
-from prefixstore.store.folder import Folder
+from prefixstore.prompts.starts import common_length
 
 # A score or a direction that moves by less than this has not changed.
 SCORE_STEP = 0.02
@@ -17,19 +16,32 @@ _LEAST_PROBABILITY = 1e-4
 _VARYING = ("id", "call_id", "signature", "logprobs", "created", "created_at")
 
 
-class Run(NamedTuple):
-    response: Body
-    seen: Seen
+class Comparison(NamedTuple):
+    agreeing: int
+    """Of the tokens compared. A pooled answer counts as one."""
+    compared: int
+    distance: float
 
 
-def run(client: Client, folder: Folder, body: Body, *trials: Trial) -> list[Run]:
-    """The input once for each trial, all at once."""
-    with open_mailbox(folder) as mailbox:
-        salts = [mailbox.file(trial_ticket(trial)) for trial in trials]
-        responses = at_once(
-            [functools.partial(client.send, body | {"cache_salt": s}) for s in salts]
-        )
-        return [Run(r, mailbox.answer(salt).seen) for r, salt in zip(responses, salts, strict=True)]
+def compare(a: Body, b: Body) -> Comparison:
+    """Two pooled responses, or two completions with their log-probabilities."""
+    if "data" in a:
+        return Comparison(int(not is_changed(a, b)), 1, _pooled_distance(a, b))
+    ours, theirs = (each["choices"][0]["logprobs"] for each in (a, b))
+    agreeing = common_length(ours["tokens"], theirs["tokens"])
+    # After the first different token the two answers have different contexts.
+    steps = list(zip(ours["top_logprobs"], theirs["top_logprobs"], strict=False))[: agreeing + 1]
+    return Comparison(agreeing, len(theirs["tokens"]), max(distance(x, y) for x, y in steps))
+
+
+def distance(a: Scores, b: Scores) -> float:
+    """A token missing from one top list is at most as likely as that list's last."""
+    floor_a, floor_b = min(a.values()), min(b.values())
+    gaps = [
+        abs(a.get(each, min(floor_a, b.get(each, 0))) - b.get(each, min(floor_b, a.get(each, 0))))
+        for each in a | b
+    ]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
 
 def cold_pair(pause: int) -> tuple[Trial, Trial]:
@@ -51,10 +63,10 @@ def is_changed(a: Body, b: Body) -> bool:
         )
     if "probs" in ours:
         return bool(abs(ours["probs"][0] - theirs["probs"][0]) > SCORE_STEP)
-    return pooled_distance(a, b) ** 2 / 2 > COSINE_STEP
+    return _pooled_distance(a, b) ** 2 / 2 > COSINE_STEP
 
 
-def pooled_distance(a: Body, b: Body) -> float:
+def _pooled_distance(a: Body, b: Body) -> float:
     """The largest difference of log-probabilities, or the distance between two unit vectors."""
     (ours,), (theirs,) = a["data"], b["data"]
     if "probs" in ours:

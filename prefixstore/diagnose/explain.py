@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prefixstore.building.capturing import AdapterInDoubtError, Capturer
-from prefixstore.building.keeping import engines_on, learned_states
+from prefixstore.building.keeping import learned_states
 from prefixstore.control import presence
-from prefixstore.control.channel import Trust
+from prefixstore.control.channel import sockets_on
+from prefixstore.control.messages import GetStatus, Status
 from prefixstore.diagnose.advice import advise
 from prefixstore.diagnose.related import Nearby, find_nearby, likeness
 from prefixstore.errors import PrefixStoreError
+from prefixstore.frontends.engine import AdapterInDoubtError, find_engine
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
@@ -140,7 +141,7 @@ def _explain_one(
 
 def _is_distrusted(store: Store) -> bool:
     with suppress(PrefixStoreError):
-        return any(each.ask(Trust(), str) for each in engines_on(store))
+        return any(each.ask(GetStatus(), Status).doubt for each in sockets_on(store.folder))
     return False
 
 
@@ -150,7 +151,7 @@ def _learned(store: Store, traits: Traits, model: str) -> list[Entry]:
     with suppress(PrefixStoreError):  # no server learns
         return [
             Entry("", f"(learned) {s.id}", s.tokens, len(s.tokens) // TOKEN_BYTES, s.size)
-            for s in learned_states(engines_on(store))
+            for s in learned_states(sockets_on(store.folder))
             if (s.salt, s.adapter) == (salt, adapter)
         ]
     return []
@@ -182,7 +183,7 @@ def _adapter(
     offered = model in frontend.adapters()
     if offered and store.folder.writable():
         try:
-            return Capturer(store.folder, frontend).adapter_digest(model)
+            return find_engine(store.folder, frontend).adapter_digest(model)
         except AdapterInDoubtError:
             return Adapter.IN_DOUBT
         except PrefixStoreError:  # it cannot be asked, so its states are taken at their word

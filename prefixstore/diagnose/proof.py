@@ -3,14 +3,14 @@
 import random
 import secrets
 from collections.abc import Sequence
+from functools import partial
 
-from prefixstore.building.in_memory import InMemory
-from prefixstore.control import channel
-from prefixstore.control.channel import Address
-from prefixstore.control.tickets import Seen, Trial
-from prefixstore.diagnose.comparing import cold_pair
+from prefixstore.control import messages
+from prefixstore.control.tickets import Seen, Ticket, ToProof, Trial
+from prefixstore.diagnose.comparing import cold_pair, distance
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.frontend import Frontend, Prefill, Scores, distance
+from prefixstore.frontends.engine import LiveEngine
+from prefixstore.frontends.frontend import Frontend, Prefill, Scores
 from prefixstore.store.records import pack_tokens
 
 # In nats. A hit equals a cold prefill that pauses with it, and is near one that does not.
@@ -18,19 +18,18 @@ _SAME, _NEAR = 0.1, 0.5
 _SHORT = 37
 
 
-def prove_if_needed(engine: Address, frontend: Frontend) -> None:
+def prove_if_needed(engine: LiveEngine[Frontend]) -> None:
     """The engine logs the outcome. This raises if that is a failure, and the operator asked."""
-    if engine.ask(channel.Trust(), str) != "unproved":
+    only_builds = not engine.facts.room
+    if only_builds or engine.status().doubt != "unproved":
         return
-    if not (memory := InMemory.of(engine, frontend)).facts.room:  # it only builds
-        return
-    proof, fault = _Proof(memory), ""
+    proof, fault = _Proof(engine), ""
     try:
         proof.run()
     except PrefixStoreError as error:
         fault = str(error)
-    engine.ask(channel.Release(proof.name))
-    if error_to_raise := engine.ask(channel.Proved(fault), str):
+    proof.release()
+    if error_to_raise := engine.ask(messages.Proved(fault), str):
         raise ProofError(error_to_raise)
 
 
@@ -39,12 +38,19 @@ class ProofError(PrefixStoreError):
 
 
 class _Proof:
-    def __init__(self, memory: InMemory) -> None:
-        self._memory, self._random = memory, random.Random(0)
-        self.name = f"(proof {secrets.token_hex(4)})"
+    """Its states serve only its own trials, so several proofs can run at once."""
+
+    def __init__(self, engine: LiveEngine[Frontend]) -> None:
+        self._engine, self._random = engine, random.Random(0)
+        self._name = f"proof {secrets.token_hex(8)}"
+        self._held: list[str] = []
+
+    def release(self) -> None:
+        self._engine.withdraw(self._held)
+        self._held = []
 
     def run(self) -> None:
-        facts = self._memory.facts
+        facts = self._engine.facts
         block = max(facts.fingerprint.block_size, 16)
         short = facts.fingerprint.fitted(min(_SHORT, block - 4, facts.max_model_len - 6))
         self._check("inside a block", short, 3, control=True)
@@ -65,7 +71,7 @@ class _Proof:
         if not (found := distance(hit, split)) <= limit:  # or is not a number
             raise PrefixStoreError(f"A hit {where} is {found:.2f} from a cold prefill.")
         if follower:  # which gets what the hit left in vLLM's own cache
-            (after,) = self._memory.frontend.scores([Prefill(request, salt, "")])
+            (after,) = self._scores(request, [salt])
             if not (found := distance(after, split)) <= _NEAR:
                 raise PrefixStoreError(f"The request after a hit {where} is {found:.2f} off.")
         if control:
@@ -74,25 +80,29 @@ class _Proof:
                 raise PrefixStoreError("A wrong state gives the same answer, so nothing is shown.")
 
     def _hold(self, tokens: list[int], serves: list[int]) -> None:
-        engine = self._memory.engine
-        engine.ask(channel.Release(self.name))
-        salt = engine.ask(channel.Expect(pack_tokens(tokens), pack_tokens(serves)), str)
-        self._memory.frontend.prefill([Prefill(tokens, salt, "")])
-        if error := engine.ask(channel.Hold(self.name, "", [salt]), str):
-            raise PrefixStoreError(f"No state could be built. {error}")
+        self.release()
+        ticket = Ticket(ToProof(self._name, pack_tokens(serves)), pack_tokens(tokens))
+        self._held.append(ticket.salt)
+        (answer,) = self._engine.prefill([ticket], [""])
+        if answer.error:
+            raise PrefixStoreError(f"No state could be built. {answer.error}")
 
     def _hit(self, request: list[int], length: int, where: str) -> tuple[Scores, str]:
-        ((scores, seen, salt),) = self._run(request, Trial(may_hit=True))
+        ((scores, seen, salt),) = self._run(request, Trial(may_hit=True, proof=self._name))
         if seen.saved != length:
             raise PrefixStoreError(f"A hit {where} saved {seen.saved} of {length} tokens.")
         return scores, salt
 
     def _run(self, request: list[int], *trials: Trial) -> Sequence[tuple[Scores, Seen, str]]:
-        engine = self._memory.engine
-        salts = [engine.ask(channel.Try(each), str) for each in trials]
-        scores = self._memory.frontend.scores([Prefill(request, salt, "") for salt in salts])
-        seen = [engine.ask(channel.Outcome(salt), Seen) for salt in salts]
-        return list(zip(scores, seen, salts, strict=True))
+        tickets = [Ticket(trial) for trial in trials]
+        results = self._engine.run(tickets, partial(self._scores, request))
+        return [
+            (scores, answer.seen, ticket.salt)
+            for (scores, answer), ticket in zip(results, tickets, strict=True)
+        ]
+
+    def _scores(self, request: list[int], salts: Sequence[str]) -> list[Scores]:
+        return self._engine.frontend.scores([Prefill(request, salt, "") for salt in salts])
 
     def _tokens(self, length: int) -> list[int]:
         """Ordinary ones in any vocabulary."""

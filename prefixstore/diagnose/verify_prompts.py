@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 
 from prefixstore.control.tickets import Trial, cold_salt
-from prefixstore.diagnose.comparing import is_changed, pooled_distance, run
+from prefixstore.diagnose.comparing import compare
 from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.frontend import distance
+from prefixstore.frontends.client import Client, run_trials
+from prefixstore.frontends.engine import LiveEngine, find_engine
 from prefixstore.progress import Progress
 from prefixstore.prompts.boundary import with_input
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.routes import Body
-from prefixstore.prompts.starts import common_length
 from prefixstore.store.bindings import Engine, ranked_bindings
 from prefixstore.store.records import unpack_tokens
 from prefixstore.store.store import Store
@@ -43,6 +42,7 @@ def compare_answers(
     store: Store, client: Client, tolerance: float, progress: Progress
 ) -> list[Agreement]:
     found = []
+    engine = find_engine(store.folder, client) if store.folder.writable() else None
     question = client.render({"prompt": QUESTION, "add_special_tokens": False})
     for prompt in progress.over("Comparing answers", list(store.prompts())):
         whole, *others = _prefixes(store, prompt) or [[]]
@@ -53,7 +53,7 @@ def compare_answers(
             else:
                 request = client.render(with_input(body, QUESTION))
             checks = [(request, len(whole)), *((each + question, len(each)) for each in others)]
-            results = [_compare(store, client, prompt, *each, tolerance) for each in checks]
+            results = [_compare(client, engine, prompt, *each, tolerance) for each in checks]
         except RefusedError as error:
             raise PrefixStoreError(
                 f"Cannot compare answers for {prompt.name!r}, which needs room for "
@@ -73,26 +73,23 @@ def _prefixes(store: Store, prompt: Prompt) -> list[list[int]]:
 
 
 def _compare(
-    store: Store, client: Client, prompt: Prompt, tokens: list[int], length: int, tolerance: float
+    client: Client,
+    engine: LiveEngine[Client] | None,
+    prompt: Prompt,
+    tokens: list[int],
+    length: int,
+    tolerance: float,
 ) -> Agreement:
     """`length` is that of a state, all of which must be served from the store."""
     body: Body = {"prompt_token_ids": tokens, "model": prompt.adapter or client.model}
     body |= _SAMPLING if client.generates else {}
-    if store.folder.writable():
-        ((warm, seen),) = run(client, store.folder, body, Trial(may_hit=True))
+    if engine is not None:
+        ((warm, seen),) = run_trials(engine, body, Trial(may_hit=True))
         cached = seen.saved
     else:
         cached = _cached_tokens(warm := client.send(body))
     cold = client.send(body | {"cache_salt": cold_salt()})
-    if client.generates:
-        ours, theirs = (each["choices"][0]["logprobs"] for each in (warm, cold))
-        agreeing, compared = common_length(ours["tokens"], theirs["tokens"]), len(theirs["tokens"])
-        # After the first different token the two answers have different contexts.
-        steps = list(zip(ours["top_logprobs"], theirs["top_logprobs"], strict=False))
-        difference = max(distance(a, b) for a, b in steps[: agreeing + 1])
-    else:
-        agreeing, compared = int(not is_changed(warm, cold)), 1
-        difference = pooled_distance(warm, cold)
+    agreeing, compared, difference = compare(warm, cold)
     ok = cached >= max(length, 1) and difference <= tolerance
     return Agreement(prompt.name, cached, agreeing, compared, difference, ok)
 

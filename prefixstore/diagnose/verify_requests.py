@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
-from prefixstore.building.capturing import Capturer
 from prefixstore.control.tickets import Trial
-from prefixstore.diagnose.comparing import cold_pair, is_changed, run
+from prefixstore.diagnose.comparing import cold_pair, is_changed
 from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends.client import Client
+from prefixstore.frontends.client import Client, run_trials
+from prefixstore.frontends.engine import find_engine
 from prefixstore.progress import Progress
 from prefixstore.prompts.logs import logged_requests
 from prefixstore.prompts.requests import each_input, without_tool_parser
@@ -70,24 +70,25 @@ def read_inputs(path: str, progress: Progress) -> list[Body]:
 
 
 def replay(client: Client, folder: Folder, inputs: list[Body], progress: Progress) -> Changes:
+    engine = find_engine(folder, client)
     # On CPU, vLLM's engine dies if a request that samples with a seed has its prefill paused.
-    can_seed = not Capturer(folder, client).facts.fingerprint.is_on_cpu
+    can_seed = not engine.facts.fingerprint.is_on_cpu
     misses: Counter[str] = Counter()
     refused = hits = changed = changed_cold = paused = 0
     for given in progress.over("Comparing answers", inputs):
         body = _repeatable(given, client, can_seed)
         try:
             try:
-                (warm,) = run(client, folder, body, Trial(True, given.get("cache_salt")))
+                (warm,) = run_trials(engine, body, Trial(True, given.get("cache_salt")))
             except RefusedError as error:
-                if "--tool-call-parser" not in str(error):
+                if not error.is_for_want_of_a_tool_parser:
                     raise
                 body = without_tool_parser(body)
-                (warm,) = run(client, folder, body, Trial(True, given.get("cache_salt")))
+                (warm,) = run_trials(engine, body, Trial(True, given.get("cache_salt")))
             if not warm.seen.saved:
                 misses[warm.seen.miss or "opted_out"] += 1
                 continue
-            cold, split = run(client, folder, body, *cold_pair(warm.seen.saved))
+            cold, split = run_trials(engine, body, *cold_pair(warm.seen.saved))
         except RefusedError as error:
             refused += 1
             if refused == 1:

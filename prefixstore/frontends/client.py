@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import httpx
 
-from prefixstore.control.tickets import Trial, open_mailbox, trial_ticket
+from prefixstore.control.tickets import Seen, Ticket, Trial
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.connection import NOT_SERVED, UNIX, Connection, open_http
+from prefixstore.frontends.engine import LiveEngine, find_engine
 from prefixstore.frontends.frontend import CANARIES, TOP_TOKENS, Prefill, Scores, pooled_scores
-from prefixstore.frontends.public_routes import PlainRenderer
+from prefixstore.frontends.public_routes import PublicRoutes
 from prefixstore.prompts.requests import rendered_fields, without_tool_parser
 from prefixstore.prompts.routes import Body
 from prefixstore.store.folder import Folder
@@ -31,14 +32,22 @@ def connect(url: str, api_key: str | None, folder: Folder, certificate: str = ""
 
 class Client(Connection):
     def __init__(
-        self, http: httpx.Client, socket: str | None = None, folder: Folder | None = None
+        self,
+        http: httpx.Client,
+        socket: str | None = None,
+        folder: Folder | None = None,
+        rank: int | None = None,
     ) -> None:
         """`folder` is that of the store that the server is thought to run on."""
-        super().__init__(http, socket)
+        super().__init__(http, socket, rank)
         self._folder = folder
         self.process = 0
         """The API server's, if we started it."""
-        self._plain = PlainRenderer(self, self._observed_tokens)
+        self._public = PublicRoutes(self, self._observed_tokens)
+
+    def aimed_at(self, rank: int | None) -> Self:
+        """It also forgets what was known of the server, which may have restarted."""
+        return type(self)(self.http, self.socket, self._folder, rank)
 
     def render(self, body: Body) -> list[int]:
         body = rendered_fields(body)
@@ -46,7 +55,7 @@ class Client(Connection):
             return self._render(body)
         except RefusedError as error:
             # With no tool parser, clients can only send tools with the choice "none".
-            if "--tool-call-parser" not in str(error):
+            if not error.is_for_want_of_a_tool_parser:
                 raise
             return self._render(without_tool_parser(body))
 
@@ -88,14 +97,14 @@ class Client(Connection):
     def _render(self, body: Body) -> list[int]:
         # Stored renderer digests of pooling models come from /tokenize.
         if body in CANARIES and not self.generates:
-            return self._plain.tokenize(body)
+            return self._public.tokenize(body)
         try:
             if self._about is not None:
                 return list(self.call("POST", RENDER_ROUTE, body))
         except RefusedError as error:
             if error.status not in NOT_SERVED:
                 raise
-        return self._plain.render(body)
+        return self._public.render(body)
 
     def _observed_tokens(self, body: Body) -> list[int]:
         if self._folder is None or not self._folder.writable():
@@ -103,10 +112,29 @@ class Client(Connection):
                 "This server does not say how it renders such a request. Start it with "
                 "`prefixstore serve`, or leave out --url and name the model with --model."
             )
-        with open_mailbox(self._folder) as mailbox:
-            salt = mailbox.file(trial_ticket(Trial()))
-            self.send(body | {"cache_salt": salt})
-            return unpack_tokens(mailbox.answer(salt).seen.tokens)
+        (result,) = run_trials(self._engine, body, Trial())
+        return unpack_tokens(result.seen.tokens)
+
+    @functools.cached_property
+    def _engine(self) -> "LiveEngine[Client]":
+        assert self._folder is not None
+        return find_engine(self._folder, self)
+
+
+class TrialResult(NamedTuple):
+    response: Body
+    seen: Seen
+
+
+def run_trials(engine: LiveEngine[Client], body: Body, *trials: Trial) -> list[TrialResult]:
+    """One input of any route, once for each trial, all at once."""
+
+    def send(salts: Sequence[str]) -> list[Body]:
+        bodies = (body | {"cache_salt": salt} for salt in salts)
+        return at_once([functools.partial(engine.frontend.send, each) for each in bodies])
+
+    results = engine.run([Ticket(trial) for trial in trials], send)
+    return [TrialResult(response, answer.seen) for response, answer in results]
 
 
 def at_once(jobs: Sequence[Callable[[], T]]) -> list[T]:

@@ -64,13 +64,21 @@ def _trust(certificate: str) -> ssl.SSLContext:
 
 
 class Connection:
-    def __init__(self, http: httpx.Client, socket: str | None = None) -> None:
+    def __init__(
+        self, http: httpx.Client, socket: str | None = None, rank: int | None = None
+    ) -> None:
+        """`rank` is that of the data-parallel engine that requests are for."""
         self.http, self.socket = http, socket
+        self._headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
         self._served: dict[str, bool] = {}
 
     @functools.cached_property
     def model(self) -> str:
         return str(self._cards()[0]["id"])
+
+    @functools.cached_property
+    def is_rust(self) -> bool:
+        return self._cards()[0].get("owned_by") == "vllm-frontend-rs"
 
     def adapters(self) -> list[str]:
         """Asked anew each time, as they can be loaded while the server runs."""
@@ -114,7 +122,7 @@ class Connection:
 
     def request(self, method: str, route: str, body: Body | None = None) -> httpx.Response:
         try:
-            response = self.http.request(method, route, json=body)
+            response = self.http.request(method, route, json=body, headers=self._headers)
         except httpx.HTTPError as error:
             raise no_answer(self.shown_url, error) from None
         except ValueError as error:

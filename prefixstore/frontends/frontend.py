@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from prefixstore.errors import RefusedError
 from prefixstore.prompts.routes import Body
@@ -34,16 +34,6 @@ def pooled_scores(values: Sequence[float]) -> Scores:
     return {str(number): value / scale for number, value in enumerate(values)}
 
 
-def distance(a: Scores, b: Scores) -> float:
-    """A token missing from one top list is at most as likely as that list's last."""
-    floor_a, floor_b = min(a.values()), min(b.values())
-    gaps = [
-        abs(a.get(each, min(floor_a, b.get(each, 0))) - b.get(each, min(floor_b, a.get(each, 0))))
-        for each in a | b
-    ]
-    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
-
-
 class Prefill(NamedTuple):
     tokens: list[int]
     salt: str
@@ -54,6 +44,13 @@ class Frontend(Protocol):
     @property
     def pools_every_token(self) -> bool:
         """False where it is not known."""
+
+    @property
+    def is_rust(self) -> bool:
+        """vLLM's Rust front end has a template engine of its own."""
+
+    def aimed_at(self, rank: int) -> Self:
+        """The same, but with its requests sent to this data-parallel engine."""
 
     def render(self, body: Body) -> list[int]:
         """The tokens that the engine would receive for one input, of any route."""
@@ -77,4 +74,5 @@ def renderer_digest(frontend: Frontend) -> str:
             renders.append(frontend.render(body))
         except RefusedError:  # a base model has no chat template
             renders.append([])
-    return digest(json.dumps(renders).encode())
+    # Two template engines that agree on these few requests may still differ on others.
+    return digest(json.dumps(renders).encode() + (b"rust" if frontend.is_rust else b""))

@@ -1,7 +1,7 @@
 """An offline `vllm.LLM` as a frontend."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 from vllm import PoolingParams, SamplingParams
@@ -16,6 +16,8 @@ from prefixstore.prompts.routes import Body
 
 
 class OfflineFrontend:
+    is_rust = False
+
     def __init__(self, llm: Any, lora_requests: Sequence[Any] = ()) -> None:
         self._llm = llm
         self._loras = {request.lora_name: request for request in lora_requests}
@@ -23,6 +25,10 @@ class OfflineFrontend:
     @property
     def pools_every_token(self) -> bool:
         return pools_every_token(self._llm.model_config)
+
+    def aimed_at(self, rank: int) -> Self:
+        """An `LLM` has one engine."""
+        return self
 
     def render(self, body: Body) -> list[int]:
         try:

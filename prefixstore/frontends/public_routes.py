@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import RefusedError
-from prefixstore.frontends.connection import Connection
+from prefixstore.frontends.connection import NOT_SERVED, Connection
 from prefixstore.prompts.passages import turns_field
 from prefixstore.prompts.requests import as_sent, template_options, token_ids
 from prefixstore.prompts.routes import TRUNCATING_FIELDS, Body, Route, route_of
@@ -22,7 +22,7 @@ _TOOLS = {
 }
 
 
-class PlainRenderer:
+class PublicRoutes:
     """/tokenize costs no prefill, but it takes only chat and completion bodies, and renders some
     options unlike the real routes. So each set of options is first tried on a short request."""
 
@@ -32,6 +32,16 @@ class PlainRenderer:
         self._faithful: dict[str, bool] = {}
 
     def render(self, body: Body) -> list[int]:
+        try:
+            return self._render(body)
+        except RefusedError as error:
+            is_convertible = route_of(body) in (Route.MESSAGES, Route.RESPONSES)
+            if not (is_convertible and error.status in NOT_SERVED and find_spec("vllm")):
+                raise
+        # The server lacks that route, so a gateway would send the same turns as a chat.
+        return self._render(_as_chat(body))
+
+    def _render(self, body: Body) -> list[int]:
         server = self._server
         route, sent = as_sent(body, server.generates)
         if server.generates and server.serves(f"{route}/render") and self._has_render_routes():
@@ -49,11 +59,7 @@ class PlainRenderer:
     def tokenize(self, body: Body) -> list[int]:
         if "prompt" not in body:
             if route_of(body) is not Route.CHAT:
-                # Importing vLLM can log, by default into the command's own output.
-                os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-                from prefixstore.compat.rendering import as_chat
-
-                body = as_chat(body)
+                body = _as_chat(body)
             special = {k: body[k] for k in ("add_special_tokens",) if k in body}
             ending = {"add_generation_prompt": True}
             body = ending | {"messages": body["messages"]} | template_options(body) | special
@@ -83,6 +89,14 @@ class PlainRenderer:
             return self._observe(body)
         answer = self._server.send(body | {"return_token_ids": True, "cache_salt": cold_salt()})
         return list(answer.get("prompt_token_ids") or answer["choices"][0]["prompt_token_ids"])
+
+
+def _as_chat(body: Body) -> Body:
+    # Importing vLLM can log, by default into the command's own output.
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    from prefixstore.compat.rendering import as_chat
+
+    return as_chat(body)
 
 
 def _canary(body: Body) -> Body:

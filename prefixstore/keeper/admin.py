@@ -7,32 +7,59 @@ from typing import Annotated, Any
 import msgspec
 
 from prefixstore.building.manifests import Differences
+from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import Prompt, check_name, make_prompt
+from prefixstore.prompts.text import parse_json
 from prefixstore.store.summary import Registered
 
 PREFIX = "/prefixstore/v1"
 MAX_BODY_BYTES = 32 * 2**20
 MAX_PROMPTS = 10_000
 MAX_QUEUE = 8
+# Python parses JSON without letting other threads run, and those may be serving inference.
+MAX_BRACKETS_IN_BODY = 500_000
+MAX_VALUES_IN_REQUEST = 1_000_000
+
+
+@dataclass(frozen=True)
+class AdminPort:
+    host: str
+    port: int
+    inference_keys: Sequence[str] = ()
+    certificate: str | None = None
+    private_key: str | None = None
+
+
+def parse_request(data: bytes, where: str) -> Any:
+    """One request body, from inside an admin request."""
+    if sum(map(data.count, b"[{,")) > MAX_VALUES_IN_REQUEST:
+        raise PrefixStoreError(
+            f"{where} has over the limit of {MAX_VALUES_IN_REQUEST:,} commas and brackets. "
+            "Shorten it."
+        )
+    try:
+        return parse_json(data.decode(), where)
+    except UnicodeError:
+        raise PrefixStoreError(f"{where} is not UTF-8 text. Send it as that.") from None
 
 
 class Sent(msgspec.Struct, forbid_unknown_fields=True):
     """A prompt. `request` is what its .json file would hold."""
 
     name: str
-    request: dict[str, Any]
+    request: msgspec.Raw
     pin: bool = False
     common: bool = False
     adapter: str = ""
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Sent":
-        return cls(prompt.name, prompt.request(), prompt.pin, prompt.common, prompt.adapter)
+        return cls(prompt.name, msgspec.Raw(prompt.body), prompt.pin, prompt.common, prompt.adapter)
 
     def checked(self) -> Prompt:
         flags = {"pin": self.pin, "common": self.common, "adapter": self.adapter}
         where = f"The prompt {check_name(self.name)!r}"
-        return make_prompt(self.name, self.request, where, **flags)
+        return make_prompt(self.name, parse_request(bytes(self.request), where), where, **flags)
 
 
 class Change(msgspec.Struct, forbid_unknown_fields=True):

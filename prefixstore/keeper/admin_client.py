@@ -29,7 +29,8 @@ T = TypeVar("T")
 
 def admin_for(store: Store, url: str | None, shared_will_do: bool) -> "Admin | None":
     """None if the command should use the local store. That takes a server known to run on it, or
-    else, if `shared_will_do`, one that has no admin routes for us."""
+    else, if `shared_will_do`, one that has no admin routes for us. The caller must then see one of
+    its engines on this store before it changes anything."""
     if not url:
         return None
     local = False
@@ -132,7 +133,8 @@ def _refusal(url: str, response: httpx.Response) -> PrefixStoreError:
     if response.status_code == 404:
         return PrefixStoreError(
             f"The server at {url} has no admin routes. Start it with {ADMIN_VARIABLE} set, by "
-            "`prefixstore serve` or with what `prefixstore config --args` prints."
+            "`prefixstore serve` or with what `prefixstore config --args` prints. Under "
+            "the Rust front end or `attach`, give the URL of its --admin-port."
         )
     response.read()
     with suppress(ValueError, KeyError, TypeError):

@@ -5,6 +5,7 @@ reads its own only after the key has been checked.
 """
 
 import asyncio
+import codecs
 import hashlib
 import os
 import secrets
@@ -13,7 +14,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -22,20 +22,19 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
-from prefixstore.building import keeping as learned
-from prefixstore.building import manifests, service
+from prefixstore.building import keeping, manifests, service
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
-from prefixstore.display import format_size
+from prefixstore.display import format_size, printable
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.client import Client
 from prefixstore.keeper import admin
 from prefixstore.keeper.admin import Change, Changed, Keeping, Line, Removal
+from prefixstore.keeper.patience import ADMIN_STORE_SECONDS
+from prefixstore.keeper.roster import Roster
 from prefixstore.log import log
 from prefixstore.options import ADMIN_VARIABLE
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.prompts.text import parse_json
 from prefixstore.store.store import Store
 from prefixstore.store.summary import show, summarise
 from prefixstore.threads import in_thread
@@ -46,19 +45,13 @@ _PULSE_SECONDS = 5
 _PROGRESS_SECONDS = 0.2
 
 
-def add_admin_routes(
-    app: FastAPI,
-    store: Path,
-    client: Client,
-    inference_keys: Sequence[str | None],
-    engines: Sequence[Address] = (),
-) -> None:
+def add_admin_routes(app: FastAPI, roster: Roster, inference_keys: Sequence[str | None]) -> None:
     if not (key := os.environ.get(ADMIN_VARIABLE, "").strip()):
         return
     if key in inference_keys:
         log.error("prefixstore: no admin routes, as %s is also an API key.", ADMIN_VARIABLE)
         return
-    expected, routes = _hashed(key), _Routes(store, client, engines)
+    expected, routes = _hashed(key), _Routes(roster)
     scheme = HTTPBearer(scheme_name="AdminKey", auto_error=False)
 
     async def check_key(
@@ -80,24 +73,24 @@ def add_admin_routes(
 
 
 class _Routes:
-    def __init__(self, store: Path, client: Client, engines: Sequence[Address]) -> None:
-        self._path, self._client, self._engines = store, client, engines
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._queue = threading.BoundedSemaphore(admin.MAX_QUEUE)
         self._one_change = threading.Lock()
 
     async def list_prompts(self) -> Response:
         """List the registered prompts."""
-        return _json(await self._run(None, lambda _: summarise(Store(self._path))))
+        return _json(await self._run(None, lambda _: summarise(self._store())))
 
     async def show_prompt(self, name: str) -> Response:
         """Show a prompt's text and states."""
-        return _json(await self._run(None, lambda _: show(Store(self._path), name)))
+        return _json(await self._run(None, lambda _: show(self._store(), name)))
 
     async def remove(self, request: Request) -> Response:
         """Remove all of these prompts, or none."""
 
         def job(body: bytes) -> list[str]:
-            Store(self._path).remove(names := _parsed(body, Removal).names)
+            self._store().remove(names := _parsed(body, Removal).names)
             return names
 
         return _json({"removed": await self._run(request, job)})
@@ -106,21 +99,22 @@ class _Routes:
         """Say what the request in the body would hit, or why it would miss."""
 
         def job(body: bytes) -> object:
-            return explain(Store(self._path), self._client, _parsed(body, dict), "The request")
+            sent = admin.parse_request(body, "The request")
+            return explain(self._store(), self._roster.first().frontend, sent, "The request")
 
         return _json(await self._run(request, job))
 
     async def list_learned(self) -> Response:
         """List the prefixes that the server has learned."""
-        return _json(await self._run(None, lambda _: learned.list_learned(self._engines)))
+        return _json(await self._run(None, lambda _: keeping.list_learned(self._sockets())))
 
     async def keep(self, request: Request) -> Response:
         """Register learned prefixes."""
 
         def job(body: bytes) -> object:
-            wanted, store = _parsed(body, Keeping), Store(self._path)
-            prompts = learned.prompts_to_keep(
-                store, self._engines, wanted.ids, wanted.name, wanted.common
+            wanted, store = _parsed(body, Keeping), self._store()
+            prompts = keeping.prompts_to_keep(
+                store, self._sockets(), wanted.ids, wanted.name, wanted.common
             )
             return self._change(Change([]), prompts, SILENT).prompts
 
@@ -141,14 +135,20 @@ class _Routes:
         job = self._start(lambda: self._change(change, prompts, lines))
         return StreamingResponse(lines.until(job), media_type="application/x-ndjson")
 
+    def _store(self, progress: Progress = SILENT) -> Store:
+        return Store(self._roster.folder.path, progress, ADMIN_STORE_SECONDS)
+
+    def _sockets(self) -> list[Address]:
+        return [engine.address for engine in self._roster.refresh()]
+
     def _change(self, change: Change, prompts: list[Prompt], progress: Progress) -> Changed:
         with self._one_change:
-            store = Store(self._path, progress)
+            store = self._store(progress)
             settings = store.settings() if change.dry_run else service.prepare(store, prompts)
             found = manifests.compare(store, prompts, settings)
             if change.dry_run:
                 return Changed(found, [])
-            engine = service.Running(self._client) if change.build else None
+            engine = service.Running(self._roster.first()) if change.build else None
             remove = found.extra if change.prune else ()
             done = service.register(
                 store, prompts, settings, engine, change.force, remove, progress
@@ -164,7 +164,7 @@ class _Routes:
         try:
             return await self._start(lambda: job(body))
         except PrefixStoreError as error:
-            raise HTTPException(400, str(error)) from None
+            raise HTTPException(400, printable(str(error))) from None
 
     def _start(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         """It keeps its place in the queue until it ends, even if its client has gone."""
@@ -185,7 +185,7 @@ class _Lines(Progress):
         self._sent = 0.0
 
     def note(self, message: str) -> None:
-        self._lines.append(Line(note=message))
+        self._lines.append(Line(note=printable(message)))
 
     def update(self, stage: str, done: int, total: int) -> None:
         if done in (0, total) or time.monotonic() > self._sent + _PROGRESS_SECONDS:
@@ -204,7 +204,10 @@ class _Lines(Progress):
         try:
             last = Line(result=job.result())
         except (PrefixStoreError, OSError) as error:
-            last = Line(error=str(error))
+            last = Line(error=printable(str(error)))
+        except Exception as error:  # the status has been sent, so only a last line can tell
+            log.exception("prefixstore: an admin request failed.")
+            last = Line(error=f"The server met a {type(error).__name__}. See its log.")
         yield msgspec.json.encode(last) + b"\n"
 
 
@@ -220,14 +223,19 @@ async def _read(request: Request) -> bytes:
                 body += piece
                 if len(body) > limit:
                     raise too_large
-        return bytes(body)
+        return bytes(body).removeprefix(codecs.BOM_UTF8)
     raise HTTPException(408, f"The body did not arrive in {_BODY_SECONDS} seconds.")
 
 
 def _parsed(body: bytes, kind: type[T]) -> T:
+    if sum(map(body.count, b"[{")) > admin.MAX_BRACKETS_IN_BODY:
+        raise PrefixStoreError(
+            f"The body has over the limit of {admin.MAX_BRACKETS_IN_BODY:,} opening brackets. Send "
+            "fewer prompts at a time."
+        )
     try:
-        return msgspec.convert(parse_json(body.decode("utf-8-sig"), "The body"), kind)
-    except ValueError as error:
+        return msgspec.json.decode(body, type=kind)
+    except (ValueError, RecursionError) as error:
         raise PrefixStoreError(f"The body is not valid: {str(error)[:300]}. Correct it.") from None
 
 

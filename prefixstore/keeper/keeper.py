@@ -1,132 +1,162 @@
-"""The thread in an API server that builds what the store lacks, and follows its source."""
+"""The keeper: it builds, follows and learns for one server, in whichever process hosts it.
+
+Each look compares what should be with what is, and does the next small piece of the difference.
+It needs only the server's public routes and its engines' sockets.
+"""
 
 import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
-from prefixstore.building import service
-from prefixstore.building.in_memory import InMemory, build_prompts
-from prefixstore.control import presence, renderer
 from prefixstore.control.channel import Address
-from prefixstore.display import printable
+from prefixstore.control.messages import FollowFigures, KeeperReport
+from prefixstore.diagnose.proof import ProofError, prove_if_needed
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.frontend import renderer_digest
+from prefixstore.frontends.engine import LiveEngine
+from prefixstore.frontends.frontend import Frontend
 from prefixstore.keeper.following import Follower
 from prefixstore.keeper.learned_builds import run_builds
-from prefixstore.keeper.metrics import FollowMetrics
-from prefixstore.log import log
-from prefixstore.options import ConnectorOptions
-from prefixstore.progress import Progress
-from prefixstore.store.repair import repair_if_in_the_way
+from prefixstore.keeper.patience import STORE_SECONDS, Backoff, Complaints, Logged
+from prefixstore.keeper.roster import Roster
+from prefixstore.keeper.upkeep import Upkeep
 from prefixstore.store.store import Store
 from prefixstore.threads import in_thread
 
-_TICK_SECONDS = 0.25
+TICK_SECONDS = 0.25
+_LONGEST_RETRY_SECONDS = 4.0
+T = TypeVar("T")
 
 
-class Logged(Progress):
-    def note(self, message: str) -> None:
-        log.info("prefixstore: %s", printable(message, keep=""))
+@dataclass
+class _Ward:
+    """What the keeper knows of one engine."""
 
-    def warn(self, message: str) -> None:
-        log.warning("prefixstore: %s", printable(message, keep=""))
+    engine: LiveEngine[Frontend]
+    upkeep: Upkeep
+    has_gone: threading.Event = field(default_factory=threading.Event)
+    has_begun: bool = False
+    has_caught_up: bool = False
+    is_ready: bool = False
+    """As in `KeeperReport`. Both stay true through later changes."""
+    stepped_at_version: int | None = None
 
 
 class Keeper:
     def __init__(
         self,
-        options: ConnectorOptions,
-        client: Client,
-        engines: Mapping[Address, Client],
-        model: str,
+        roster: Roster,
         stopped: threading.Event,
+        model: str = "",
+        show_follow: Callable[[FollowFigures], None] = lambda figures: None,
     ) -> None:
-        """`engines` are those on this machine, each with a client that reaches it alone."""
-        self._options, self._client, self._engines, self._model = options, client, engines, model
-        self._store = Store(options.store, Logged())
+        """`model` is the name that the server was started with, if the host knows it."""
+        self._roster, self._stopped, self._model = roster, stopped, model
+        self._show_follow = show_follow
+        self._store = Store(roster.folder.path, Logged(), STORE_SECONDS)
+        self._wards: dict[Address, _Ward] = {}
         self._follower: Follower | None = None
-        if options.follow:
-            self._follower = Follower(self._store, options.follow, client, self._store.progress)
-            self._metrics = FollowMetrics()
-        self._failing = False
-        self._wanted = self._wants()
-        self._renderer: str | None = None
-        self.stopped = stopped
+        self._faults = Complaints(self._store.progress)
+        self._retries = Backoff(longest=_LONGEST_RETRY_SECONDS)
 
-    def catch_up(self, is_first: bool) -> None:
-        """Before the server accepts a connection."""
-        store = self._store
-        for engine in self._engines.items() if self._options.learn and is_first else ():
-            in_thread(partial(run_builds, *engine, self.stopped))
+    def catch_up(self) -> None:
+        """Return once nothing is left that can be done now. Only `ProofError` is raised."""
+        while not self._stopped.is_set() and self._look():
+            pass
+
+    def run(self) -> None:
         try:
-            with self._surviving():
-                self._renderer = renderer_digest(self._client)
-                if not store.folder.writable():
-                    log.info("prefixstore: the store is read-only, so builds stay in memory.")
-                    self._poll()
-                    if is_first:
-                        self._build()
-                    return
-                with presence.sole_builder(store.folder, store.progress.note):
-                    repair_if_in_the_way(store)
-                    self._poll()
-                    service.rebuild(store, self._client, self._model, store.progress)
+            while not self._stopped.is_set():
+                self.catch_up()
+                self._stopped.wait(TICK_SECONDS)
         finally:
-            renderer.tell(self._renderer)
+            for ward in self._wards.values():
+                ward.has_gone.set()
 
-    def keep_up(self) -> None:
-        """Of one engine's API servers, only one need do this."""
-        due = time.monotonic() + self._options.follow_interval
-        while not self.stopped.wait(_TICK_SECONDS):
-            with self._surviving():
-                if self._follower is not None:
-                    self._metrics.age()
-                    if time.monotonic() >= due:
-                        due = time.monotonic() + self._options.follow_interval
-                        self._poll()
-                if (wanted := self._wants()) != self._wanted:
-                    self._wanted = wanted
-                    self._build()
+    def _look(self) -> bool:
+        """Whether there may be more to do."""
+        self._surviving("reach the server", self._update_wards)
+        for ward in self._wards.values():
+            if not ward.has_begun:
+                self._surviving("check the store's states", partial(self._begin, ward))
+        self._surviving("follow the source", self._look_at_source)
+        self._report()
+        if self._follower is not None and self._follower.has_work:
+            self._follower.build_some()
+            return True
+        wards = self._wards.values()
+        built = [self._surviving("build states", ward.upkeep.build_some) for ward in wards]
+        if any(built):
+            return True
+        for ward, outcome in zip(wards, built, strict=True):
+            ward.has_caught_up = True
+            ward.is_ready |= ward.has_begun and outcome is not None
+            self._surviving("refresh vLLM's metrics", partial(_refresh_gauges, ward))
+        self._report()
+        return False
 
-    def _wants(self) -> bytes:
-        """A read-only server is unknown to writers, so it looks after each of their changes."""
-        folder = self._store.folder
-        with suppress(OSError):
-            if not folder.writable():
-                return folder.generation.read_bytes()
-        return presence.builds_wanted(folder)
+    def _update_wards(self) -> None:
+        try:
+            self._roster.refresh()
+        finally:
+            engines = {each.address: each for each in self._roster.engines}
+            for address in self._wards.keys() - engines.keys():
+                self._wards.pop(address).has_gone.set()
+        for address in sorted(engines.keys() - self._wards.keys()):
+            engine = engines[address]
+            upkeep = Upkeep(self._store, engine, self._model or engine.identity.model)
+            ward = self._wards[address] = _Ward(engine, upkeep)
+            if engine.identity.learns:
+                in_thread(partial(run_builds, engine, ward.has_gone))
 
-    def _build(self) -> None:
-        store = self._store
-        if store.folder.writable():
-            with presence.sole_builder(store.folder, store.progress.note):
-                service.rebuild(store, self._client, self._model, store.progress)
-        else:
-            for engine in self._engines.items():
-                build_prompts(store, InMemory.of(*engine), store.progress)
+    def _begin(self, ward: _Ward) -> None:
+        prove_if_needed(ward.engine)
+        ward.upkeep.begin()
+        ward.has_begun = True
 
-    def _poll(self) -> None:
+    def _look_at_source(self) -> None:
+        if self._follower is not None and self._follower.engine.address not in self._wards:
+            self._follower = None
         if self._follower is None:
-            return
-        failing = False
-        try:
-            self._follower.poll()
-        except (PrefixStoreError, OSError) as error:
-            failing = True
-            if not (self._failing or self.stopped.is_set()):
-                self._store.progress.warn(f"cannot follow the source, and serves on. {error}")
-        if self._failing and not failing:
-            self._store.progress.note("following the source again.")
-        self._failing = failing
-        self._metrics.polled(self._follower.origin, failing)
+            engines = [w.engine for w in self._wards.values() if w.engine.identity.follow]
+            if not engines:
+                return
+            self._follower = Follower(self._store, engines[0])
+        self._follower.look_if_due()
 
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _report(self) -> None:
+        figures = None if self._follower is None else self._follower.figures
+        if figures is not None:
+            self._surviving("show its metrics", partial(self._show_follow, figures))
+        for ward in self._wards.values():
+            # An engine that does not answer has gone, as the next look will find.
+            with suppress(PrefixStoreError):
+                ward.engine.ask(KeeperReport(ward.has_caught_up, ward.is_ready, figures))
+
+    def _surviving(self, task: str, job: Callable[[], T]) -> T | None:
+        """None if the job failed, now or so lately that it was not tried."""
+        if not self._retries.is_due(task):
+            return None
         try:
-            yield
-        except Exception as error:  # no fault here may stop the server, or this thread
-            if not self.stopped.is_set():
-                self._store.progress.warn(f"cannot build states. {error}")
+            result = job()
+        except ProofError:
+            raise
+        except Exception as error:  # no fault here may stop the server, or the keeper
+            self._retries.attempted(task)
+            if not self._stopped.is_set():
+                cause = str(error) if isinstance(error, PrefixStoreError) else repr(error)
+                self._faults.say(task, f"cannot {task}. {cause}")
+            return None
+        self._faults.clear(task)
+        return result
+
+
+def _refresh_gauges(ward: _Ward) -> None:
+    """vLLM takes our figures only after a step, so an idle engine is given one."""
+    status = ward.engine.status()
+    is_news = status.catalog_version != ward.stepped_at_version
+    if status.gauges_lag and is_news and not ward.engine.frontend.is_rust:
+        ward.stepped_at_version = status.catalog_version
+        ward.engine.step()

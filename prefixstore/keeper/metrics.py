@@ -1,31 +1,65 @@
-"""The API server's own series, on vLLM's /metrics."""
+"""Our metrics in Prometheus's form, where vLLM does not carry them from the engine."""
 
+import itertools
 import time
+from collections.abc import Iterator, Sequence
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
-from prefixstore.store.origins import Origin
+from prefixstore.control.messages import FollowFigures, Identity, Metrics
+from prefixstore.runtime.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX
 
-
-def _gauge(name: str, text: str) -> Gauge:
-    return Gauge(f"vllm:prefixstore_follow_{name}", text, multiprocess_mode="mostrecent")
+_ENGINE_LABELS = ["model_name", "engine"]
 
 
 class FollowMetrics:
-    def __init__(self) -> None:
-        self._version = _gauge("version", "The version of the source that is in use.")
-        self._age = _gauge("age_seconds", "Time since that version was published.")
-        self._up = _gauge("up", "1 if the last poll left the store up with the source.")
-        self._failures = Counter("vllm:prefixstore_follow_failures", "Polls that did not.")
-        self._created = 0
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def gauge(name: str, text: str) -> Gauge:
+            name = f"{PREFIX}follow_{name}"
+            return Gauge(name, text, registry=registry, multiprocess_mode="mostrecent")
 
-    def polled(self, origin: Origin, failed: bool) -> None:
-        version, self._created = origin.version()
-        self._version.set(version)
-        self._up.set(not failed)
-        self._failures.inc(failed)
-        self.age()
+        self._version = gauge("version", "The version of the source that is in use.")
+        self._age = gauge("age_seconds", "Time since that version was published.")
+        self._up = gauge("up", "1 if the store held all of the source at the last look.")
+        self._failures = Counter(
+            f"{PREFIX}follow_failures", "Looks that ended in a failure.", registry=registry
+        )
+        self._counted = 0
 
-    def age(self) -> None:
-        if self._created:
-            self._age.set(max(0, time.time() - self._created))
+    def show(self, figures: FollowFigures) -> None:
+        self._version.set(figures.version)
+        self._up.set(figures.is_up)
+        self._failures.inc(max(0, figures.failures - self._counted))
+        self._counted = figures.failures
+        if figures.created:
+            self._age.set(max(0, time.time() - figures.created))
+
+
+class EngineMetrics(Collector):
+    """With the names and labels that they have on the Python front end's /metrics."""
+
+    def __init__(self, engines: Sequence[tuple[Identity, Metrics]]) -> None:
+        self._engines = [
+            ([identity.served_name, str(identity.ranks.overall if identity.ranks else 0)], metrics)
+            for identity, metrics in engines
+        ]
+
+    def collect(self) -> Iterator[Metric]:
+        for name, series in (COUNTERS | GAUGES).items():
+            kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
+            family = kind(PREFIX + name, series.help, labels=[*_ENGINE_LABELS, series.label])
+            for engine, metrics in self._engines:
+                for label, amount in metrics.amounts.get(name, {}).items():
+                    family.add_metric([*engine, label], amount)
+            yield family
+        bounds = [*map(str, BUCKETS), "+Inf"]
+        for name, text in HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(PREFIX + name, text, labels=_ENGINE_LABELS)
+            for engine, metrics in self._engines:
+                figures = metrics.histograms[name]
+                buckets = list(zip(bounds, itertools.accumulate(figures.counts), strict=True))
+                histogram.add_metric(engine, buckets, figures.total)
+            yield histogram

@@ -2,42 +2,37 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import httpx
+from prometheus_client import REGISTRY
 
 from prefixstore import arguments
-from prefixstore.compat.plugging import vllm_version
-from prefixstore.compat.server import (
-    RANK_HEADER,
-    ServerFacts,
-    read_server,
-    refuse_unasked_embeddings,
-)
-from prefixstore.control import renderer
-from prefixstore.control.channel import Address, Trust
-from prefixstore.diagnose.proof import ProofError, prove_if_needed
+from prefixstore.compat.server import ServerFacts, read_server, refuse_unasked_embeddings
+from prefixstore.diagnose.proof import ProofError
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client
 from prefixstore.frontends.connection import TIMEOUT, bearer
 from prefixstore.keeper.admin_routes import add_admin_routes
-from prefixstore.keeper.keeper import Keeper
+from prefixstore.keeper.keeper import TICK_SECONDS, Keeper
+from prefixstore.keeper.metrics import FollowMetrics
 from prefixstore.keeper.render_route import add_render_route
+from prefixstore.keeper.roster import Roster
 from prefixstore.log import log
 from prefixstore.store.folder import Folder
 from prefixstore.threads import in_thread
-from prefixstore.versions import is_tested
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
 
 
 class RenderRoute:
-    """ASGI middleware that adds the render route, and proves hits if this vLLM is untested."""
+    """ASGI middleware that adds the render route, for servers that our commands start."""
 
     def __init__(self, app: Any) -> None:
         self._app, self._stopped = app, threading.Event()
@@ -51,8 +46,6 @@ class RenderRoute:
             if message["type"] == "lifespan.startup.complete":
                 try:
                     await self._start(scope["app"])
-                    if renderer.is_awaited():
-                        renderer.tell(None)
                 except (ProofError, UsageError) as error:
                     message = {
                         "type": "lifespan.startup.failed",
@@ -68,67 +61,68 @@ class RenderRoute:
         await self._app(scope, receive_and_stop, send_when_ready)
 
     async def _start(self, app: Any) -> None:
-        with _unless_moved("renders through vLLM's own routes"):
+        with _unless_vllm_has_moved("renders through vLLM's own routes"):
             add_render_route(app)
+        with _unless_vllm_has_moved("leaves --enable-mm-embeds as vLLM set it"):
             refuse_unasked_embeddings(app.state)
-        with _unless_moved("builds nothing"):
-            server, loop = read_server(app.state), asyncio.get_running_loop()
-
-            def client(headers: dict[str, str]) -> Client:
-                http = httpx.Client(
-                    transport=_OwnRoutes(app, loop),
-                    base_url="http://localhost",
-                    headers=bearer(server.api_keys[0]) | headers,
-                    timeout=TIMEOUT,
-                )
-                return Client(http, folder=Folder(server.options.store) if server.options else None)
-
-            several = len(server.engines) > 1
-            engines = {
-                a: client({RANK_HEADER: str(r)} if several else {})
-                for r, a in server.engines.items()
-            }
-            for engine in engines.items():
-                await asyncio.wrap_future(in_thread(partial(prove_if_needed, *engine)))
-            await self._go_on(app, server, client({}), engines)
-
-    async def _go_on(
-        self, app: Any, server: ServerFacts, client: Client, engines: dict[Address, Client]
-    ) -> None:
-        """Nothing more, here."""
 
 
 class BuildBeforeServing(RenderRoute):
-    """Holds back the end of start-up until every state is built, and then keeps them so."""
+    """Hosts the keeper, and holds back the end of start-up until that has caught up."""
 
-    async def _go_on(
-        self, app: Any, server: ServerFacts, client: Client, engines: dict[Address, Client]
-    ) -> None:
-        if (options := server.options) is None:
+    async def _start(self, app: Any) -> None:
+        await super()._start(app)
+        server = None
+        with _unless_vllm_has_moved("builds nothing here. Run `prefixstore attach` beside it"):
+            server = read_server(app.state)
+        if server is not None:
+            await self._host_keeper(app, server)
+
+    async def _host_keeper(self, app: Any, server: ServerFacts) -> None:
+        if server.options is None:
             raise UsageError(
                 "The middleware needs the connector. Add all that `prefixstore config --args` "
                 "prints."
             )
-        if not is_tested(vllm_version()) and not any(
-            e.ask(Trust(), str) != "interface" for e in engines
-        ):
-            return  # the connector has stood down, and said why
-        add_admin_routes(app, options.store, client, server.api_keys, list(engines))
+        http = httpx.Client(
+            transport=_OwnRoutes(app, asyncio.get_running_loop()),
+            base_url="http://localhost",
+            headers=bearer(server.api_keys[0]),
+            timeout=TIMEOUT,
+        )
+        folder = Folder(server.options.store)
+        roster = Roster(folder, [Client(http, folder=folder)])
+        add_admin_routes(app, roster, server.api_keys)
+        if not server.is_first:
+            await asyncio.wrap_future(in_thread(lambda: _await_first_server(roster)))
+            return
         model = arguments.located(server.model, Path.cwd())
-        keeper = Keeper(options, client, engines, model, self._stopped)
-        await asyncio.wrap_future(in_thread(partial(keeper.catch_up, server.is_first)))
-        if server.is_first:
-            in_thread(keeper.keep_up)
+        follow_metrics = cache(lambda: FollowMetrics(REGISTRY))
+        keeper = Keeper(roster, self._stopped, model, lambda each: follow_metrics().show(each))
+        await asyncio.wrap_future(in_thread(keeper.catch_up))
+        if not roster.engines:
+            log.warning(
+                "prefixstore: no engine of this server was found on %s, so nothing is built here. "
+                "For engines on another node, run `prefixstore attach` there.",
+                folder.path,
+            )
+        in_thread(keeper.run)
+
+
+def _await_first_server(roster: Roster) -> None:
+    """It hosts the keeper. If it dies, vLLM ends this process too."""
+    with suppress(PrefixStoreError):
+        while not all(each.status().keeper.has_caught_up for each in roster.refresh()):
+            time.sleep(TICK_SECONDS)
 
 
 @contextmanager
-def _unless_moved(consequence: str) -> Iterator[None]:
+def _unless_vllm_has_moved(consequence: str) -> Iterator[None]:
+    """Only for code that reads vLLM's internals. Our own errors must not pass for vLLM's."""
     try:
         yield
-    except (ProofError, UsageError):
-        raise
-    except (AttributeError, ImportError, TypeError, PrefixStoreError) as error:
-        log.warning("prefixstore: %s, as this vLLM gave %r.", consequence, error)
+    except (AttributeError, ImportError, TypeError) as error:
+        log.warning("prefixstore: this vLLM gave %r, so prefixstore %s.", error, consequence)
 
 
 class _OwnRoutes(httpx.BaseTransport):

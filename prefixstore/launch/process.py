@@ -22,6 +22,7 @@ from prefixstore.frontends.connection import TIMEOUT
 from prefixstore.launch.commandline import expanded, launchable
 from prefixstore.launch.guardians import guarded_group, private_folder
 from prefixstore.launch.vllm_flags import RUST_VARIABLE
+from prefixstore.store.folder import Folder
 
 _PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 15
@@ -68,18 +69,22 @@ def vllm_process(
 
 @contextmanager
 def private_server(
-    command: Sequence[str], model: str, vllm_args: Sequence[str]
+    command: Sequence[str],
+    model: str,
+    vllm_args: Sequence[str],
+    rust: bool = False,
+    store: Folder | None = None,
 ) -> Iterator[Client]:
-    """A vLLM server for this process alone, on a Unix socket in a private folder."""
+    """A vLLM server for this process alone, on a Unix socket in a private folder.
+
+    `store` is the one that its connector is given, if it has one.
+    """
     with private_folder() as folder:
         socket, log = f"{folder}/socket", folder / "log"
         kept = arguments.without(expanded(vllm_args), *arguments.LISTENER)
         words = [*command, *launchable(model, kept, folder), "--uds", socket]
-        env = {
-            name: text
-            for name, text in os.environ.items()
-            if name not in ("VLLM_API_KEY", RUST_VARIABLE)
-        }
+        env = {name: text for name, text in os.environ.items() if name != "VLLM_API_KEY"}
+        env[RUST_VARIABLE] = str(int(rust))
         transport = httpx.HTTPTransport(uds=socket)
         with (
             log.open("wb") as output,
@@ -91,7 +96,8 @@ def private_server(
                     raise _failure(log)
                 time.sleep(0.1)
             try:
-                (client := Client(http, socket)).process = child.pid
+                client = Client(http, socket, store)
+                client.process = child.pid
                 yield client
             except PrefixStoreError:
                 if not _is_up(http):

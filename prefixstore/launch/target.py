@@ -10,16 +10,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from prefixstore import arguments
-from prefixstore.building.capturing import Capturer
 from prefixstore.building.service import EngineSource, Running
 from prefixstore.control import presence
+from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client, connect
+from prefixstore.frontends.engine import LiveEngine, find_engine
 from prefixstore.launch.commandline import expanded, model_in
 from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.models import inputs_digest, require_model
 from prefixstore.launch.process import private_server
-from prefixstore.launch.vllm_flags import RENDER_ROUTE
+from prefixstore.launch.vllm_flags import RENDER_ROUTE, uses_rust
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.store.folder import Folder
@@ -76,7 +77,13 @@ def reach(store: Store, url: str, api_key: str | None) -> Client:
         with suppress(PrefixStoreError):  # the server will ask for the key
             api_key = arguments.value(expanded(["--config", server.config]), "--api-key")
     readable = os.access(server.certificate, os.R_OK)
-    return connect(url, api_key, store.folder, server.certificate * readable)
+    return connect(url, api_key, store.folder, server.certificate if readable else "")
+
+
+def require_shared(store: Store, target: Target) -> None:
+    """Call before a command that may have been given a URL changes the store here."""
+    if target.url and not any(each.is_at(target.url) for each in presence.servers(store.folder)):
+        find_engine(store.folder, reach(store, target.url, target.api_key))
 
 
 def running_server(store: Store, target: Target, same_engine: bool) -> Client | None:
@@ -100,13 +107,17 @@ def running_server(store: Store, target: Target, same_engine: bool) -> Client | 
 @contextmanager
 def own_server(
     settings: Settings, options: ConnectorOptions, progress: Progress
-) -> Iterator[Client]:
+) -> Iterator[LiveEngine[Client]]:
     installed_vllm()
     require_model(settings.model, settings.vllm_args)
     vllm_args = connector_arguments(options, settings.vllm_args)
     progress.note(f"Loading {settings.model} in vLLM.")
-    with private_server(["serve"], settings.model, [*vllm_args, *RENDER_ROUTE]) as client:
-        yield client
+    rust, folder = uses_rust(), Folder(options.store)
+    words = vllm_args if rust else [*vllm_args, *RENDER_ROUTE]
+    with private_server(["serve"], settings.model, words, rust, folder) as client:
+        engine = find_engine(folder, client)
+        prove_if_needed(engine)
+        yield engine
 
 
 def engine_source(
@@ -115,7 +126,9 @@ def engine_source(
     kept, remembered = wanted.without_secrets(), store.settings().without_secrets()
     same = (kept.model, kept.vllm_args) == (remembered.model, remembered.vllm_args)
     server = running_server(store, target, same or not remembered.model)
-    return _Temporary(wanted, installed_vllm(), progress) if server is None else Running(server)
+    if server is None:
+        return _Temporary(wanted, installed_vllm(), progress)
+    return Running(find_engine(store.folder, server))
 
 
 @dataclass(frozen=True)
@@ -125,16 +138,17 @@ class _Temporary:
     progress: Progress
 
     def inputs(self) -> str:
-        return inputs_digest(self.settings.without_secrets(), self.vllm_version)
+        version = f"{self.vllm_version} rust" if uses_rust() else self.vllm_version
+        return inputs_digest(self.settings.without_secrets(), version)
 
     @contextmanager
-    def connect(self, store: Store) -> Iterator[Capturer]:
+    def connect(self) -> Iterator[LiveEngine[Client]]:
         """The engine runs on a scratch store, so the real one is untouched until a commit."""
         with private_folder() as path:
             (scratch := Folder(path / "store")).create()
             options = ConnectorOptions(scratch.path, host_budget=0)  # it serves nothing
-            with own_server(self.settings, options, self.progress) as client:
-                yield Capturer(scratch, client)
+            with own_server(self.settings, options, self.progress) as engine:
+                yield engine
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The arguments that give any `vllm serve` what `prefixstore serve` has."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +15,11 @@ BUILD_BEFORE_SERVING = ("--middleware", "prefixstore.server.middleware.BuildBefo
 RENDER_ROUTE = ("--middleware", "prefixstore.keeper.middleware.RenderRoute")
 _WORKER = ("--worker-cls", "prefixstore.compat.worker.Worker")
 RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
+
+
+def uses_rust() -> bool:
+    """Whether a vLLM started from here has its Rust front end, which refuses any middleware."""
+    return os.environ.get(RUST_VARIABLE, "").strip() not in ("", "0")
 
 
 def worker_arguments(vllm_args: Sequence[str]) -> Sequence[str]:
@@ -55,7 +61,8 @@ def launch_arguments(config: dict[str, Any]) -> list[str]:
     dotted = [f"--kv-transfer-config.{key}={value}" for key, value in _leaves(config)]
     plain = all(shlex.quote(word) == word for word in dotted)
     words = dotted if plain else ["--kv-transfer-config", json.dumps(config)]
-    return [*words, *BUILD_BEFORE_SERVING, *_WORKER, "--enable-prompt-tokens-details"]
+    middleware = () if uses_rust() else BUILD_BEFORE_SERVING
+    return [*words, *middleware, *_WORKER, "--enable-prompt-tokens-details"]
 
 
 def _leaves(config: dict[str, Any]) -> Iterator[tuple[str, str]]:

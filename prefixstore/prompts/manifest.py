@@ -41,7 +41,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     host_budget: str | int | None = None
     learn: bool = False
     learn_budget: str | int | None = None
-    prompt: list[_PromptTable] = []
+    prompt: list[_PromptTable] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,15 @@ class Manifest:
     base: Path
     learn: bool
     learn_budget: int | None
+    lists_prompts: bool
+    """False if it has no `prompt` key at all, as when it was cut off. It then removes nothing."""
+
+
+def no_prompts_listed(path: str) -> PrefixStoreError:
+    return PrefixStoreError(
+        f"{path} has no [[prompt]], so it may have been cut off, and nothing is removed. To remove "
+        "every prompt, write `prompt = []` in it."
+    )
 
 
 def read_manifest(path: str, confined: bool = False) -> Manifest:
@@ -72,7 +81,8 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
     vllm_args = tuple(map(str, document.vllm_args))
     if any("\0" in word for word in (document.model or "", *vllm_args)):
         raise PrefixStoreError(f"{path} has a zero byte in model or vllm_args. Remove it.")
-    check_count(len(document.prompt))
+    tables = document.prompt or []
+    check_count(len(tables))
     base = Path(path).absolute().parent
     selections = [
         Selection(
@@ -81,7 +91,7 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
             table.raw,
             {"pin": table.pin, "common": table.common, "adapter": table.adapter},
         )
-        for table in document.prompt
+        for table in tables
     ]
     named = [each.paths[0] for each in selections]
     paths = list(dict.fromkeys(f for each in dict.fromkeys(named) for f in (each, *expand(each))))
@@ -96,7 +106,16 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
     if document.model is not None and not document.model.strip():
         raise PrefixStoreError(f"{path} names no model. Set model to a hub name or a folder.")
     return Manifest(
-        document.model or "", vllm_args, device, host, prompts, paths, base, document.learn, learned
+        document.model or "",
+        vllm_args,
+        device,
+        host,
+        prompts,
+        paths,
+        base,
+        document.learn,
+        learned,
+        lists_prompts=document.prompt is not None,
     )
 
 

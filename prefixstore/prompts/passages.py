@@ -117,8 +117,11 @@ def text_before_media(body: Body, stand_in: str) -> Body | None:
 
 def _media_in(items: list[Any], path: Path) -> Path | None:
     for number, item in enumerate(items):
+        if isinstance(item, list) and (found := _media_in(item, (*path, number))):
+            return found
         if isinstance(item, dict) and not is_text_part(item):
-            is_turn = len(path) == 1 and "role" in item
+            is_in_a_turn = "content" in path or "output" in path
+            is_turn = not is_in_a_turn and "role" in item
             if not is_turn and (
                 item.get("type") not in _STRUCTURE_TYPES or any(map(_MEDIA_KEY.search, item))
             ):

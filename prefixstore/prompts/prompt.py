@@ -40,7 +40,7 @@ class Prompt(msgspec.Struct, frozen=True):
         return body
 
     def check(self) -> None:
-        """Refuse what could not have come from a prompt file. For prompts from bundles."""
+        """Refuse what could not have come from a prompt file."""
         check_name(self.name)
         where = f"The prompt {self.name!r}"
         body = parse_json(self.body, where)
@@ -52,10 +52,14 @@ def make_prompt(name: str, body: Any, where: str, **flags: Any) -> Prompt:
     fixed = _up_to_cache_mark(fixed_fields(read_request(body, where), where))
     text = json.dumps(fixed, ensure_ascii=False)
     try:
-        text.encode()
+        (text + flags.get("adapter", "")).encode()
     except UnicodeError:
-        raise PrefixStoreError(f"{where} holds half of a surrogate pair. Remove it.") from None
-    return Prompt(check_name(normal_name(name)), text, **flags)
+        raise PrefixStoreError(
+            f"{where}, or its adapter's name, holds half of a surrogate pair. Remove it."
+        ) from None
+    prompt = Prompt(check_name(normal_name(name)), text, **flags)
+    prompt.check()  # what a bundle would refuse must not get into a store
+    return prompt
 
 
 def normal_name(name: str) -> str:
@@ -73,13 +77,17 @@ def check_name(name: str) -> str:
     return name
 
 
-def fixed_fields(body: Body, where: str) -> Body:
-    """The part of a request that decides its leading tokens. Of several inputs, what they share."""
+def require_text(body: Body, where: str) -> None:
     if first_media(body) or "prompt_embeds" in body:
         raise PrefixStoreError(
             f"{where} is not plain text. Keep only the text that comes before any image, audio or "
             f"video, and end it with {MARKER}."
         )
+
+
+def fixed_fields(body: Body, where: str) -> Body:
+    """The part of a request that decides its leading tokens. Of several inputs, what they share."""
+    require_text(body, where)
     first, *others = inputs = each_input(body)
     if tokens := token_ids(first):
         tokens = shared_start([token_ids(each) or [] for each in inputs])

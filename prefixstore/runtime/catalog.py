@@ -66,6 +66,7 @@ class Catalog:
         self._other_engines: Counter[str] = Counter()
         self._bytes = self._pinned_bytes = self._with_adapters = self._too_large = 0
         self._touched: set[str] = set()
+        self._unbuilt: set[str] = set()
         self.version = 0
         self.census = self._take_census()
         for update in updates:
@@ -108,6 +109,11 @@ class Catalog:
         with self._lock:
             return dict(self._listings)
 
+    def unbuilt(self) -> list[str]:
+        """The prompts that lack a state for this engine and its renderer."""
+        with self._lock:
+            return list(self._unbuilt)
+
     def take_touched(self) -> set[str]:
         """The revisions that have gone, or been pinned or unpinned, since the last call."""
         with self._lock:
@@ -120,12 +126,15 @@ class Catalog:
             for name, listing in update.listings.items():
                 if (old := self._listings.pop(name, None)) is not None:
                     self._count(old, -1)
+                    self._unbuilt.discard(name)
                     states.update(old.states)
                     for state in old.states:
                         self._owners[state].remove(name)
                 if listing is not None:
                     self._listings[name] = listing
                     self._count(listing, 1)
+                    if listing.standing is not Standing.CURRENT:
+                        self._unbuilt.add(name)
                     for state in listing.states:
                         self._owners.setdefault(state, set()).add(name)
             for state in states:

@@ -55,8 +55,8 @@ ADVICE = {
     Miss.LOAD_TIMEOUT: "The state was not in memory in time. Raise the host budget or "
     "load_timeout, or pin the prompt.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
-    Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve` or "
-    "`config --args`, which try to, or set untested_vllm to allow.",
+    Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
+    "run `prefixstore attach` beside it, or set untested_vllm to allow.",
 }
 
 
@@ -98,6 +98,10 @@ class Traits:
     pools_every_token: bool = False
     skips_cache: bool = False
     adapter_name: str = ""
+
+    @property
+    def adapter_digest(self) -> str:
+        return self.adapter if isinstance(self.adapter, str) else ""
 
 
 def bar(traits: Traits) -> Miss | None:

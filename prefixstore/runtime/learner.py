@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from prefixstore.control.channel import Build
-from prefixstore.control.tickets import Answer
+from prefixstore.control.messages import Build
+from prefixstore.control.tickets import Answer, Ticket, ToMemory
 from prefixstore.runtime.branches import Node, Tree, gain
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Traits, Wait
-from prefixstore.runtime.memory_builds import Expected, MemoryBuilds
 from prefixstore.runtime.optional import OptionalPart, optional
 from prefixstore.runtime.slab import Slab
+from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.orders import Slot
 from prefixstore.transfer.pages import shard_bytes
@@ -47,6 +47,13 @@ class Scope(NamedTuple):
     adapter: str
 
 
+@dataclass
+class _Hooks:
+    place: Callable[[], Slot | None]
+    built: Callable[[Answer], None]
+    abandon: Callable[[], None]
+
+
 @dataclass(eq=False)
 class Learned:
     id: str
@@ -70,7 +77,7 @@ class Learner(OptionalPart):
 
     def __init__(
         self,
-        builds: MemoryBuilds,
+        tickets: TicketDesk,
         fingerprint: Fingerprint,
         capacity: int,
         block: int,
@@ -79,7 +86,7 @@ class Learner(OptionalPart):
         clock: Callable[[], float],
     ) -> None:
         """`block` is that of vLLM's own cache, or 0. `secret` keeps ids from giving tokens away."""
-        self._builds, self._fingerprint, self._block = builds, fingerprint, block
+        self._tickets, self._fingerprint, self._block = tickets, fingerprint, block
         self._patience, self._secret, self._clock = patience, secret, clock
         self._tree = Tree(TOKEN_BYTES, TREE_BYTES, HALF_LIFE)
         self.slab = Slab(capacity)
@@ -89,9 +96,8 @@ class Learner(OptionalPart):
         self._credit = float(MAX_CREDIT)
         self._least_worth, self._reviewed = 0.0, 0
         self.counts: Counter[str] = Counter()
-        # These three are shared with the thread that talks to the API server.
+        # These two are shared with the thread that talks to the keeper.
         self.orders: queue.SimpleQueue[Build] = queue.SimpleQueue()
-        self.returned: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.builder_until = 0.0
 
     @optional
@@ -106,8 +112,7 @@ class Learner(OptionalPart):
             self._expire()
         media = MAX_TOKENS if traits.first_media_token is None else traits.first_media_token
         data = tokens[: min(media, MAX_TOKENS) * TOKEN_BYTES]
-        adapter = traits.adapter if isinstance(traits.adapter, str) else ""
-        scope = (traits.salt or "", traits.adapter_name, adapter)
+        scope = (traits.salt or "", traits.adapter_name, traits.adapter_digest)
         is_new = request not in self._seen
         path = (self._tree.add if is_new else self._tree.find)(scope, data)
         best, coming, has = None, None, registered
@@ -170,8 +175,12 @@ class Learner(OptionalPart):
         state = Learned(
             name, scope, node, entry, Slot("learned", offset, size, name), already, self._clock()
         )
-        expected = Expected(tokens, partial(self._place, state), partial(self._built, state))
-        state.salt = self._builds.expect(expected)
+        ticket = Ticket(ToMemory(NAME), tokens)
+        state.salt = ticket.salt
+        hooks = _Hooks(
+            partial(self._place, state), partial(self._built, state), partial(self._abandon, state)
+        )
+        self._tickets.file(ticket, hooks)
         self.slab.occupy(state.slot)
         self._tree.hold(node, state)
         self.states[name] = state
@@ -208,6 +217,7 @@ class Learner(OptionalPart):
 
     @optional
     def _built(self, state: Learned, answer: Answer) -> None:
+        self._tickets.close(state.salt)
         if answer.error or answer.adapter != state.scope.adapter:
             self._fail(state)
             return
@@ -223,11 +233,15 @@ class Learner(OptionalPart):
                     self._drop(other)
 
     def _expire(self) -> None:
-        returned = {self.returned.get() for _ in range(self.returned.qsize())}
-        for state in list(self._pending):
-            overdue = state.salt in returned or self._clock() > state.ordered + _BUILD_SECONDS
-            if overdue and self._builds.withdraw(state.salt):
-                self._fail(state)
+        for state in self._pending:
+            if not state.arrived and self._clock() > state.ordered + _BUILD_SECONDS:
+                self._tickets.withdraw(state.salt)
+        self._tickets.expire()
+
+    @optional
+    def _abandon(self, state: Learned) -> None:
+        if state in self._pending:
+            self._fail(state)
 
     def _fail(self, state: Learned) -> None:
         self._pending.remove(state)

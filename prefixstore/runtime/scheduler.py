@@ -8,21 +8,21 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Ticket
+from prefixstore.control.tickets import SALT_PREFIX, EngineFacts
 from prefixstore.log import log
-from prefixstore.runtime.captures import Captures, Delivery
+from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait, bar
 from prefixstore.runtime.learner import Learned, Learner
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.log_advice import LogAdvice
-from prefixstore.runtime.memory_builds import MemoryBuilds
 from prefixstore.runtime.telemetry import Telemetry
+from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.runtime.trials import Trials
 from prefixstore.runtime.trust import Trust
 from prefixstore.store.records import pack_tokens, revised_state, token_array
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
-from prefixstore.transfer.plan import BlockTables, Injection, Planner, Step
+from prefixstore.transfer.plan import Injection, Planner, Step
 
 
 class Request(NamedTuple):
@@ -55,23 +55,24 @@ class Scheduler:
         own_block: int = 0,
         secret: str = "",
     ) -> None:
-        """The last two are for the learner, which runs if the workers have memory for it."""
+        """`own_block` is the size of the blocks that vLLM caches, or 0 if it caches none.
+
+        The learner runs if the workers have memory for it. `secret` goes into its states' ids.
+        """
         self._catalog, self._ranks = catalog, len(workers)
         self._planner = Planner(engine.fingerprint.groups, block_sizes)
-        self._loads = Loads(workers, catalog, load_timeout, clock)
-        self._captures = Captures(self._planner, engine)
+        self.loads = Loads(workers, catalog, load_timeout, clock)
+        self._captures = Captures(self._planner, len(workers))
         self.trials = Trials(engine, clock)
-        self.memory_builds, self.residency = (
-            MemoryBuilds(self._captures, self.trials),
-            self._loads.residency,
-        )
-        self.reserve = self._loads.reserve
+        self.tickets = TicketDesk(self._captures, self.trials, clock)
+        self.residency = self.loads.residency
         self.learner: Learner | None = None
         self.trust = Trust()
-        self._split_block = own_block * engine.fingerprint.recurrent
+        self._split_block = own_block if engine.fingerprint.recurrent else 0
         if room := min(worker.capacity.get("learned", 0) for worker in workers):
-            limits = (room, own_block, load_timeout)
-            self.learner = Learner(self.memory_builds, engine.fingerprint, *limits, secret, clock)
+            self.learner = Learner(
+                self.tickets, engine.fingerprint, room, own_block, load_timeout, secret, clock
+            )
         self.advice = LogAdvice(catalog, learns=self.learner is not None)
         self.telemetry = Telemetry(catalog, self.residency, self.learner, self.trust, self.advice)
         self._own: set[str] = set()
@@ -85,18 +86,18 @@ class Scheduler:
         self._weights_in_doubt = False
         self._checks_awaited = 0
 
-    def add_ticket(self, request: str, salt: str, ticket: Ticket, tokens: Sequence[int]) -> None:
-        if ticket.trial is None:
-            self._captures.add(request, salt, ticket)
-        else:
-            self.trials.add(request, salt, ticket.trial, tokens)
+    @property
+    def awaits_workers(self) -> bool:
+        """Whether steps must go on with no request, so that the workers can report."""
+        return self._captures.awaits_workers
 
     def is_own(self, request: str) -> bool:
         return request in self._own
 
     def needs_adapter(self, request: str) -> bool:
         """Whether it is worth finding the digest of this request's adapter."""
-        return self._catalog.has_adapters or self.learner is not None or request in self._captures
+        has_ticket = request in self._captures or request in self.trials
+        return has_ticket or self._catalog.has_adapters or self.learner is not None
 
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""
@@ -126,7 +127,7 @@ class Scheduler:
                 raise RuntimeError("vLLM took part of a state, which is valid only as a whole.")
             self._accepted[request] = verdict
         else:
-            self._loads.release(request)
+            self.loads.release(request)
         if verdict is None or resumed:
             return
         if request in self._own:
@@ -148,7 +149,7 @@ class Scheduler:
         if not self.step_begun:
             self._between_steps()
         injections = self._injections(step)
-        orders = self._loads.take_orders()
+        orders = self.loads.take_orders()
         orders.idle = not step.tokens
         orders.inject = self._planner.injection(injections) if injections else []
         self._captures.order(step, orders)
@@ -166,24 +167,19 @@ class Scheduler:
         if report.weights_changed:
             self.stop_hits()
         for loaded in report.loaded:
-            self._loads.acknowledge(loaded)
+            self.loads.acknowledge(loaded)
         for captured in report.captured:
             self._captures.receive(captured)
         self.telemetry.timings(report)
 
-    def finish(self, request: str, tables: BlockTables) -> bool:
-        """Whether the request's blocks must be held until an order releases them."""
+    def finish(self, request: str) -> None:
         self._verdicts.pop(request, None)
         self._own.discard(request)
         if self.learner is not None:
             self.learner.finish(request)
-        self._captures.deliveries += self.trials.finish(request)
-        self._loads.release(request)
-        return self._captures.finish(request, tables)
-
-    def take_deliveries(self) -> list[Delivery]:
-        deliveries, self._captures.deliveries = self._captures.deliveries, []
-        return [each for each in deliveries if not self.memory_builds.deliver(each)]
+        self.trials.finish(request)
+        self.loads.release(request)
+        self._captures.finish(request)
 
     def doubt_weights(self) -> None:
         """Callers reset caches after changing weights, but also to sleep. So look, then go on."""
@@ -196,14 +192,14 @@ class Scheduler:
         self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
 
     def _between_steps(self) -> None:
-        self._loads.follow_catalog()
-        self._loads.place_fetched()
+        self.tickets.expire()
+        self.loads.follow_catalog()
+        self.loads.place_fetched()
 
     def _decide(self, request: Request) -> Entry | Learned | Miss | Wait:
         if (salt := request.traits.salt) and salt.startswith(SALT_PREFIX):
             self._own.add(request.id)
-            if (trial := self.trials.get(request.id)) is not None and trial.may_hit:
-                request.traits.salt = trial.salt
+            self.trials.disguise(request.id, request.traits)
         elif self.trust.doubt:
             return self.trust.refusal()
         if self.trials.must_wait(request.id) and not request.traits.skips_cache:
@@ -224,7 +220,7 @@ class Scheduler:
             registered = 0 if isinstance(found, Miss) else found[0].length
             asked = (request.id, pack_tokens(tokens), request.length, request.traits)
             if learned := learner.match(*asked, registered, request.local):
-                self._loads.release(request.id)
+                self.loads.release(request.id)
                 return learned
             found = Miss.NO_MATCH if found is Miss.NO_STATES else found
         if isinstance(found, Miss):
@@ -233,7 +229,7 @@ class Scheduler:
             if self._injected.get(revised_state(entry.revision), entry.revision) != entry.revision:
                 self._injected.clear()
                 return Wait.FLUSH
-        return self._loads.claim(request.id, found)
+        return self.loads.claim(request.id, found)
 
     def _injections(self, step: Step) -> list[Injection]:
         injections: list[Injection] = []
@@ -244,11 +240,11 @@ class Scheduler:
             else:
                 self.residency.use(entry.revision)
             if entry.revision not in sources:
-                sources[entry.revision] = self._loads.source(entry)
+                sources[entry.revision] = self.loads.source(entry)
                 self._injected[revised_state(entry.revision)] = entry.revision
             source, tables = sources[entry.revision], step.tables(request)
             injections.append(Injection(source, entry.length, local, step.tokens[request], tables))
         for request in self._accepted:
-            self._loads.release(request)
+            self.loads.release(request)
         self._accepted.clear()
         return injections

@@ -1,118 +1,155 @@
-"""Answering the channel. This runs on its threads, and hands all decisions to the scheduler's."""
+"""Answering the socket. This runs on its threads, and leaves all decisions to the scheduler's."""
 
 import queue
-import secrets
 import time
-from concurrent.futures import Future
 from contextlib import suppress
 
-from prefixstore.control import channel
-from prefixstore.control.tickets import Answer, EngineFacts
-from prefixstore.runtime.catalog import Entry
+from msgspec.structs import replace
+
+from prefixstore.control import messages
+from prefixstore.control.messages import Identity, KeeperReport, Message
+from prefixstore.control.spool import Spool
+from prefixstore.control.tickets import Answer, Ticket, ToMemory, ToProof, ToSpool
+from prefixstore.errors import PrefixStoreError
 from prefixstore.runtime.learner import Learner
-from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.memory_builds import Expected
+from prefixstore.runtime.listings import Update
+from prefixstore.runtime.memory_states import MemoryState
 from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.runtime.ticket_desk import Finished
 from prefixstore.runtime.watcher import Watcher
-from prefixstore.store.records import TOKEN_BYTES, digest
-from prefixstore.transfer.orders import Slot
-from prefixstore.transfer.pages import shard_bytes
+from prefixstore.store.folder import Folder
+from prefixstore.store.records import digest
 
+# A ticket is collected after its request has returned, when only the workers' writes can be left.
+COLLECT_SECONDS = 300.0
 _POLL_SECONDS = 2.0
-_REPORT_SECONDS = 10.0
-_NO_ROOM = "There is no free room for it in memory. Raise host_budget."
 
 
-class Answering:
-    def __init__(self, runtime: Scheduler, watcher: Watcher, facts: EngineFacts) -> None:
-        self._runtime, self._watcher, self._facts = runtime, watcher, facts
-        self._captures: dict[str, Future[Stored | str]] = {}
-        self._trials: dict[str, Future[Answer]] = {}
-        self._batch: set[str] = set()
+class SocketHandler:
+    def __init__(
+        self, runtime: Scheduler, watcher: Watcher, folder: Folder, identity: Identity
+    ) -> None:
+        self._runtime, self._watcher, self._folder = runtime, watcher, folder
+        self._identity = identity
+        self._keeper = KeeperReport()
+        self._unstored: set[str] = set()
+        """The names in the catalog that are those of no stored prompt."""
 
-    def __call__(self, message: channel.Message) -> object:
+    def __call__(self, message: Message) -> object:
+        runtime = self._runtime
         match message:
-            case channel.Facts():
-                return self._facts
-            case channel.Expect(tokens, serves):
-                return self._expect(tokens, serves)
-            case channel.Try(trial):
-                result: Future[Answer] = Future()
-                expected = Expected(b"", lambda: None, result.set_result, trial)
-                self._trials[salt := self._runtime.memory_builds.expect(expected)] = result
-                return salt
-            case channel.Outcome(salt):
-                return self._trials.pop(salt).result(_REPORT_SECONDS).seen
-            case channel.Trust():
-                return self._runtime.trust.doubt
-            case channel.Proved(fault):
-                return self._runtime.trust.proved(fault)
-            case channel.Hold():
-                return self._hold(message)
-            case channel.Held():
-                return {name: held.source for name, held in self._watcher.in_memory.copy().items()}
-            case channel.Release(start):
-                names = {name for name in self._batch.copy() if name.startswith(start)}
+            case messages.GetIdentity():
+                runtime.trust.expect_proof()
+                return self._identity
+            case messages.GetStatus():
+                return self._status()
+            case messages.GetMetrics():
+                return messages.Metrics(runtime.telemetry.amounts(), runtime.telemetry.histograms)
+            case messages.ListUnbuilt():
+                return self._watcher.catalog.unbuilt()
+            case messages.Proved(fault):
+                return runtime.trust.proved(fault)
+            case messages.ListAwaited(salts):
+                return [salt for salt in salts if runtime.tickets.is_awaited(salt)]
+            case messages.Collect(salt):
+                return self._collect(salt)
+            case messages.SetRenderer(renderer):
+                self._watcher.set_renderer(renderer)
+            case KeeperReport():
+                self._take_report(message)
+            case messages.FileTickets(tickets):
+                for ticket in tickets:
+                    self._file(ticket)
+            case messages.Withdraw(salts):
+                for salt in salts:
+                    runtime.tickets.withdraw(salt)
+            case messages.Release(name_start):
+                names = {name for name in self._unstored.copy() if name.startswith(name_start)}
                 self._watcher.catalog.apply(Update(dict.fromkeys(names)))
-                self._batch -= names
-                return None
-        return self._runtime.learner and _about_learning(self._runtime.learner, message)
+                self._unstored -= names
+            case _ if runtime.learner is not None:
+                return _about_learning(runtime.learner, message)
+        return None
 
-    def _expect(self, tokens: bytes, serves: bytes) -> str:
-        residency, length = self._runtime.residency, len(tokens) // TOKEN_BYTES
-        size = shard_bytes(self._facts.fingerprint.groups, length)
-        entry = Entry(f"{secrets.token_hex(16)}/memory", "", tokens, length, size)
-        result: Future[Stored | str] = Future()
+    def _status(self) -> messages.Status:
+        return messages.Status(
+            self._runtime.trust.doubt,
+            self._watcher.renderer,
+            self._watcher.catalog.version,
+            self._runtime.telemetry.gauges_lag,
+            self._keeper,
+        )
 
-        def place() -> Slot | None:
-            if (slot := self._runtime.reserve(entry, evict=bool(serves))) is None:
-                result.set_result(_NO_ROOM)
+    def _take_report(self, report: KeeperReport) -> None:
+        if report.has_caught_up:
+            self._watcher.end_silence()
+        # A second keeper that is only starting takes no server out of service.
+        self._keeper = KeeperReport(
+            report.has_caught_up or self._keeper.has_caught_up,
+            report.is_ready or self._keeper.is_ready,
+            report.follow,
+        )
+
+    def _file(self, ticket: Ticket) -> None:
+        owner = None
+        if isinstance(ticket.to, ToMemory | ToProof):
+            fingerprint = self._identity.facts.fingerprint
+            owner = MemoryState(ticket, fingerprint, self._runtime.loads, self._watcher.catalog)
+        self._runtime.tickets.file(ticket, owner)
+
+    def _collect(self, salt: str) -> Answer:
+        finished = self._wait(salt)
+        to, answer = finished.ticket.to, finished.answer
+        state = None if answer.error else finished.owner
+        if isinstance(to, ToProof) and isinstance(state, MemoryState):
+            state.list_as(salt, answer)  # until the ticket is withdrawn, or expires
+            return answer
+        if not self._runtime.tickets.close(salt):
+            raise PrefixStoreError("The build took too long, and was given up. Try again.")
+        if isinstance(to, ToSpool):
+            return replace(answer, checksums=self._checksums(to, finished))
+        if isinstance(to, ToMemory) and isinstance(state, MemoryState):
+            if to.source:
+                self._watcher.hold(to.name, to.source, to.renderer, state.stored(answer))
             else:
-                residency.pin(entry.revision, True)  # there is no copy on disk
-            return slot
+                self._unstored.add(to.name)
+                state.list_as(to.name, answer)
+        return answer
 
-        def done(answer: Answer) -> None:
-            residency.finish_load(entry.revision, not answer.error)
-            result.set_result(
-                answer.error or Stored(entry.revision, serves or tokens, size, answer.adapter)
-            )
+    def _wait(self, salt: str) -> Finished:
+        deadline = time.monotonic() + COLLECT_SECONDS
+        # A connector that has stood down delivers nothing more.
+        while self._runtime.trust.doubt != "interface" and time.monotonic() < deadline:
+            if (finished := self._runtime.tickets.wait(salt, 0.1)) is not None:
+                return finished
+            if salt not in self._runtime.tickets:
+                break
+        raise PrefixStoreError(
+            "The engine never delivered the state. See its log, and check that the disk that "
+            f"holds {self._folder.path} has room."
+        )
 
-        salt = self._runtime.memory_builds.expect(Expected(tokens, place, done))
-        self._captures[salt] = result
-        return salt
-
-    def _hold(self, message: channel.Hold) -> str:
-        results: list[Stored | str] = []
-        for salt in message.salts:
-            result, arrived = (
-                self._captures.pop(salt),
-                not self._runtime.memory_builds.withdraw(salt),
-            )
-            results.append(result.result(_REPORT_SECONDS) if arrived else "Its prefill never ran.")
-        states = {s.revision.partition("/")[0]: s for s in results if isinstance(s, Stored)}
-        if states and message.source:
-            self._watcher.hold(message.name, message.source, message.renderer, states)
-        elif states:
-            self._batch.add(message.name)
-            listing = Listing(tuple(states), pin=True)
-            self._watcher.catalog.apply(Update({message.name: listing}, dict(states)))
-        return next((each for each in results if isinstance(each, str)), "")
+    def _checksums(self, to: ToSpool, finished: Finished) -> tuple[bytes, ...]:
+        """The shards of workers on other machines are written here."""
+        spool, salt = Spool(self._folder, to.folder), finished.ticket.salt
+        return tuple(
+            each.checksum if each.shard is None else spool.write(salt, rank, each.shard)
+            for rank, each in enumerate(finished.shards)
+        )
 
 
-def _about_learning(learner: Learner, message: channel.Message) -> object:
+def _about_learning(learner: Learner, message: Message) -> object:
     match message:
-        case channel.NextBuild():
+        case messages.NextBuild():
             learner.builder_until = time.monotonic() + 3 * _POLL_SECONDS
             with suppress(queue.Empty):
                 return learner.orders.get(timeout=_POLL_SECONDS)
-        case channel.BuildReturned(name, salt, start):
+        case messages.Describe(name, start):
             if (state := learner.states.get(name)) is not None:
                 state.start = start
-                if not state.arrived:
-                    learner.returned.put(salt)
-        case channel.ListLearned():
+        case messages.ListLearned():
             return [
-                channel.LearnedState(
+                messages.LearnedState(
                     each.id,
                     each.entry.tokens,
                     each.scope.salt and digest(each.scope.salt.encode(errors="replace")),

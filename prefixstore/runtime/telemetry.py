@@ -1,14 +1,22 @@
 """Counting what becomes of requests, for the metrics."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from typing import Any
 
+from prefixstore.control.messages import Histogram
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
 from prefixstore.runtime.residency import Residency
-from prefixstore.runtime.series import COUNTERS, MAX_PROMPT_LABELS, OTHER_PROMPTS
+from prefixstore.runtime.series import (
+    BUCKETS,
+    COUNTERS,
+    HISTOGRAMS,
+    MAX_PROMPT_LABELS,
+    OTHER_PROMPTS,
+)
 from prefixstore.runtime.trust import REASONS, Trust
 from prefixstore.transfer.orders import TIERS, Report
 
@@ -38,6 +46,13 @@ class Telemetry(OptionalPart):
         self._misses = {reason.value: 0 for reason in Miss}
         self._new_seconds: dict[str, list[float]] = defaultdict(list)
         self._reported: Amounts = {}
+        self.histograms = {name: Histogram([0] * (len(BUCKETS) + 1)) for name in HISTOGRAMS}
+
+    @property
+    def gauges_lag(self) -> bool:
+        """vLLM takes news only after a step, so on an idle engine they wait."""
+        now = self.amounts()
+        return any(now.get(name) != self._reported.get(name) for name in ("prompts", "disabled"))
 
     @optional
     def hit(self, name: str, tokens: int, is_split: bool) -> None:
@@ -56,8 +71,10 @@ class Telemetry(OptionalPart):
     def timings(self, report: Report) -> None:
         loads = [each.disk_seconds for each in report.loaded if each.disk_seconds is not None]
         for name, seconds in (("inject_seconds", report.inject_seconds), ("load_seconds", loads)):
-            if seconds:
-                self._new_seconds[name] += seconds
+            for each in seconds:
+                self._new_seconds[name].append(each)
+                self.histograms[name].counts[bisect_left(BUCKETS, each)] += 1
+                self.histograms[name].total += each
 
     def amounts(self) -> Amounts:
         """Since the engine started. Any thread may ask."""

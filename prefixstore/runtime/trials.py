@@ -5,11 +5,11 @@ another request waits, so such a trial has a partner, which waits for it to end.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from prefixstore.control.tickets import Answer, EngineFacts, Seen, Trial
-from prefixstore.runtime.captures import Delivery
-from prefixstore.runtime.eligibility import Miss
+from prefixstore.runtime.captures import Deliver
+from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
 from prefixstore.store.records import pack_tokens
 from prefixstore.transfer.plan import Step
 
@@ -20,10 +20,11 @@ MIN_CHUNK = 8
 
 @dataclass
 class _Job:
-    salt: str
     trial: Trial
+    deliver: Deliver
     tokens: bytes
     deadline: float
+    traits: Traits = field(default_factory=Traits)
     computed: int = 0
     saved: int = 0
     miss: Miss | None = None
@@ -36,19 +37,25 @@ class Trials:
         self._jobs: dict[str, _Job] = {}
         self._pausing: _Job | None = None
 
-    def get(self, request: str) -> Trial | None:
-        job = self._jobs.get(request)
-        return job.trial if job else None
+    def __contains__(self, request: str) -> bool:
+        return request in self._jobs
+
+    def disguise(self, request: str, traits: Traits) -> None:
+        """Give a trial that may hit the traits that it is to be looked up with."""
+        if (job := self._jobs.get(request)) is not None:
+            job.traits = replace(traits)
+            if job.trial.may_hit:
+                traits.salt = job.trial.salt
+                traits.adapter = job.trial.proof or traits.adapter
 
     @property
     def chunk_limit(self) -> int:
         """The most tokens that a request may compute in the next step, or 0 for no limit."""
         return 0 if (job := self._pausing) is None else job.trial.pause - job.computed
 
-    def add(self, request: str, salt: str, trial: Trial, tokens: Sequence[int]) -> None:
-        self._jobs[request] = _Job(
-            salt, trial, pack_tokens(tokens), self._clock() + _PARTNER_SECONDS
-        )
+    def add(self, request: str, trial: Trial, tokens: Sequence[int], deliver: Deliver) -> None:
+        deadline = self._clock() + _PARTNER_SECONDS
+        self._jobs[request] = _Job(trial, deliver, pack_tokens(tokens), deadline)
 
     def must_wait(self, request: str) -> bool:
         if (job := self._jobs.get(request)) is None:
@@ -70,14 +77,15 @@ class Trials:
             if job.trial.pause - job.computed >= MIN_CHUNK and self._has_partner(job):
                 self._pausing = self._pausing or job
 
-    def finish(self, request: str) -> list[Delivery]:
+    def finish(self, request: str) -> None:
         if (job := self._jobs.pop(request, None)) is None:
-            return []
+            return
         for other in self._jobs.values():
             if other.trial.pair == job.trial.pair:
                 other.deadline = 0
         seen = Seen(job.tokens, job.saved, job.miss or "", job.paused)
-        return [Delivery(job.salt, Answer(self._engine, seen=seen), [])]
+        error = ADVICE[Miss.ADAPTER_CHANGED] if job.traits.adapter is Adapter.IN_DOUBT else ""
+        job.deliver(Answer(job.traits.adapter_digest, error, seen=seen), [])
 
     def _has_partner(self, job: _Job) -> bool:
         return any(o is not job and o.trial.pair == job.trial.pair for o in self._jobs.values())

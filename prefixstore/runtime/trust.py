@@ -14,6 +14,7 @@ class Trust:
         self.doubt = ""
         """One of `REASONS`, while clients get no hits."""
         self._version, self._policy, self._told = "", "", False
+        self._expects_proof = False
 
     def doubt_vllm(self, version: str, policy: str) -> None:
         self._version, self._policy = version, policy
@@ -22,27 +23,31 @@ class Trust:
         else:
             self.doubt = "unproved"
 
+    def expect_proof(self) -> None:
+        """A keeper has found the engine. Behind some front ends, clients may find it as early."""
+        self._expects_proof = True
+
     def proved(self, fault: str) -> str:
         """Returns the error to stop with, if there is one."""
         if self.doubt == "unproved" or (fault and not self.doubt):
-            self.doubt = "proof_failed" * bool(fault)
-            passed = "Hits agree with cold prefills on it, so they are served."
-            self._say(
-                f"{fault} So it serves as stock vLLM would, with no hits." if fault else passed
-            )
-        return (
-            f"vLLM {self._version} is untested. {fault}"
-            if fault and self._policy == "fatal"
-            else ""
-        )
+            if fault:
+                self.doubt = "proof_failed"
+                self._say(f"{fault} So it serves as stock vLLM would, with no hits.")
+            else:
+                self.doubt = ""
+                self._say("Hits agree with cold prefills on it, so they are served.")
+        if fault and self._policy == "fatal":
+            return f"vLLM {self._version} is untested. {fault}"
+        return ""
 
     def refusal(self) -> Miss:
         """For a client's request, while there is doubt."""
-        if self._policy == "fatal":
+        is_being_proved = self.doubt == "unproved" and self._expects_proof
+        if self._policy == "fatal" and not is_being_proved:
             raise UnsupportedError(
                 f"vLLM {self._version} is untested. {ADVICE[Miss.UNTESTED_VLLM]}"
             )
-        if self.doubt == "unproved" and not self._told:
+        if self.doubt == "unproved" and not (self._told or is_being_proved):
             self._told = True
             self._say(ADVICE[Miss.UNTESTED_VLLM])
         return Miss.UNTESTED_VLLM

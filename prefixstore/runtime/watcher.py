@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from prefixstore.control import renderer
 from prefixstore.display import count, format_size, printable
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
 from prefixstore.runtime.catalog import Catalog, Census, nearest_difference
 from prefixstore.runtime.listings import InMemory, Listing, Reader, Stored, Update
+from prefixstore.store.bindings import Standing
 from prefixstore.store.changes import Position
 from prefixstore.store.records import Fingerprint
 from prefixstore.store.store import Store
@@ -23,6 +23,8 @@ LOOK_SECONDS = 0.02
 RETRY_SECONDS = 5.0
 # A bulk registration gets one line in this time, and not one for each commit.
 ANNOUNCE_SECONDS = 5.0
+# A keeper that has just arrived has this long to build, before stale prompts are warned of.
+SILENCE_SECONDS = 600.0
 
 
 class Watcher:
@@ -30,14 +32,17 @@ class Watcher:
         self._store, self._fingerprint, self._capacity = store, fingerprint, capacity
         self.catalog = Catalog()
         self._position = Position(store.folder)
-        self._awaiting_renderer = renderer.is_awaited()
-        self.in_memory: dict[str, InMemory] = {}
+        self.renderer: str | None = None
+        """The one that the catalog has been read for."""
+        self._told_renderer: str | None = None
+        self._silent_until = 0.0
+        self._in_memory: dict[str, InMemory] = {}
         self._reading = threading.Lock()
-        self._reader = self._new_reader()
+        self._reader = self._new_reader(None)
         self._files: object = None
         self._outside_changes = 0
         self._fault, self._retry_at = "", 0.0
-        self._announced: tuple[int, int] | None = None
+        self._announced: object = None
         self._announce_at = 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="prefixstore-watch", daemon=True)
@@ -53,10 +58,19 @@ class Watcher:
         else:
             self._thread.join(1)  # longer only behind a stopped writer
 
+    def set_renderer(self, renderer: str) -> None:
+        self._silent_until = monotonic() + SILENCE_SECONDS
+        self._told_renderer = renderer
+
+    def end_silence(self) -> None:
+        self._silent_until = 0.0
+
     def hold(self, name: str, source: str, renderer: str, states: dict[str, Stored]) -> None:
-        """Serve these states, which are in memory alone, while the prompt has this text."""
+        """Serve these states too, which are in memory alone, while the prompt has this text."""
         with self._reading:
-            self.in_memory[name] = InMemory(source, renderer, states)
+            if (held := self._in_memory.get(name)) is not None and held.source == source:
+                states = held.states | states
+            self._in_memory[name] = InMemory(source, renderer, states)
             # First without looking, so that they are let go like any others if it has changed.
             self.catalog.apply(Update({name: Listing(tuple(states), pin=True)}, dict(states)))
             with suppress(PrefixStoreError):
@@ -66,15 +80,13 @@ class Watcher:
     def look(self) -> None:
         """Catch up, if anything has changed."""
         files = [_signature(self._store.folder.generation), _signature(self._store.folder.data)]
-        told = self._awaiting_renderer and not renderer.is_awaited()
         try:
             if files != self._files or (self._fault and monotonic() > self._retry_at):
                 first, self._files = self._files is None, files
                 self._catch_up(walk=first)
                 self._fault = ""
-            if told:
-                self._awaiting_renderer = False
-                self._learn_renderer()
+            if self._told_renderer != self.renderer and not self._fault:
+                self._read_for(self._told_renderer)
             self._announce()
         except Exception as fault:  # no fault of the store may stop the engine
             self._position.leave()
@@ -104,23 +116,24 @@ class Watcher:
         self._outside_changes = outside_changes
         self._position.reach(generation)
 
-    def _learn_renderer(self) -> None:
-        told = renderer.told()
-        self._reader = self._new_reader()
-        others = [name for name, each in self.catalog.listings().items() if each.renderer != told]
-        for update in self._reader.updates(others if told else ()):
+    def _read_for(self, renderer: str | None) -> None:
+        self._reader = self._new_reader(renderer)
+        listings = self.catalog.listings()
+        names = [name for name, each in listings.items() if not _is_unaffected(each, renderer)]
+        for update in self._reader.updates(names):
             self.catalog.apply(update)
+        self.renderer, self._announce_at = renderer, 0.0
 
-    def _new_reader(self) -> Reader:
+    def _new_reader(self, renderer: str | None) -> Reader:
         room = max(self._capacity[tier] for tier in TIERS)
-        return Reader(self._store, self._fingerprint, renderer.told(), self.in_memory, room)
+        return Reader(self._store, self._fingerprint, renderer, self._in_memory, room)
 
     def _announce(self) -> None:
         census = self.catalog.census
-        due = not self._awaiting_renderer and monotonic() >= self._announce_at
-        if not due or self._announced == (census.ready, census.stale):
+        news = (census.ready, census.stale, self.renderer)
+        if news == self._announced or monotonic() < max(self._announce_at, self._silent_until):
             return
-        self._announced = (census.ready, census.stale)
+        self._announced = news
         self._announce_at = monotonic() + ANNOUNCE_SECONDS
         line = printable(self._status(census), keep="")
         (log.warning if census.stale else log.info)("prefixstore: %s.", line)
@@ -148,8 +161,13 @@ class Watcher:
         if census.too_large:
             line += f". {census.too_large} have a state that fits in no tier: raise host_budget"
         if census.stale > census.too_large:
-            line += ". `prefixstore serve` or `prefixstore register` builds them"
+            line += ". `prefixstore serve`, `attach` or `register` builds them"
         return line
+
+
+def _is_unaffected(listing: Listing, renderer: str | None) -> bool:
+    """A state that is for no stored prompt has no renderer, and must not be looked for."""
+    return listing.standing is Standing.CURRENT and listing.renderer in ("", renderer)
 
 
 def _signature(path: Path) -> tuple[int, int] | None:

@@ -48,7 +48,7 @@ def announce(folder: Folder, change: Change) -> None:
         folder.install(draft, folder.generation, durable=False)
 
 
-def await_servers(folder: Folder, progress: Progress) -> None:
+def await_servers(folder: Folder, progress: Progress, patience: float) -> None:
     """Return once every running server has seen all commits so far, or has had ample time to."""
     started, said = time.monotonic(), False
     earlier = list(folder.path.glob(f"{CHANGES}/*"))
@@ -56,7 +56,7 @@ def await_servers(folder: Folder, progress: Progress) -> None:
         with suppress(OSError), Lock(path) as lock:
             while not lock.attempt(exclusive=True):
                 waited = time.monotonic() - started
-                if waited > PATIENCE_SECONDS:
+                if waited > patience:
                     progress.note(
                         f"The change is stored, but a server ({lock.holder()}) has not seen it "
                         "yet. Check that it is not stopped, and see its log."

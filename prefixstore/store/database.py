@@ -45,10 +45,13 @@ _SYSTEM_ERRORS = (
 
 
 class Database:
-    def __init__(self, folder: Folder, progress: Progress = SILENT) -> None:
-        """`progress` hears of long waits."""
+    def __init__(
+        self, folder: Folder, progress: Progress = SILENT, patience: float | None = None
+    ) -> None:
+        """`progress` hears of long waits. `patience` is the most seconds that one may take."""
+        self._patience = patience
         self.folder, self.progress = folder, progress
-        self.locks = Locks(folder, progress)
+        self.locks = Locks(folder, progress, patience)
         self.stamp = Stamp(folder, self.locks)
 
     @contextmanager
@@ -103,7 +106,9 @@ class Database:
                 space.add_garbage(self.folder, transaction.garbage_bytes)
 
     def await_servers(self) -> None:
-        changes.await_servers(self.folder, self.progress)
+        changes.await_servers(
+            self.folder, self.progress, self._patience or changes.PATIENCE_SECONDS
+        )
 
     @contextmanager
     def replacement(self, change: Change) -> Iterator[Transaction]:

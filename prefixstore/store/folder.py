@@ -57,6 +57,10 @@ class Folder:
             )
         return True
 
+    def is_whole(self) -> bool:
+        """False while the folder is being deleted, or is half restored."""
+        return self.marker.exists() and (self.data.exists() or self.generation.exists())
+
     def require(self) -> None:
         if not self.exists():
             raise PrefixStoreError(

@@ -8,14 +8,17 @@ import fcntl
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from prefixstore.errors import PrefixStoreError
 from prefixstore.progress import Progress
 from prefixstore.store.folder import CHANGES, SPARES, Folder
 
 NOTICE_SECONDS = 1.0
+_RETRY_SECONDS = 0.002
 
 # LMDB allows a process one handle to a file, and a forked child must inherit none.
 _in_use = threading.RLock()
@@ -45,16 +48,27 @@ class Lock:
             return False
         return True
 
-    def take(self, exclusive: bool, waiting: Callable[[str], None]) -> None:
-        """`waiting` is told who holds the lock, if that goes on for long."""
-        if not self.attempt(exclusive):
-            notice = threading.Timer(NOTICE_SECONDS, lambda: waiting(self.holder()))
-            notice.daemon = True
-            notice.start()
-            try:
+    def take(
+        self, exclusive: bool, waiting: Callable[[str], None], patience: float | None = None
+    ) -> bool:
+        """False if `patience` runs out. `waiting` is told who holds the lock, after a while."""
+        if self.attempt(exclusive):
+            return True
+        notice = threading.Timer(NOTICE_SECONDS, lambda: waiting(self.holder()))
+        notice.daemon = True
+        notice.start()
+        try:
+            if patience is None:
                 fcntl.flock(self.descriptor, _mode(exclusive))
-            finally:
-                notice.cancel()
+                return True
+            deadline = time.monotonic() + patience
+            while not self.attempt(exclusive):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_RETRY_SECONDS)
+            return True
+        finally:
+            notice.cancel()
 
     def holder(self) -> str:
         with suppress(OSError):
@@ -73,8 +87,8 @@ class Lock:
 
 
 class Locks:
-    def __init__(self, folder: Folder, progress: Progress) -> None:
-        self._folder, self._progress = folder, progress
+    def __init__(self, folder: Folder, progress: Progress, patience: float | None = None) -> None:
+        self._folder, self._progress, self._patience = folder, progress, patience
         self._our_turn = False
 
     def filling(self) -> AbstractContextManager[None]:
@@ -114,8 +128,8 @@ class Locks:
             def take(exclusive: bool = True) -> None:
                 lock.release()
                 with Lock(self._folder.marker) as gate:  # so that readers cannot starve a writer
-                    gate.take(True, self._say_waiting)
-                    lock.take(exclusive, self._say_waiting)
+                    self._take(gate, exclusive=True)
+                    self._take(lock, exclusive)
 
             take(exclusive)
             yield take
@@ -126,8 +140,15 @@ class Locks:
             with self._folder.explained():
                 path = self._folder.subfolder(name) if create else self._folder.path / name
                 if path.is_dir():
-                    stack.enter_context(Lock(path)).take(exclusive, self._say_waiting)
+                    self._take(stack.enter_context(Lock(path)), exclusive)
             yield
+
+    def _take(self, lock: Lock, exclusive: bool) -> None:
+        if not lock.take(exclusive, self._say_waiting, self._patience):
+            raise PrefixStoreError(
+                f"The store at {self._folder.path} stays locked by {lock.holder()}. Check that "
+                "it is not stopped."
+            )
 
     def _say_waiting(self, holder: str) -> None:
         self._progress.note(f"Waiting for {holder}, which has locked {self._folder.path}.")

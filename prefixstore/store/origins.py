@@ -29,19 +29,12 @@ class Origin:
         place = url if "://" in url else str(Path(url).expanduser().absolute())
         self.id = digest(place.encode(errors="replace"))[:32]
         self._folder, self._path = folder, folder.path / _ORIGINS / self.id
-        self._version: Given | None = None
 
     def read(self) -> Given:
         """If the record is lost, the prompts count as the store's own."""
         with suppress(OSError, DamageError):
             return unseal(self.id.encode(), self._path.read_bytes(), Given)
         return Given()
-
-    def version(self) -> tuple[int, int]:
-        """The one in use, and when it was published."""
-        given = self.read() if self._version is None else self._version
-        self._version = Given({}, given.version, given.created)
-        return given.version, given.created
 
     def claim(self, txn: Transaction, offered: Mapping[str, str]) -> None:
         """Call before these texts are committed. One that the store had already stays its own."""
@@ -61,7 +54,6 @@ class Origin:
     def settle(self, offered: Collection[str], version: int, created: int) -> None:
         texts = {name: texts for name, texts in self.read().texts.items() if name in offered}
         self._write(Given(texts, version, created))
-        self._version = None
 
     def _write(self, given: Given) -> None:
         if given != self.read():

@@ -33,8 +33,10 @@ Chunks = Iterable[tuple[ChunkRef, Buffer]]
 
 
 class Store(Database):
-    def __init__(self, path: Path, progress: Progress = SILENT) -> None:
-        super().__init__(Folder(path), progress)
+    def __init__(
+        self, path: Path, progress: Progress = SILENT, patience: float | None = None
+    ) -> None:
+        super().__init__(Folder(path), progress, patience)
         self.path = path
 
     def settings(self) -> Settings:

@@ -42,16 +42,6 @@ class CacheLayout:
         self.page_bytes = [sum(bank.size for bank in banks) for banks in self.banks]
         self.device: torch.device = groups[0][0].view.device
 
-    def read(self, pages: Pages) -> Iterator[memoryview]:
-        """The bytes of these pages, piece by piece. On CPU, a piece is the cache's own memory."""
-        for group, block in pages:
-            if block == NULL_BLOCK:
-                yield memoryview(bytes(self.page_bytes[group]))
-                continue
-            for bank in self.banks[group]:
-                runs = bank.memory[block].cpu().numpy()
-                yield from (run.data for run in runs)
-
     def gather(self, pages: Pages, memory: torch.Tensor) -> None:
         """Copy these pages into a slot. On CUDA this is only queued, on the current stream."""
         for group, block in pages:

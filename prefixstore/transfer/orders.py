@@ -53,8 +53,8 @@ class Capture(NamedTuple):
     salt: str
     pages: Pages
     """A null block stands for a page of zeros."""
-    slot: Slot | None = None
-    """Where the state goes, if not to a builder's mailbox."""
+    target: Slot | str
+    """A slot, or the name of a builder's spool."""
 
 
 @dataclass
@@ -70,8 +70,6 @@ class Orders:
     promote: list[tuple[Slot, Slot]] = field(default_factory=list)
     inject: list[PageCopy] = field(default_factory=list)
     capture: list[Capture] = field(default_factory=list)
-    release: list[str] = field(default_factory=list)
-    """Finished requests whose blocks were held for a capture."""
     idle: bool = False
     """No forward pass runs in this step."""
     awaited: bool = False

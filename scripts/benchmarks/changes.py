@@ -27,9 +27,9 @@ from serving import register, spread, tokens
 
 import miniatures
 from prefixstore import PrefixStore
-from prefixstore.building.capturing import Capturer
 from prefixstore.bundles.push import push
 from prefixstore.frontends.client import Client
+from prefixstore.frontends.engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.options import ConnectorOptions
@@ -174,7 +174,7 @@ def cached(client: Client, prompt: list[int], salt: str | None = None) -> int:
 def live(folder: Path) -> None:
     small, large, source = (Store(folder / name) for name in ("small", "large", "source"))
     with server(small) as few, server(large) as many:
-        engine = Capturer(large.folder, many).facts.fingerprint
+        engine = find_engine(large.folder, many).facts.fingerprint
         fill(small, 40, engine)
         fill(source, 10_000, engine)
         push(source, str(folder / "bundle"))

@@ -20,6 +20,7 @@ from serving import RNG, spread
 from prefixstore.bench.load import cpu_seconds
 from prefixstore.building import service
 from prefixstore.frontends.client import Client, at_once
+from prefixstore.frontends.engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.launch.vllm_flags import RENDER_ROUTE
@@ -65,7 +66,9 @@ def main(model: str, vllm_args: list[str]) -> None:
             systems[length] = first.decode((first.render({"prompt": words(999)}) * 9)[: length - 8])
         bodies = {n: {"messages": [{"role": "system", "content": systems[n]}]} for n in LENGTHS}
         prompts = [make_prompt(str(n), body, "It") for n, body in bodies.items()]
-        built = service.register(store, prompts, Settings(), service.Running(first))
+        built = service.register(
+            store, prompts, Settings(), service.Running(find_engine(store.folder, first))
+        )
         print("Prefixes of", [each.prompt.tokens for each in built], "tokens", flush=True)
         times: dict[tuple[str, int], list[float]] = defaultdict(list)
         for repeat in range(-2, REPEATS):

@@ -22,9 +22,10 @@ import psutil
 from serving import RNG, burst, metric, race, register, spread, tokens
 
 from prefixstore.bench.load import send
-from prefixstore.building.capturing import Capturer
-from prefixstore.building.keeping import engines_on, list_learned
+from prefixstore.building.keeping import list_learned
+from prefixstore.control.channel import sockets_on
 from prefixstore.frontends.client import Client
+from prefixstore.frontends.engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING
@@ -88,7 +89,7 @@ def banking(folder: Path, learning: Client, stores: list[Store], plain: Client) 
     batches = [requests[at : at + 16] for at in range(20, len(requests), 16)]
     rounds = [race(n, (plain, batch), (learning, batch)) for n, batch in enumerate(batches)]
     saved = sum(ours.cached_tokens for _, ours in rounds) / (len(requests) - 20) / len(prefix)
-    states = len(list_learned(engines_on(stores[0])))
+    states = len(list_learned(sockets_on(stores[0].folder)))
     print(f"Banking77, {len(prefix)} shared: {saved:.1%} saved after 20 requests; {states} states")
     print(f"Against by hand: {spread([a.seconds / b.seconds for a, b in rounds])}", flush=True)
     before, prefix = built_tokens(learning), tokens(455)
@@ -141,7 +142,7 @@ def serve(model: str, data: Path, vllm_args: list[str]) -> None:
             return stack.enter_context(private_server(["serve"], model, words))
 
         plain = start(stores[1])
-        groups = Capturer(stores[1].folder, plain).facts.fingerprint.groups
+        groups = find_engine(stores[1].folder, plain).facts.fingerprint.groups
         room = ZIPF_ROOM * footprint(shard_bytes(groups, ZIPF_TOKENS))
         learning = start(stores[0], learn=True, learn_budget=room)
         banking(data, learning, stores, plain)

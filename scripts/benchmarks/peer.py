@@ -15,7 +15,7 @@ from pathlib import Path
 
 from serving import CONCURRENCY, Jobs, burst, register, tokens
 
-from prefixstore.building.capturing import Capturer
+from prefixstore.frontends.engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.store.store import Store
 
@@ -24,7 +24,7 @@ def main(model: str, vllm_args: list[str], stack: ExitStack) -> None:
     os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1")
     jobs = Jobs(model, Store(Path("unused")), vllm_args, stack)
     store, ours = jobs.scratch
-    block = Capturer(store.folder, ours).facts.fingerprint.block_size
+    block = find_engine(store.folder, ours).facts.fingerprint.block_size
     with (
         socket.create_server(("127.0.0.1", 0)) as one,
         socket.create_server(("127.0.0.1", 0)) as other,

@@ -22,10 +22,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.bench.load import Burst, send
 from prefixstore.building import service
-from prefixstore.building.capturing import Capturer
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
 from prefixstore.frontends.client import Client
+from prefixstore.frontends.engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.options import ConnectorOptions
@@ -87,7 +87,7 @@ def register(store: Store, server: Client, prefixes: dict[str, list[int]]) -> No
     prompts = [
         Prompt(n, json.dumps({"prompt_token_ids": p}), common=True) for n, p in prefixes.items()
     ]
-    service.register(store, prompts, Settings(), service.Running(server))
+    service.register(store, prompts, Settings(), service.Running(find_engine(store.folder, server)))
 
 
 class Jobs:
@@ -138,7 +138,7 @@ class Jobs:
     def lengths(self) -> None:
         """One token past a block is where stock vLLM has least to lose."""
         store, ours = self.scratch
-        block = Capturer(store.folder, ours).facts.fingerprint.block_size
+        block = find_engine(store.folder, ours).facts.fingerprint.block_size
         for length in (16, block + 1, 2560 // block * block + 1, 7680 // block * block + 1, 8000):
             prefix = tokens(length, length)
             register(store, ours, {"p": prefix})

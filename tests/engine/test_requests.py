@@ -1,14 +1,12 @@
 """Every kind of request ends in a right hit or a counted miss."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
-from engines import FAULT, ROUNDING, Answer, Engine, sampling, tokens, zeroed
+from engines import FAULT, ROUNDING, Answer, Engine, make_adapter, sampling, tokens, zeroed
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(100, "prefix")
@@ -118,23 +116,6 @@ def test_media_after_the_prefix_hits_and_media_inside_it_misses(tmp_path):
         assert hit.distance(cold) < ROUNDING
         with engine.zeroed("text", "attention"):
             assert ask("red")[0].distance(cold) > FAULT
-
-
-def make_adapter(folder, seed):
-    torch.manual_seed(seed)
-    folder.mkdir(exist_ok=True)
-    weights = {
-        f"base_model.model.model.layers.{layer}.mlp.down_proj.lora_{part}.weight": torch.randn(
-            shape
-        )
-        / 5
-        for layer in range(4)
-        for part, shape in (("A", (8, 128)), ("B", (128, 8)))
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["down_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
 
 
 def test_a_state_serves_only_the_adapter_whose_content_it_was_made_with(tmp_path):

@@ -48,7 +48,6 @@ def raising(self, copies):
 )
 def test_a_fault_in_the_copy_leaves_a_stock_engine(tmp_path, monkeypatch, log, fault, reason):
     monkeypatch.setattr(BulkCopier, "__call__", fault)
-    monkeypatch.setattr("prefixstore.runtime.socket_handler._REPORT_SECONDS", 0.1)
     with Engine("qwen3.5-small", tmp_path, **SMALL) as engine:
         engine.api.explain(engine.llm, {"prompt": "x"})
         answer = engine.ask(REQUEST)

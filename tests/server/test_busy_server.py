@@ -99,7 +99,9 @@ def test_no_request_fails_and_no_hot_prompt_misses(store, tmp_path, monkeypatch)
         run("pull", url, "--version", 1, "--prune")
         assert server.ask(request("pulled1999")).cached == 0
         assert_hit("bulk0")
-        backup = shutil.copytree(store.path, tmp_path / "backup")
+        backup = shutil.copytree(
+            store.path, tmp_path / "backup", ignore=shutil.ignore_patterns("run")
+        )
 
         run("remove", *bulk[10:])
         assert server.ask(request("bulk69"), cache_salt="tenant").cached == 0

@@ -1,4 +1,4 @@
-"""One build, many servers: replicas, tensor and data parallel, and a pooling server."""
+"""One build, many servers: replicas, tensor parallel, and a pooling server."""
 
 import subprocess
 
@@ -7,19 +7,13 @@ import pytest
 from commands import AS_A_USER, command
 from engines import FAULT, ROUNDING, Engine, flip_state, stored, tokens, zeroed
 from miniatures import TEMPLATE, miniature
-from prefixstore.prompts.prompt import make_prompt
 from prefixstore.store.store import Store
 from s3 import seaweed
-from servers import SERVE, VLLM_ARGS, Server, cached
+from servers import SERVE, VLLM_ARGS, Server, add_without_state, cached
 
 pytestmark = pytest.mark.engine
 MODEL = "qwen3.5-small"
 REQUEST, LATER = tokens(124, "fleet"), tokens(70, "later")
-
-
-def add_without_state(store, name, prefix):
-    with store.write() as txn:
-        txn.put_prompt(make_prompt(name, {"prompt_token_ids": prefix}, "test"))
 
 
 def test_one_push_feeds_two_replicas_and_a_later_pull_needs_no_restart(
@@ -88,21 +82,6 @@ def test_tensor_parallel_two_builds_pushes_pulls_and_hits(store, tmp_path):
         store.remove(["p"])
         assert [server.ask([*REQUEST[:100], n]).cached for n in range(3)][-1] == 100
         assert server.ask(REQUEST).same(hit)
-
-
-def test_data_parallel_engines_share_one_build(store, tmp_path):
-    add_without_state(store, "p", REQUEST[:100])
-    words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS, "-dp", "2"]
-    with Server([*words, "--api-server-count", "1", "--learn"], tmp_path / "log") as server:
-        cold = server.ask(REQUEST, cache_salt="cold")
-        for rank in "01":
-            server.http.headers["X-data-parallel-rank"] = rank
-            hit = server.ask(REQUEST)
-            assert hit.cached == 100
-            assert hit.distance(cold) < ROUNDING
-            assert [server.ask([*LATER, n]).cached for n in range(3)] == [0, 0, 70]
-        assert server.metric("vllm:prefixstore_hits_total", "engine") == {"0": 2, "1": 2}
-        assert server.log.count("prefixstore: built") == 1
 
 
 def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):

@@ -9,13 +9,15 @@ import pytest
 import torch
 
 from prefixstore.building import service
-from prefixstore.control import tickets
+from prefixstore.building.planning import Planner
+from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
+from prefixstore.runtime.eligibility import Adapter
 from prefixstore.store.transaction import Transaction
 from prefixstore.transfer.layout import CacheLayout, Layer
 from prefixstore.transfer.orders import Capture
 from prefixstore.transfer.saver import Saver
-from scripted import FACTS, Scripted, bound, prompt, register
+from scripted import Scripted, bound, prompt, register
 from stores import Notes, eventually
 
 
@@ -26,7 +28,7 @@ def test_prefills_and_commits_are_batched_and_a_shared_state_is_built_once(store
     assert register(store, prompts, frontend := Scripted(store)) == [True] * 70
     assert [len(wave) for wave in frontend.waves] == [4] * 15  # half a step's tokens in each
     assert len(commits) == 3
-    assert not list(store.path.glob("run/*"))
+    assert not list(store.path.glob("run/build-*"))
 
 
 @pytest.mark.parametrize("small", [True, False])
@@ -54,47 +56,48 @@ def test_a_rebuild_undoes_no_edit_or_removal_and_goes_on_after_a_failure(store):
                 txn.delete_prompt("removed")
         return "No room." if tokens[0] == 1 else None
 
-    service.rebuild(store, Scripted(store, during), "model", notes := Notes())
+    errors = service.rebuild(store, Planner(Scripted(store, during).engine), names, Notes())
     assert (store.names(), list(bound(store))) == (names[:3], ["kept"])
-    assert "Cannot build 'fails'. No room." in notes
+    assert "Cannot build 'fails'. No room." in map(str, errors)
 
 
-def test_a_ticket_is_good_once_and_only_for_its_tokens(store):
+def test_a_prompt_that_vllm_refuses_or_whose_adapter_is_in_doubt_fails_alone(store):
+    frontend = Scripted(store)
+    frontend.adapter_states = {"doubtful": Adapter.IN_DOUBT}
+    prompts = [prompt("a", 1, 2), prompt("beyond", 1, 10**6), prompt("c", 3, 4)]
+    prompts.insert(0, prompt("adapted", 5, 6, adapter="doubtful"))
+    errors = service.adopt(store, Planner(frontend.engine), prompts, Notes())
+    assert [error.name for error in errors] == ["adapted", "beyond"]
+    assert list(bound(store)) == ["a", "c"]
+
+
+def test_a_shard_is_copied_at_once_and_reaches_its_builder_from_any_machine(store, tmp_path):
     store.folder.create()
-    with tickets.open_mailbox(store.folder) as mailbox:
-        salt = mailbox.file(tickets.Ticket(b"abcd", True))
-        assert tickets.take_ticket(store.folder, salt, b"abce") is None
-        assert tickets.take_ticket(store.folder, salt, b"abcd").capture
-        assert tickets.take_ticket(store.folder, salt, b"abcd") is None
-
-
-def test_a_shard_reaches_its_builder_from_any_machine_and_is_checked(store, tmp_path):
-    store.folder.create()
-    cache = torch.arange(40, dtype=torch.uint8).view(4, 1, 1, 10)
     folders = [store.folder, type(store.folder)(tmp_path / "on another machine")]
-    with tickets.open_mailbox(store.folder) as mailbox:
-        salt, saved = mailbox.file(tickets.Ticket(b"", True)), []
-        tickets.take_ticket(store.folder, salt, b"")
+    with open_spool(store.folder) as spool:
+        saved = []
         for rank, folder in enumerate(folders):
+            cache = torch.arange(40, dtype=torch.uint8).view(4, 1, 1, 10)
             saver = Saver(folder, CacheLayout([[Layer(cache)]]), rank)
-            saver.start(Capture("request", salt, [(0, 0), (0, 1 + rank)]))
+            saver.start(Capture("request", "salt", [(0, 0), (0, 1 + rank)], spool.name), spool.name)
+            cache.zero_()  # as the next request to get those blocks would
             saved += [each.saved for each in saver.finished(None)]
-        tickets.deliver(store.folder, salt, tickets.Answer(FACTS), saved)
-        assert [shard.size for shard in mailbox.shards(salt, mailbox.answer(salt))] == [20, 20]
-        assert list(mailbox.chunks(salt, 1)) == [bytes(10) + bytes(range(20, 30))]
+        checksums = [saved[0].checksum, spool.write("salt", 1, saved[1].shard)]
+        assert [shard.size for shard in spool.shards("salt", checksums)] == [20, 20]
+        assert list(spool.chunks("salt", 1)) == [bytes(10) + bytes(range(20, 30))]
         next(store.path.glob("run/*/*.0")).write_bytes(b"spoilt")
         with pytest.raises(PrefixStoreError, match="damaged on its way"):
-            mailbox.shards(salt, mailbox.answer(salt))
+            spool.shards("salt", checksums)
 
 
 KILLED = """
 import os, pathlib, sys
-from prefixstore.control import tickets
+from prefixstore.control.spool import open_spool
 from prefixstore.launch.guardians import private_folder
 from prefixstore.store.folder import Folder
 folder = Folder(pathlib.Path(sys.argv[1]))
-with private_folder() as path, tickets.open_mailbox(folder) as mailbox:
-    tickets.file_shard(folder, mailbox.file(tickets.Ticket(b"", True)), 0, [b"state"])
+with private_folder() as path, open_spool(folder) as spool:
+    spool.write("salt", 0, b"state")
     (path / "log").touch()
     os.kill(os.getpid(), 9)
 """

@@ -14,7 +14,7 @@ from commands import command
 from prefixstore import arguments, identity
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
-from prefixstore.launch.serve import local_url
+from prefixstore.launch.serve import local_urls
 from prefixstore.options import ConnectorOptions
 from prefixstore.store.records import Settings, digest
 from prefixstore.versions import is_tested
@@ -189,10 +189,27 @@ def test_only_releases_in_the_range_count_as_tested():
     assert not any(map(is_tested, untested))
 
 
-def test_serve_refuses_the_rust_front_end_by_name(filled, cli, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--grpc", "--learn"], "--grpc"),
+        (["--grpc", "--admin-port", "9"], "--grpc"),
+        (["--headless", "--admin-port", "9"], "prefixstore attach"),
+        (["--port", "9", "--admin-port", "9"], "another --admin-port"),
+        (["--no-learn", "--learn-budget", "1GiB"], "Add --learn"),
+        (["--untested-vllm", "maybe"], "untested_vllm"),
+        (["--trust-settings"], "--pull"),
+    ],
+)
+def test_serve_refuses_what_cannot_work_by_name(filled, cli, tmp_path, words, named):
     (tmp_path / "config.json").touch()
+    assert cli("serve", tmp_path, *words).refused(named, code=2)
+
+
+def test_config_leaves_the_middleware_out_behind_the_rust_front_end(filled, cli, monkeypatch):
+    assert "--middleware" in cli("config", "--args").out
     monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
-    assert cli("serve", tmp_path).refused("VLLM_USE_RUST_FRONTEND", code=2)
+    assert "--middleware" not in cli("config", "--args").out
 
 
 def test_secrets_are_not_remembered_and_paths_are_made_absolute(tmp_path):
@@ -211,7 +228,7 @@ def test_secrets_are_not_remembered_and_paths_are_made_absolute(tmp_path):
     ]
     kept = Settings(vllm_args=arguments.anchored(given, tmp_path)).without_secrets()
     assert kept.vllm_args == ("-tp", "2", "--lora-modules", f"x={tmp_path}/lora", "--seed", "-1")
-    assert local_url(["--port=9", "--host", "::"]) == "http://[::1]:9"
+    assert local_urls(["--port=9", "--host", "::"]) == ["http://[::1]:9"]
 
 
 def test_weights_are_hashed_once_and_again_when_they_change(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError
 from prefixstore.launch.commandline import expanded, launchable, merged
 from prefixstore.launch.process import _failure
-from prefixstore.launch.serve import local_url
+from prefixstore.launch.serve import local_urls
 from prefixstore.launch.target import Target, connector_arguments
 from prefixstore.store.records import Settings
 
@@ -26,8 +26,8 @@ def test_a_config_file_counts_as_its_flags_and_other_words_beat_it(config):
     words = config(
         "model: m\nport: 9\nhost: '::'\nenforce_eager: true\nhf-overrides: {a: 1}\nx: []"
     )
-    assert local_url(expanded(words)) == "http://[::1]:9"
-    assert local_url(expanded(["--por", "7", *words])) == "http://[::1]:7"
+    assert local_urls(expanded(words)) == ["http://[::1]:9"]
+    assert local_urls(expanded(["--por", "7", *words])) == ["http://[::1]:7"]
     assert Target(vllm_args=words).settings(Settings("remembered")).model == "m"
     assert Target(model="given", vllm_args=words).settings(Settings()).model == "given"
     assert expanded([*words, "--no-enforce-eager"])[-3:] == [

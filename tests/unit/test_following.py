@@ -14,7 +14,7 @@ from commands import command
 from engines import connector_log
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
-from prefixstore.control import presence, renderer
+from prefixstore.control import presence
 from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store import changes
@@ -201,20 +201,20 @@ def test_a_copy_over_the_file_waits_for_a_load_instead_of_killing_it(store, mode
         (None, "2 prompts built for this engine, 0 not; chat template unchecked"),
     ],
 )
-def test_the_status_line_waits_for_the_template_and_claims_only_what_is_known(
-    store, tmp_path, monkeypatch, told, line
-):
+def test_the_status_line_claims_only_what_is_known(store, told, line):
     ids = made_up("ids", "ids", ENGINE)
     prompt = replace(ids.prompt, body='{"prompt_token_ids": [1]}')
     ids = ids._replace(prompt=prompt, binding=replace(ids.binding, source=prompt.source))
     commit(store, [made_up("text", "text", ENGINE), ids])
-    monkeypatch.setenv(renderer.FOLDER_VARIABLE, str(tmp_path))
     with (
         connector_log() as log,
         closing(Watcher(store, ENGINE, {"device": 0, "host": 2**30})) as watcher,
     ):
-        assert log == []
-        renderer.tell(told)
-        watcher.look()
-    assert line in log[0]
-    assert ("another tokenizer or chat template" in log[0]) == ("1 stale" in line)
+        if told is not None:
+            watcher.set_renderer(told)
+            watcher.look()
+            assert len(log) == 1  # while the keeper builds
+            watcher.end_silence()
+            watcher.look()
+    assert line in log[-1]
+    assert ("another tokenizer or chat template" in log[-1]) == ("1 stale" in line)

@@ -51,11 +51,11 @@ def test_a_storm_with_late_reports_copies_only_right_bytes_and_leaks_nothing(see
     assert sum(isinstance(each.verdict, Entry) for each in engine.served) > 10
     assert max(each.waited for each in engine.served) <= TIMEOUT + 2 * STEP_SECONDS
 
-    assert sorted(each.salt for each in engine.deliveries) == sorted(each.salt for each in tickets)
-    whole = {each.salt for each in tickets if each.tables and each.tables[0]}
-    for salt, answer, shards in engine.deliveries:
-        ranks = [b"%d" % rank for rank in range(len(engine.workers))] * (salt in whole)
-        assert ([shard.checksum for shard in shards], answer.retry) == (ranks, salt not in whole)
+    for client in tickets:
+        finished, was_served = engine.runtime.tickets.wait(client.salt, 0), bool(client.tables)
+        ranks = [b"%d" % rank for rank in range(len(engine.workers))] if was_served else []
+        assert [shard.checksum for shard in finished.shards] == ranks
+        assert finished.answer.retry != was_served
 
     for name in list(engine.stored):
         engine.remove(name)

@@ -1,26 +1,23 @@
-"""Following a bundle or a manifest, and the admin routes' limits."""
+"""Following a bundle or a manifest."""
 
-import asyncio
 import json
 import shlex
-import threading
 
-import httpx
 import obstore
 import pytest
-from fastapi import FastAPI
 
 from prefixstore.building import service
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
-from prefixstore.errors import PrefixStoreError
-from prefixstore.keeper import admin
-from prefixstore.keeper.admin_routes import add_admin_routes
+from prefixstore.keeper import turns
 from prefixstore.keeper.following import Follower
+from prefixstore.prompts.prompt import Prompt
+from prefixstore.runtime.eligibility import Adapter
+from prefixstore.store.locks import Lock
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from scripted import Scripted, bound, prompt, register
-from stores import Notes
+from stores import Notes, stopped_writer
 
 
 @pytest.fixture
@@ -28,7 +25,7 @@ def publish(tmp_path):
     builder = Store(tmp_path / "builder")
 
     def run(*prompts, build=False):
-        engine = service.Running(Scripted(builder))
+        engine = service.Running(Scripted(builder).engine)
         extra = set(builder.names()) - {each.name for each in prompts}
         service.register(
             builder, prompts, Settings("evil"), engine if build else None, remove=[*extra]
@@ -39,9 +36,26 @@ def publish(tmp_path):
     return run
 
 
+class Following:
+    def __init__(self, store, source, **options):
+        self.frontend, self.notes = Scripted(store, follow=str(source), **options), Notes()
+        self.follower = Follower(Store(store.path, self.notes, 0.2), self.frontend.engine)
+
+    def poll(self):
+        """Whether the store is then up with the source."""
+        self.follower.look_if_due()
+        while self.follower.has_work:
+            assert not self.follower.figures.is_up
+            self.follower.build_some()
+        return self.follower.figures.is_up
+
+    def said(self, phrase):
+        return sum(phrase in note for note in self.notes)
+
+
 def follow(store, source, **options):
-    frontend = Scripted(store, **options)
-    return Follower(store, str(source), frontend, Notes()).poll, frontend
+    following = Following(store, source, **options)
+    return following.poll, following.frontend
 
 
 def tokens(store):
@@ -90,10 +104,9 @@ def test_a_prompt_switches_over_only_when_its_state_is_ready(store, publish):
     publish(prompt("a", 1, 2), prompt("b", 1, 3))
     failing = [[7, 7]]
     poll, _ = follow(store, publish.url, during=lambda tokens: "No." * (tokens in failing))
-    poll()
+    assert poll()
     publish(prompt("a", 7, 7), prompt("b", 8, 8))
-    with pytest.raises(PrefixStoreError, match="Cannot build 'a'"):
-        poll()
+    assert not poll()
     assert (tokens(store), list(bound(store))) == ({"a": [1, 2], "b": [8, 8]}, ["a", "b"])
     failing.clear()
     poll()
@@ -109,8 +122,7 @@ def test_a_half_written_bundle_changes_nothing_until_it_is_whole(store, publish,
     for late in set(tmp_path.glob("bundle/objects/*")) - old:
         data = late.read_bytes()
         late.write_bytes(data[:-1])
-        with pytest.raises(PrefixStoreError, match="damaged"):
-            poll()
+        assert not poll()
         assert list(bound(store)) == ["a"]
         late.write_bytes(data)
     poll()
@@ -137,36 +149,98 @@ def test_a_configmap_is_followed_through_its_links(store, tmp_path, monkeypatch)
         assert tokens(store) == {"a": [number, 5]}
     (tmp_path / "secret.txt").write_text("x")
     swap("..3", [3, 5], "../secret.txt")
-    with pytest.raises(PrefixStoreError, match="outside"):
-        poll()
+    assert not poll()
     assert tokens(store) == {"a": [2, 5]}
 
 
-def test_the_admin_queue_and_a_streamed_body_have_limits(store, monkeypatch):
-    monkeypatch.setenv("PREFIXSTORE_ADMIN_KEY", "k")
-    monkeypatch.setattr(admin, "MAX_BODY_BYTES", 1000)
-    app, refused, go = FastAPI(), FastAPI(), threading.Event()
-    add_admin_routes(app, store.path, Scripted(store, lambda _: go.wait() and None), [None])
-    add_admin_routes(refused, store.path, None, ["k"])
-    assert not refused.openapi()["paths"]
+def test_a_local_change_to_a_followed_name_is_put_right(store, publish):
+    publish(prompt("a", 1, 2), prompt("b", 3, 4), prompt("c", 5, 6))
+    poll, _ = follow(store, publish.url)
+    assert poll()
+    wanted = list(store.prompts())
+    store.remove(["a"])
+    register(store, [prompt("b", 9, 9), prompt("c", 5, 6, common=True)])
+    assert poll()
+    assert list(store.prompts()) == wanted
+    publish()
+    assert poll()
+    assert store.names() == []
 
-    async def endless():
-        while True:
-            yield b" " * 100
 
-    async def scenario():
-        transport, key = httpx.ASGITransport(app), {"Authorization": "Bearer k"}
-        http = httpx.AsyncClient(
-            transport=transport, base_url=f"http://a{admin.PREFIX}", headers=key
-        )
-        assert (await http.post("/prompts", content=endless())).status_code == 413
-        body = {"prompts": [{"name": "p", "request": {"prompt_token_ids": [1, 2]}}]}
-        sent = [asyncio.create_task(http.post("/prompts", json=body)) for _ in range(12)]
-        await asyncio.wait(sent, return_when=asyncio.FIRST_COMPLETED)
-        go.set()
-        return sorted(each.status_code for each in await asyncio.gather(*sent))
+def test_a_removal_and_a_dropped_common_wait_for_no_build(store, publish):
+    publish(
+        prompt("gone", 1, 2), prompt("shared", 3, 4, common=True), prompt("x", 1, 3, adapter="x")
+    )
+    following = Following(store, publish.url)
+    engine = following.frontend
+    engine.adapter_states = {"x": "d" * 64}
+    assert following.poll()
+    assert (engine.cached([1, 2]), engine.cached([3, 4], "tenant")) == (2, 2)
 
-    assert asyncio.run(scenario()) == [200] * admin.MAX_QUEUE + [429] * (12 - admin.MAX_QUEUE)
+    engine.adapter_states = {"x": Adapter.IN_DOUBT}
+    many = [prompt(f"new{n}", 7, n) for n in range(70)]
+    publish(prompt("shared", 3, 10**6), prompt("x", 1, 4, adapter="x"), *many)
+    following.follower.look_if_due()
+    assert (engine.cached([1, 2]), engine.cached([3, 4], "tenant")) == (0, 0)
+    assert not following.poll()
+    assert (engine.cached([3, 4]), engine.cached([7, 69])) == (2, 2)
+
+
+def test_each_failure_is_logged_once_even_while_another_lasts(store, publish, tmp_path):
+    publish(prompt("first", 10**6))
+    following = Following(store, publish.url)
+    assert not any(following.poll() for _ in range(3))
+    publish(prompt("first", 10**6), prompt("second", 1, 10**6))
+    assert not any(following.poll() for _ in range(3))
+    (tmp_path / "bundle/versions/00000003").write_text("junk")
+    assert not any(following.poll() for _ in range(3))
+    assert [following.said(each) for each in ("'first'", "'second'", "serves on")] == [1, 1, 1]
+    assert following.follower.figures.failures == 9
+
+
+def test_a_stopped_neighbour_holds_up_no_follower_for_good(store, publish, monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE_SECONDS", 0.1)
+    publish(prompt("a", 1, 2))
+    following = Following(store, publish.url)
+    with Lock(store.folder.subfolder("run")) as neighbours_turn:
+        assert neighbours_turn.attempt(exclusive=True)
+        assert following.poll()
+    publish(prompt("b", 3, 4))
+    with stopped_writer(store, committing=False) as writer:
+        assert not following.poll()
+        assert following.said(f"locked by process {writer.pid}")
+    assert following.poll()
+    assert store.names() == ["b"]
+
+
+def test_a_manifest_removes_every_prompt_only_if_it_says_so(store, tmp_path, monkeypatch, cli):
+    monkeypatch.setattr("prefixstore.bundles.sources.SETTLE_SECONDS", 0)
+    (tmp_path / "a.json").write_text('{"prompt_token_ids": [1, 2]}')
+    (manifest := tmp_path / "m.toml").write_text('# Ours\n[[prompt]]\nfile = "a.json"')
+    following = Following(store, manifest)
+    assert following.poll()
+    for cut_off in ("# Ours\n", "learn = true\n"):
+        manifest.write_text(cut_off)
+        assert not following.poll()
+        applied = cli("apply", manifest, "--no-build", "--prune", "--store", store.path)
+        assert applied.refused("prompt = []")
+        assert store.names() == ["a"]
+    assert following.said("prompt = []") == 1
+    manifest.write_text("prompt = []")
+    assert following.poll()
+    assert store.names() == []
+
+
+def test_media_gets_into_no_store_and_an_earlier_releases_spoils_no_push(store, tmp_path, cli):
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    body = {"messages": [[{"role": "user", "content": [image]}]]}
+    (file := tmp_path / "nested.json").write_text(json.dumps(body))
+    assert cli("register", file, "--no-build", "--store", store.path).refused("not plain text")
+    with store.write() as txn:
+        txn.put_prompt(Prompt("nested", json.dumps({"messages": body["messages"][0]})))
+        txn.put_prompt(prompt("good", 1, 2))
+    pushed = cli("push", tmp_path / "bundle", "--json", "--store", store.path)
+    assert (pushed.json()["prompts"], "'nested'" in pushed.err) == (1, True)
 
 
 def test_config_adds_prefixstore_first_beside_another_connector(cli, store):

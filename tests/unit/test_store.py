@@ -19,7 +19,8 @@ from xxhash import xxh3_128_digest
 from commands import AS_A_USER, command
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
-from prefixstore.control import presence, tickets
+from prefixstore.control import presence
+from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store.garbage import collect, collect_if_due
 from prefixstore.store.records import Settings, digest
@@ -115,8 +116,8 @@ def test_a_new_store_is_private_and_stays_shared_once_shared(store):
     assert modes(store) == {0o600, 0o700}
     subprocess.run(["chmod", "-R", "g+rwX", store.path], check=True)
     put(store, "q", "text")
-    with tickets.open_mailbox(store.folder) as mailbox:
-        tickets.file_shard(store.folder, mailbox.file(tickets.Ticket(b"", False)), 0, [b"x"])
+    with open_spool(store.folder) as spool:
+        spool.write("salt", 0, b"x")
         collect(store)
         assert modes(store) == {0o660, 0o770}
 

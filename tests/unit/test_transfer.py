@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
-from copies import ORDERS, cache, check_copier
+from copies import ORDERS, cache, check_copier, gathered
 from prefixstore.transfer import kernel
 from prefixstore.transfer.copier import BulkCopier
 from prefixstore.transfer.layout import CacheLayout, Layer, memory_order
@@ -40,7 +40,7 @@ def test_unaligned_pages_are_copied_without_the_alignment_promise(make):
 def test_padding_is_neither_stored_nor_zeroed():
     raw = torch.arange(1, 241, dtype=torch.uint8)
     layout = CacheLayout([[Layer(layer[:, :, :, :25]) for layer in raw.view(2, 3, 1, 1, 40)]])
-    assert b"".join(layout.read([(0, 1)])) == bytes([*range(41, 66), *range(161, 186)])
+    assert gathered(layout, [(0, 1)]).tolist() == [*range(41, 66), *range(161, 186)]
     layout.zero([(0, 1)])
     assert int((raw == 0).sum()) == 50
 

@@ -1,0 +1,169 @@
+"""Everything that can be asked over an engine's socket, and the answers."""
+
+import msgspec
+
+from prefixstore.control.tickets import EngineFacts, Ticket
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class GetIdentity(_Message, frozen=True):
+    """Answered with an `Identity`."""
+
+
+class Ranks(msgspec.Struct, frozen=True):
+    """An engine's place among data-parallel ones."""
+
+    overall: int
+    on_node: int
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What stays the same for as long as an engine runs."""
+
+    facts: EngineFacts
+    server: str = ""
+    """The same in all the engines that one command started."""
+    model: str = ""
+    served_name: str = ""
+    pools: bool = False
+    ranks: Ranks | None = None
+    learns: bool = False
+    follow: str = ""
+    follow_interval: float = 0
+
+
+class FollowFigures(msgspec.Struct, frozen=True):
+    version: int = 0
+    created: int = 0
+    is_up: bool = False
+    failures: int = 0
+
+
+class KeeperReport(_Message, frozen=True):
+    """The engine holds the latest, so that any process can serve readiness and metrics."""
+
+    has_caught_up: bool = False
+    """It has done all that it could since the engine started."""
+    is_ready: bool = False
+    """And no fault of the store or the server got in its way."""
+    follow: FollowFigures | None = None
+
+
+class GetStatus(_Message, frozen=True):
+    """Answered with a `Status`."""
+
+
+class Status(msgspec.Struct, frozen=True):
+    doubt: str
+    """Why clients get no hits on this vLLM, if they get none."""
+    renderer: str | None
+    """The one that its catalog was read for."""
+    catalog_version: int
+    gauges_lag: bool
+    """Whether vLLM's own metrics still show an earlier count of prompts."""
+    keeper: KeeperReport
+
+
+class GetMetrics(_Message, frozen=True):
+    """Answered with `Metrics`."""
+
+
+class Histogram(msgspec.Struct):
+    counts: list[int]
+    """For each bucket, and last for all that is larger."""
+    total: float = 0.0
+
+
+class Metrics(msgspec.Struct, frozen=True):
+    amounts: dict[str, dict[str, int]]
+    histograms: dict[str, Histogram]
+
+
+class SetRenderer(_Message, frozen=True):
+    """Which tokenizer and chat template the front end has. vLLM does not tell a connector."""
+
+    digest: str
+
+
+class ListUnbuilt(_Message, frozen=True):
+    """Answered with the names of the prompts that lack a current state."""
+
+
+class FileTickets(_Message, frozen=True):
+    tickets: list[Ticket]
+
+
+class ListAwaited(_Message, frozen=True):
+    """Answered with those of these salts whose requests have not arrived."""
+
+    salts: list[str]
+
+
+class Collect(_Message, frozen=True):
+    """Answered with the ticket's `Answer`, once there is one."""
+
+    salt: str
+
+
+class Withdraw(_Message, frozen=True):
+    """Give up these tickets."""
+
+    salts: list[str]
+
+
+class Release(_Message, frozen=True):
+    """Let go of the states in memory that are for no stored prompt, and have such a name."""
+
+    name_start: str
+
+
+class Proved(_Message, frozen=True):
+    """Answered with an error, if a `fault` is to stop the server."""
+
+    fault: str
+
+
+class NextBuild(_Message, frozen=True):
+    """Answered with a `Build`, or with nothing after a while."""
+
+
+class Build(msgspec.Struct, frozen=True):
+    """A prefix that the learner wants sent through the engine. It has filed the ticket itself."""
+
+    id: str
+    tokens: bytes
+    salt: str
+    adapter: str
+
+
+class Describe(_Message, frozen=True):
+    """The text that a learned prefix starts with. The engine has no tokenizer."""
+
+    id: str
+    start: str
+
+
+class ListLearned(_Message, frozen=True):
+    """Answered with a `LearnedState` for each, or with nothing if the engine does not learn."""
+
+
+class LearnedState(msgspec.Struct, frozen=True):
+    id: str
+    tokens: bytes
+    salt: str
+    """A digest of its `cache_salt`, if it has one."""
+    adapter: str
+    size: int
+    hits: int
+    tokens_saved: int
+    start: str
+
+
+_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt
+_FromKeeper = KeeperReport | SetRenderer | Proved
+_AboutTickets = FileTickets | ListAwaited | Collect | Withdraw | Release
+_AboutLearning = NextBuild | Describe | ListLearned
+Message = _AboutEngine | _FromKeeper | _AboutTickets | _AboutLearning

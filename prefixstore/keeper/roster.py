@@ -1,0 +1,74 @@
+"""Which of a store's engines are one server's. Engines come and go as the server restarts."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from prefixstore.control import messages
+from prefixstore.control.channel import Address, NoAnswerError, sockets_on
+from prefixstore.control.messages import Identity
+from prefixstore.frontends.client import Client
+from prefixstore.frontends.engine import LiveEngine, NotReachedError, reach
+from prefixstore.keeper.patience import Backoff
+from prefixstore.store.folder import Folder
+
+# Once there are engines, others are looked for this often.
+_LOOK_SECONDS = 1.0
+_ANSWER_SECONDS = 2.0
+
+
+class Roster:
+    def __init__(self, folder: Folder, clients: Sequence[Client]) -> None:
+        """A server has one client for each port that it listens on."""
+        self.folder, self._clients = folder, clients
+        self.engines: list[LiveEngine[Client]] = []
+        """As of the last `refresh`. Any thread may read this."""
+        self._lock = threading.Lock()
+        self._look_at = 0.0
+        self._strangers: set[Address] = set()
+        """Those that are known to be another server's."""
+        self._retries = Backoff(longest=60)
+
+    def refresh(self) -> list[LiveEngine[Client]]:
+        """Raises if the server does not answer."""
+        with self._lock:
+            if not self.engines or time.monotonic() >= self._look_at:
+                self._look_at = time.monotonic() + _LOOK_SECONDS
+                self._look()
+            return self.engines
+
+    def first(self) -> LiveEngine[Client]:
+        if not (engines := self.refresh()):
+            raise NotReachedError(self.folder)
+        return engines[0]
+
+    def _look(self) -> None:
+        addresses = sockets_on(self.folder)
+        self._strangers.intersection_update(addresses)
+        found = self.engines = [each for each in self.engines if each.address in addresses]
+        if not found:  # whatever answered at the server's URL before may have been replaced
+            self._strangers.clear()
+        known = self._strangers | {each.address for each in found}
+        for address in addresses:
+            if address in known or not self._retries.is_due(address):
+                continue
+            if (engine := self._examine(address)) is not None:
+                found = [*found, engine]
+        self.engines = found  # all at once, so that nobody takes some of them for all
+
+    def _examine(self, address: Address) -> LiveEngine[Client] | None:
+        try:
+            identity = address.ask(messages.GetIdentity(), Identity, _ANSWER_SECONDS)
+        except NoAnswerError:
+            self._retries.attempted(address)
+            return None
+        for client in self._clients:
+            try:
+                if engine := reach(self.folder, address, identity, client.aimed_at(None)):
+                    return engine
+            except NoAnswerError:
+                return None
+        self._retries.attempted(address)
+        if not (identity.ranks and identity.pools):  # or a busy balancer may just have avoided it
+            self._strangers.add(address)
+        return None

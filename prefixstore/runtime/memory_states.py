@@ -1,0 +1,54 @@
+"""States that have no copy on disk: a read-only store's, a batch's and a proof's."""
+
+import secrets
+
+from prefixstore.control.tickets import Answer, Ticket, ToProof
+from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.listings import Listing, Stored, Update
+from prefixstore.runtime.loads import Loads
+from prefixstore.store.records import TOKEN_BYTES, Fingerprint
+from prefixstore.transfer.orders import Slot
+from prefixstore.transfer.pages import shard_bytes
+
+
+class MemoryState:
+    """It owns a slot of a tier from its request's arrival until it is in the catalog."""
+
+    def __init__(
+        self, ticket: Ticket, fingerprint: Fingerprint, loads: Loads, catalog: Catalog
+    ) -> None:
+        self._to, self._loads, self._catalog = ticket.to, loads, catalog
+        self._id = secrets.token_hex(16)
+        length = len(ticket.tokens) // TOKEN_BYTES
+        size = shard_bytes(fingerprint.groups, length)
+        self._entry = Entry(f"{self._id}/memory", "", ticket.tokens, length, size)
+        self._listed_as = ""
+
+    def place(self) -> Slot | None:
+        slot = self._loads.reserve(self._entry, evict=isinstance(self._to, ToProof))
+        if slot is not None:
+            self._loads.residency.pin(slot.revision, True)
+        return slot
+
+    def built(self, answer: Answer) -> None:
+        self._loads.residency.finish_load(self._entry.revision, ok=True)
+        if answer.error:
+            self.abandon()
+
+    def abandon(self) -> None:
+        if self._listed_as:
+            self._catalog.apply(Update({self._listed_as: None}))
+        self._loads.residency.drop(self._entry.revision)
+
+    def stored(self, answer: Answer) -> dict[str, Stored]:
+        """By the state's id."""
+        entry = self._entry
+        if isinstance(self._to, ToProof):
+            # With the proof in an adapter's place, no client's request can match it.
+            return {self._id: Stored(entry.revision, self._to.serves, entry.size, self._to.proof)}
+        return {self._id: Stored(entry.revision, entry.tokens, entry.size, answer.adapter)}
+
+    def list_as(self, name: str, answer: Answer) -> None:
+        self._listed_as = name
+        listing = Listing((self._id,), pin=True)
+        self._catalog.apply(Update({name: listing}, dict(self.stored(answer))))

@@ -1,0 +1,94 @@
+"""The main job, following and learning behind vLLM's Rust front end."""
+
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from cases import CASES, SHOP, chat
+from commands import command
+from engines import FAULT, ROUNDING, tokens, zeroed
+from miniatures import miniature
+from prefixstore.store.store import Store
+from servers import SERVE, VLLM_ARGS, AdminPort, Server, cached
+
+HAS_RUST = any(Path(find_spec("vllm").origin).parent.glob("vllm-rs*"))
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.latest,
+    pytest.mark.skipif(not HAS_RUST, reason="this build of vLLM has no Rust front end"),
+]
+RUST = {"VLLM_USE_RUST_FRONTEND": "1", "PREFIXSTORE_ADMIN_KEY": "key"}
+FIRST, EDITED, REGISTERED = (f"{word}. {SHOP[:200]}" for word in ("First", "Edited", "Registered"))
+REQUEST = tokens(70, "rust")
+ADMIN = AdminPort()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("rust")
+
+
+@pytest.fixture(scope="module")
+def run(folder):
+    return lambda *words: command(*words, "--store", folder / "store", env=os.environ | RUST)
+
+
+@pytest.fixture(scope="module")
+def server(folder, run):
+    (prompts := folder / "prompts").mkdir()
+    (prompts / "ids.json").write_text(json.dumps({"prompt_token_ids": REQUEST[:60]}))
+    (prompts / "registered.txt").write_text(REGISTERED)
+    vllm_args = [*VLLM_ARGS, "--language-model-only", "--max-num-seqs", "8"]
+    words = ["register", prompts, "--store", folder / "store", "--model"]
+    done = command(*words, miniature("qwen3.5-small"), "--", *vllm_args, env=os.environ | RUST)
+    assert done.code == 0, done.err
+
+    (folder / "shop.txt").write_text(FIRST)
+    (folder / "prefixstore.toml").write_text('[[prompt]]\nfile = "shop.txt"\n')
+    words = [*SERVE, "--store", folder / "store", "--learn", *ADMIN.flag]
+    words += ["--follow", folder / "prefixstore.toml", "--follow-interval", "0.5"]
+    with Server(words, folder / "log", RUST, api_key="secret") as started:
+        started.wait_for(ADMIN.is_ready)
+        yield started
+
+
+def test_what_was_registered_hits_at_once_and_agrees_with_a_cold_answer(server, folder):
+    assert server.http.get("/v1/models").json()["data"][0]["owned_by"] == "vllm-frontend-rs"
+    assert cached(server.chat(REGISTERED, "Hi")) > 50
+    assert "built 'registered'" not in server.log
+    hit, cold = server.ask(REQUEST), server.ask(REQUEST, cache_salt="cold")
+    assert (hit.cached, cold.cached) == (60, 0)
+    assert hit.distance(cold) < ROUNDING
+    with zeroed(Store(folder / "store"), "ids", "recurrent"):
+        assert server.ask(REQUEST).distance(cold) > FAULT
+
+
+def test_it_follows_an_edit_and_its_metrics_say_so(server, folder):
+    length = cached(server.chat(FIRST, "Hi"))
+    assert length > 50
+    assert ADMIN.metric("vllm:prefixstore_tokens_saved_total", "prompt")["shop"] == length
+    (folder / "shop.txt").write_text(EDITED)
+    server.wait_for(lambda: cached(server.chat(EDITED, "Hi")) > 50)
+    assert cached(server.chat(FIRST, "Hi")) < 50
+    server.wait_for(lambda: ADMIN.metric("vllm:prefixstore_follow_up", "none"))
+
+
+def test_it_learns_and_keeps(server, run):
+    prefix = tokens(50, "learned")
+    assert [server.ask([*prefix, n], cache_salt="a").cached for n in range(3)] == [0, 0, 50]
+    assert ADMIN.metric("vllm:prefixstore_hits_total", "prompt")["(learned)"] >= 1
+    (salted,) = (each["id"] for each in run("learned", "--json").json() if each["salted"])
+    assert run("keep", salted, "--common", "--url", ADMIN.url, "--json").json()[0]["tokens"] == 50
+    assert server.ask([*prefix, 9], cache_salt="another").cached == 50
+
+
+def test_live_commands_work_and_a_route_that_it_lacks_is_no_error(server, run):
+    key = ["--api-key", "secret", "--json"]
+    (built,) = run("register", CASES / "prompts/anthropic.json", *key).json()
+    assert cached(server.chat(SHOP, "Hi")) == built["tokens"] > 100
+    assert run("explain", json.dumps(chat(SHOP)), *key).json()["tokens_saved"] == built["tokens"]
+    checked = {each["name"]: each for each in run("verify", "--answers", *key).json()["answers"]}
+    assert checked["anthropic"]["cached_tokens"] == built["tokens"]
