@@ -27,6 +27,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests that match a prompt miss because of {{ $labels.reason }}.
+      - alert: PrefixStoreIsPartlyOff
+        expr: max by (model_name, reason) (vllm:prefixstore_disabled) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "prefixstore has switched something off ({{ $labels.reason }}). See the log."
       - alert: PrefixStoreCannotFollow
         expr: vllm:prefixstore_follow_up == 0
         for: 10m

@@ -2,7 +2,8 @@
 
     python scripts/benchmarks/front_end.py MODEL [-- VLLM_ARGS]
 
-With `fastokens` installed, stock vLLM with VLLM_USE_FASTOKENS=1 is measured too.
+With `fastokens` installed, stock vLLM with VLLM_USE_FASTOKENS=1 is measured too. So is the Rust
+front end, if this build of vLLM has it.
 """
 
 import functools
@@ -15,6 +16,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 from serving import RNG, spread
 
 from prefixstore.bench.load import cpu_seconds
@@ -31,6 +33,9 @@ from prefixstore.store.store import Store
 
 LENGTHS, BURST, REPEATS = (565, 1700, 8000), 8, 31
 WORDS = (Path(__file__).parent.parent.parent / "examples" / "intent.txt").read_text().split()
+
+
+HAS_RUST = any(Path(find_spec("vllm").origin).parent.glob("vllm-rs*"))
 
 
 def words(number: int) -> str:
@@ -51,24 +56,31 @@ def main(model: str, vllm_args: list[str]) -> None:
     with ExitStack() as stack:
         store = Store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         store.folder.create()
+        options = ConnectorOptions(store.path)
         usual = [*vllm_args, "--disable-uvicorn-access-log", "--enable-prompt-tokens-details"]
-        ours = [*connector_arguments(ConnectorOptions(store.path), usual), *RENDER_ROUTE]
+        ours = [*connector_arguments(options, usual), *RENDER_ROUTE]
         kinds = {"stock": usual, "prefixstore": ours} | (
             {"fastokens": usual} if find_spec("fastokens") else {}
         )
+        if HAS_RUST:
+            kinds["Rust, with prefixstore"] = connector_arguments(options, vllm_args)
         servers = {}
         for name, line in kinds.items():
             os.environ["VLLM_USE_FASTOKENS"] = str(int(name == "fastokens"))
-            servers[name] = stack.enter_context(private_server(["serve"], model, line))
+            rust = name.startswith("Rust")
+            server = stack.enter_context(private_server(["serve"], model, line, rust, store.folder))
+            if rust:
+                children = psutil.Process(server.process).children(recursive=True)
+                (server.process,) = (each.pid for each in children if each.name() == "vllm-rs")
+            servers[name] = server
         first = servers["prefixstore"]
         systems = {0: ""}
         for length in LENGTHS:
             systems[length] = first.decode((first.render({"prompt": words(999)}) * 9)[: length - 8])
         bodies = {n: {"messages": [{"role": "system", "content": systems[n]}]} for n in LENGTHS}
         prompts = [make_prompt(str(n), body, "It") for n, body in bodies.items()]
-        built = service.register(
-            store, prompts, Settings(), service.Running(find_engine(store.folder, first))
-        )
+        engine = service.Running(find_engine(store.folder, first))
+        built = service.register(store, prompts, Settings(), engine)
         print("Prefixes of", [each.prompt.tokens for each in built], "tokens", flush=True)
         times: dict[tuple[str, int], list[float]] = defaultdict(list)
         for repeat in range(-2, REPEATS):
