@@ -33,6 +33,11 @@ class RefusedError(PrefixStoreError):
         self.cause, self.status = message, status
 
     @property
+    def is_passing(self) -> bool:
+        """The server is too busy, and has nothing against the request."""
+        return self.status in (408, 429)
+
+    @property
     def is_for_want_of_a_tool_parser(self) -> bool:
         """In the words of vLLM's Python front end, or of its Rust one."""
         return "--tool-call-parser" in self.cause or "tool parsing is disabled" in self.cause

@@ -105,8 +105,8 @@ def versions(
             ("new text", each.changed),
             ("new flags or states", each.updated),
             ("removed", each.removed),
-            ("new settings", ["the model, vLLM arguments or budgets"] * each.settings),
+            ("new settings", ["the model, vLLM arguments or budgets"] if each.settings else []),
         ):
             if names:
-                more = f" and {len(names) - 10:,} more" * (len(names) > 10)
+                more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
                 say(f"  {what}: {', '.join(names[:10])}{more}")

@@ -119,7 +119,8 @@ def _agreement_row(each: "Agreement") -> tuple[object, ...]:
 
 def _say_changes(found: "Changes") -> None:
     others = [f"{number:,} missed ({reason})" for reason, number in found.misses.items()]
-    others += [f"{found.refused:,} refused by vLLM"] * bool(found.refused)
+    if found.refused:
+        others.append(f"{found.refused:,} refused by vLLM")
     say(", ".join([f"{found.hits:,} of {count(found.inputs, 'input')} hit", *others]) + ".")
     if not found.hits:
         say("FAILED: there is nothing to compare. `prefixstore explain` says why one misses.")

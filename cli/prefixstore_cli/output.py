@@ -45,9 +45,9 @@ def say_prompts(prompts: Iterable[tuple[PromptInfo, str]]) -> None:
     """Each prompt with a word on its status."""
     rows = []
     for info, status in prompts:
-        notes = [status, "pinned" * info.pin, "common" * info.common]
+        notes = [status, "pinned" if info.pin else "", "common" if info.common else ""]
         notes.append(f"adapter {info.adapter}" if info.adapter else "")
-        notes.append(f"{len(info.stops)} states" * (len(info.stops) > 1))
+        notes.append(f"{len(info.stops)} states" if len(info.stops) > 1 else "")
         size = format_size(info.bytes)
         rows.append(
             (info.name, info.tokens, info.stock_tokens, size, ", ".join(filter(None, notes)))

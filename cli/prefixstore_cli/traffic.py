@@ -67,7 +67,7 @@ def _say_explanation(found: "Explanation", as_json: bool) -> None:
     else:
         nearest = f" The nearest prompt is {found.prompt}." if found.prompt else ""
         others = f" Its other inputs save {found.tokens_saved:,} of its {total}."
-        say(f"Miss ({found.reason}).{nearest}{others * bool(found.tokens_saved)}")
+        say(f"Miss ({found.reason}).{nearest}{others if found.tokens_saved else ''}")
     if (difference := found.difference) is not None:
         say(f"They agree for {count(difference.token, 'token')}, then differ (· is a space):")
         say(f"  both        …{visible(difference.before)}")

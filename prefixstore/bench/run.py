@@ -69,7 +69,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
         engine = live.facts.fingerprint
         if engine.recurrent and engine.is_on_cpu and "--block-size" not in arguments.flags(shared):
             # Unless told, a CPU server splits prefills at the wrong places, and caches less.
-            shared += ["--block-size", str(engine.block_size)] * bool(engine.block_size)
+            shared += ["--block-size", str(engine.block_size)] if engine.block_size else []
         start("stock", shared)
         if "primed" in engines:
             checkpoint = ["--enable-mamba-shared-prefix-checkpoint"] * engine.recurrent

@@ -21,7 +21,7 @@ import msgspec
 
 from prefixstore.control.messages import Message
 from prefixstore.errors import PrefixStoreError
-from prefixstore.log import log
+from prefixstore.log import log, to_report
 from prefixstore.store.folder import DRAFT_PREFIX, RUN, Folder
 from prefixstore.store.records import digest
 from prefixstore.threads import in_thread
@@ -162,12 +162,16 @@ class Listener:
     def _reply(self, data: bytes) -> dict[str, object]:
         try:
             message: Any = msgspec.msgpack.decode(data, type=Message)
+        except ValueError:
+            error = "The engine does not know this message. After an upgrade, restart the server."
+            return {"value": None, "error": error}
+        try:
             return {"value": self._answer(message)}
-        except PrefixStoreError as error:
-            return {"value": None, "error": str(error)}
-        except Exception as error:
-            cause = f"The engine could not take a message ({type(error).__name__})."
-            return {"value": None, "error": f"{cause} After an upgrade, restart the server."}
+        except PrefixStoreError as refusal:
+            return {"value": None, "error": str(refusal)}
+        except Exception as fault:
+            log.error("prefixstore: the engine's socket could not answer. %s", to_report(fault))
+            return {"value": None, "error": "The engine had an internal error. See its log."}
 
 
 def _is_alive(path: Path) -> bool:

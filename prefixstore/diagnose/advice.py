@@ -38,7 +38,8 @@ def advise(frontend: Frontend, prompt: Prompt, prefix: list[int], body: Body, at
     options = [name for name in LEADING_FIELDS[route_of(body)] if name not in TEXT_FIELDS]
     differing = [name for name in options if body.get(name) != fixed.get(name)]
     singly = [_TOOLS if name == "tools" else [name] for name in differing]
-    for names in (*singly, *[differing] * (len(differing) > 1)):
+    together = [differing] if len(differing) > 1 else []
+    for names in singly + together:
         rest = {name: value for name, value in body.items() if name not in names}
         if helps(rest | {name: fixed[name] for name in names if name in fixed}):
             what = "other tools than" if "tools" in names else f"another {' and '.join(names)} than"

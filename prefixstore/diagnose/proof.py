@@ -8,7 +8,7 @@ from functools import partial
 from prefixstore.control import messages
 from prefixstore.control.tickets import Seen, Ticket, ToProof, Trial
 from prefixstore.diagnose.comparing import cold_pair, distance
-from prefixstore.errors import PrefixStoreError
+from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend, Prefill, Scores
 from prefixstore.store.records import pack_tokens
@@ -19,7 +19,10 @@ _SHORT = 37
 
 
 def prove_if_needed(engine: LiveEngine[Frontend]) -> None:
-    """The engine logs the outcome. This raises if that is a failure, and the operator asked."""
+    """The engine logs the outcome. A failure raises `ProofError` if the operator made it fatal.
+
+    Any other error says that the server was busy or away, and that the proof is still to come.
+    """
     only_builds = not engine.facts.room
     if only_builds or engine.status().doubt != "unproved":
         return
@@ -27,14 +30,27 @@ def prove_if_needed(engine: LiveEngine[Frontend]) -> None:
     try:
         proof.run()
     except PrefixStoreError as error:
+        if not _is_lasting(error) and engine.status().doubt == "unproved":
+            raise
         fault = str(error)
-    proof.release()
+    finally:
+        proof.release()
     if error_to_raise := engine.ask(messages.Proved(fault), str):
         raise ProofError(error_to_raise)
 
 
 class ProofError(PrefixStoreError):
     """A proof failed where the operator had made that fatal."""
+
+
+class _DisproofError(PrefixStoreError):
+    """The engine answered, but not as it must."""
+
+
+def _is_lasting(error: PrefixStoreError) -> bool:
+    if isinstance(error, RefusedError):
+        return not error.is_passing
+    return isinstance(error, _DisproofError)
 
 
 class _Proof:
@@ -65,19 +81,19 @@ class _Proof:
         self._hold(request[:length], request[:length])
         (cold, _, _), (split, seen, _) = self._run(request, *cold_pair(length))
         if distance(cold, split) > _NEAR:
-            raise PrefixStoreError(f"vLLM itself answers differently if it pauses {where}.")
+            raise _DisproofError(f"vLLM itself answers differently if it pauses {where}.")
         limit = max(_SAME, distance(cold, split)) if seen.paused else _NEAR
         hit, salt = self._hit(request, length, where)
         if not (found := distance(hit, split)) <= limit:  # or is not a number
-            raise PrefixStoreError(f"A hit {where} is {found:.2f} from a cold prefill.")
+            raise _DisproofError(f"A hit {where} is {found:.2f} from a cold prefill.")
         if follower:  # which gets what the hit left in vLLM's own cache
             (after,) = self._scores(request, [salt])
             if not (found := distance(after, split)) <= _NEAR:
-                raise PrefixStoreError(f"The request after a hit {where} is {found:.2f} off.")
+                raise _DisproofError(f"The request after a hit {where} is {found:.2f} off.")
         if control:
             self._hold(self._tokens(length), request[:length])
             if distance(self._hit(request, length, where)[0], split) <= limit:
-                raise PrefixStoreError("A wrong state gives the same answer, so nothing is shown.")
+                raise _DisproofError("A wrong state gives the same answer, so nothing is shown.")
 
     def _hold(self, tokens: list[int], serves: list[int]) -> None:
         self.release()
@@ -85,12 +101,13 @@ class _Proof:
         self._held.append(ticket.salt)
         (answer,) = self._engine.prefill([ticket], [""])
         if answer.error:
-            raise PrefixStoreError(f"No state could be built. {answer.error}")
+            kind = PrefixStoreError if answer.retry else _DisproofError
+            raise kind(f"No state could be built. {answer.error}")
 
     def _hit(self, request: list[int], length: int, where: str) -> tuple[Scores, str]:
         ((scores, seen, salt),) = self._run(request, Trial(may_hit=True, proof=self._name))
         if seen.saved != length:
-            raise PrefixStoreError(f"A hit {where} saved {seen.saved} of {length} tokens.")
+            raise _DisproofError(f"A hit {where} saved {seen.saved} of {length} tokens.")
         return scores, salt
 
     def _run(self, request: list[int], *trials: Trial) -> Sequence[tuple[Scores, Seen, str]]:

@@ -160,8 +160,8 @@ def reach(
             LiveEngine(folder, address, identity, candidate, sends).step()
         except NotReachedError:
             continue
-        except RefusedError:
-            if identity.ranks is None or identity.pools:
+        except RefusedError as error:
+            if identity.ranks is None or identity.pools or error.is_passing:
                 raise
             continue  # the frontend has no such rank
         return LiveEngine(folder, address, identity, candidate, _MAX_SENDS if identity.ranks else 1)

@@ -75,6 +75,8 @@ class Follower:
                 self._settle()
         except Exception as error:
             self._fail(error)
+        if not self._to_build:  # or prompts that are slow to fail would be due again at once
+            self._look_at = time.monotonic() + self._interval
 
     def _look(self) -> None:
         if self._source.has_news():

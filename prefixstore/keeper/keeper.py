@@ -36,6 +36,8 @@ class _Ward:
 
     engine: LiveEngine[Frontend]
     upkeep: Upkeep
+    faults: Complaints
+    retries: Backoff = field(default_factory=lambda: Backoff(longest=_LONGEST_RETRY_SECONDS))
     has_gone: threading.Event = field(default_factory=threading.Event)
     has_begun: bool = False
     has_caught_up: bool = False
@@ -80,20 +82,20 @@ class Keeper:
         self._surviving("reach the server", self._update_wards)
         for ward in self._wards.values():
             if not ward.has_begun:
-                self._surviving("check the store's states", partial(self._begin, ward))
+                self._surviving("check the store's states", partial(self._begin, ward), ward)
         self._surviving("follow the source", self._look_at_source)
         self._report()
         if self._follower is not None and self._follower.has_work:
             self._follower.build_some()
             return True
         wards = self._wards.values()
-        built = [self._surviving("build states", ward.upkeep.build_some) for ward in wards]
+        built = [self._surviving("build states", ward.upkeep.build_some, ward) for ward in wards]
         if any(built):
             return True
-        for ward, outcome in zip(wards, built, strict=True):
+        for ward in wards:
             ward.has_caught_up = True
-            ward.is_ready |= ward.has_begun and outcome is not None
-            self._surviving("refresh vLLM's metrics", partial(_refresh_gauges, ward))
+            ward.is_ready |= ward.has_begun and not ward.upkeep.has_work
+            self._surviving("refresh vLLM's metrics", partial(_refresh_gauges, ward), ward)
         self._report()
         return False
 
@@ -107,7 +109,7 @@ class Keeper:
         for address in sorted(engines.keys() - self._wards.keys()):
             engine = engines[address]
             upkeep = Upkeep(self._store, engine, self._model or engine.identity.model)
-            ward = self._wards[address] = _Ward(engine, upkeep)
+            ward = self._wards[address] = _Ward(engine, upkeep, Complaints(self._store.progress))
             if engine.identity.learns:
                 in_thread(partial(run_builds, engine, ward.has_gone))
 
@@ -135,21 +137,23 @@ class Keeper:
             with suppress(PrefixStoreError):
                 ward.engine.ask(KeeperReport(ward.has_caught_up, ward.is_ready, figures))
 
-    def _surviving(self, task: str, job: Callable[[], T]) -> T | None:
+    def _surviving(self, task: str, job: Callable[[], T], ward: _Ward | None = None) -> T | None:
         """None if the job failed, now or so lately that it was not tried."""
-        if not self._retries.is_due(task):
+        retries = self._retries if ward is None else ward.retries
+        faults = self._faults if ward is None else ward.faults
+        if not retries.is_due(task):
             return None
         try:
             result = job()
         except ProofError:
             raise
         except Exception as error:  # no fault here may stop the server, or the keeper
-            self._retries.attempted(task)
+            retries.attempted(task)
             if not self._stopped.is_set():
                 cause = str(error) if isinstance(error, PrefixStoreError) else repr(error)
-                self._faults.say(task, f"cannot {task}. {cause}")
+                faults.say(task, f"cannot {task}. {cause}")
             return None
-        self._faults.clear(task)
+        faults.clear(task)
         return result
 
 

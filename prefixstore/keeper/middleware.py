@@ -133,7 +133,12 @@ class _OwnRoutes(httpx.BaseTransport):
         self._loop = loop
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        return asyncio.run_coroutine_threadsafe(self._handle(request), self._loop).result()
+        response = asyncio.run_coroutine_threadsafe(self._handle(request), self._loop)
+        try:
+            return response.result(TIMEOUT.read)
+        except TimeoutError:
+            response.cancel()
+            raise httpx.ReadTimeout("timed out", request=request) from None
 
     async def _handle(self, request: httpx.Request) -> httpx.Response:
         response = await self._asgi.handle_async_request(request)

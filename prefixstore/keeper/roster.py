@@ -3,10 +3,12 @@
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from prefixstore.control import messages
 from prefixstore.control.channel import Address, NoAnswerError, sockets_on
 from prefixstore.control.messages import Identity
+from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
 from prefixstore.frontends.engine import LiveEngine, NotReachedError, reach
 from prefixstore.keeper.patience import Backoff
@@ -25,12 +27,11 @@ class Roster:
         """As of the last `refresh`. Any thread may read this."""
         self._lock = threading.Lock()
         self._look_at = 0.0
-        self._strangers: set[Address] = set()
-        """Those that are known to be another server's."""
-        self._retries = Backoff(longest=60)
+        self._retries = Backoff(longest=600)
+        """For engines that are silent, or seem to be another server's."""
 
     def refresh(self) -> list[LiveEngine[Client]]:
-        """Raises if the server does not answer."""
+        """Raises if the server does not answer, and so no engine is known."""
         with self._lock:
             if not self.engines or time.monotonic() >= self._look_at:
                 self._look_at = time.monotonic() + _LOOK_SECONDS
@@ -44,31 +45,34 @@ class Roster:
 
     def _look(self) -> None:
         addresses = sockets_on(self.folder)
-        self._strangers.intersection_update(addresses)
         found = self.engines = [each for each in self.engines if each.address in addresses]
-        if not found:  # whatever answered at the server's URL before may have been replaced
-            self._strangers.clear()
-        known = self._strangers | {each.address for each in found}
+        known = {each.address for each in found}
+        errors: list[PrefixStoreError] = []
         for address in addresses:
             if address in known or not self._retries.is_due(address):
                 continue
-            if (engine := self._examine(address)) is not None:
+            if (engine := self._examine(address, errors)) is not None:
                 found = [*found, engine]
-        self.engines = found  # all at once, so that nobody takes some of them for all
+        self.engines = found  # assigned once, so that no reader takes the first few for all
+        if errors and not found:
+            raise errors[0]
 
-    def _examine(self, address: Address) -> LiveEngine[Client] | None:
-        try:
+    def _examine(
+        self, address: Address, errors: list[PrefixStoreError]
+    ) -> LiveEngine[Client] | None:
+        """A port that fails adds to `errors`. While no engine is known, that starts no backoff."""
+        is_decided = True
+        with suppress(NoAnswerError):
             identity = address.ask(messages.GetIdentity(), Identity, _ANSWER_SECONDS)
-        except NoAnswerError:
+            for client in self._clients:
+                try:
+                    if engine := reach(self.folder, address, identity, client.aimed_at(None)):
+                        return engine
+                except NoAnswerError:
+                    raise
+                except PrefixStoreError as error:
+                    errors.append(error)
+                    is_decided = False
+        if is_decided or self.engines:
             self._retries.attempted(address)
-            return None
-        for client in self._clients:
-            try:
-                if engine := reach(self.folder, address, identity, client.aimed_at(None)):
-                    return engine
-            except NoAnswerError:
-                return None
-        self._retries.attempted(address)
-        if not (identity.ranks and identity.pools):  # or a busy balancer may just have avoided it
-            self._strangers.add(address)
         return None

@@ -26,8 +26,12 @@ class Upkeep:
         self._seen_version: int | None = None
         self._review_at = 0.0
         self._attempts = Backoff()
-        """Also of those that succeeded, in case another server keeps undoing them."""
+        """Builds that succeed count too, so two servers cannot undo each other's without pause."""
+        self._failed: set[str] = set()
+        """The engine may not list them as unbuilt, if it has an incomplete state for them."""
         self._faults = Complaints(store.progress)
+        self.has_work = True
+        """False once each prompt has been built, or logged as failed."""
 
     def begin(self) -> None:
         """Look at every prompt once, for what the engine's own catalog does not show: missing
@@ -45,12 +49,19 @@ class Upkeep:
         if not self._queue:
             self._queue = deque(self._due())
         names = [self._queue.popleft() for _ in range(min(len(self._queue), PROMPTS_IN_A_TURN))]
+        self.has_work = bool(names)
         if not names:
             return False
         self._seen_version = None
-        for key in self._keys(names):
+        try:
+            keys = self._keys(names)
+            failed = {error.name: error for error in self._build(names)}
+        except Exception:  # the fault is the store's or the server's, and no prompt's
+            self._queue.extend(names)
+            raise
+        for key in keys:
             self._attempts.attempted(key)
-        failed = {error.name: error for error in self._build(names)}
+        self._failed = self._failed.difference(names).union(failed)
         for name in names:
             if name in failed:
                 self._faults.say(name, str(failed[name]))
@@ -70,9 +81,12 @@ class Upkeep:
         if version == self._seen_version and time.monotonic() < self._review_at:
             return []
         started = time.monotonic()
-        unbuilt = sorted(self._engine.ask(messages.ListUnbuilt(), list[str]))
-        self._faults.keep_only(set(unbuilt))
-        due = [key[0] for key in self._keys(unbuilt) if self._attempts.is_due(key)]
+        unbuilt = self._failed.union(self._engine.ask(messages.ListUnbuilt(), list[str]))
+        keys = self._keys(sorted(unbuilt))
+        stored = {name for name, _ in keys}
+        self._failed &= stored
+        self._faults.keep_only(stored)
+        due = [name for name, source in keys if self._attempts.is_due((name, source))]
         # However many prompts keep failing, looking at them takes a small share of the time.
         took = time.monotonic() - started
         self._seen_version, self._review_at = version, started + max(_REVIEW_SECONDS, 20 * took)

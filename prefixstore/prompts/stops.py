@@ -65,7 +65,7 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
         if len(found.tokens) >= min(hits) + gain:
             stops.found.append(found)
 
-    early: list[tuple[int, str]] = [(len(wholes[0]), MARKER)] * (MARKER in str(body))
+    early: list[tuple[int, str]] = [(len(wholes[0]), MARKER)] if MARKER in str(body) else []
     system_end = 0
     for switch, variant in _variants(body, wholes[0], render):
         candidates = []

@@ -233,9 +233,10 @@ class Learner(OptionalPart):
                     self._drop(other)
 
     def _expire(self) -> None:
-        for state in self._pending:
-            if not state.arrived and self._clock() > state.ordered + _BUILD_SECONDS:
+        for state in [each for each in self._pending if not each.arrived]:
+            if state.salt not in self._tickets or self._clock() > state.ordered + _BUILD_SECONDS:
                 self._tickets.withdraw(state.salt)
+                self._fail(state)
         self._tickets.expire()
 
     @optional

@@ -1,11 +1,10 @@
 """Work that an engine can do without. An error in it switches that part off, and nothing else."""
 
 import functools
-import traceback
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from prefixstore.log import log
+from prefixstore.log import log, to_report
 
 PARTS = ("learning", "advice", "metrics")
 
@@ -19,13 +18,11 @@ class OptionalPart:
 
     def switch_off(self, error: Exception) -> None:
         self.is_off = True
-        # Without the error's message, which could quote a request.
         log.error(
             "prefixstore: %s is off until the server restarts, after an internal error. Requests "
-            "are served as before. Please report this %s:\n%s",
+            "are served as before. %s",
             self.part,
-            type(error).__name__,
-            "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+            to_report(error),
         )
 
 

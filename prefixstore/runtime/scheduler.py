@@ -67,7 +67,7 @@ class Scheduler:
         self.tickets = TicketDesk(self._captures, self.trials, clock)
         self.residency = self.loads.residency
         self.learner: Learner | None = None
-        self.trust = Trust()
+        self.trust = Trust(clock)
         self._split_block = own_block if engine.fingerprint.recurrent else 0
         if room := min(worker.capacity.get("learned", 0) for worker in workers):
             self.learner = Learner(

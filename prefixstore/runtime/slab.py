@@ -17,8 +17,10 @@ class Slab:
         for start, end in self._gaps:
             if end - start >= need:
                 return start, []
+        if need > self.capacity:
+            return None
         gaps, freed = list(self._gaps), []
-        for slot in spare if need <= self.capacity else ():
+        for slot in spare:
             freed.append(slot)
             start, end = _release(gaps, slot)
             if end - start >= need:

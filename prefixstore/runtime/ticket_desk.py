@@ -32,7 +32,7 @@ class SlotOwner(Protocol):
         """The slot holds the state, unless the answer has an error."""
 
     def abandon(self) -> None:
-        """The ticket has expired or was withdrawn, and no step will write the slot any more."""
+        """The ticket was given up after `place`, and no step will write the slot any more."""
 
 
 class Finished(NamedTuple):
@@ -86,38 +86,43 @@ class TicketDesk:
             return self._jobs.pop(salt, None) is not None
 
     def withdraw(self, salt: str) -> None:
-        """Make it expire before the next step."""
+        """If it has a slot, that is freed before the next step."""
         with self._lock:
-            if (job := self._jobs.get(salt)) is not None:
+            if (job := self._jobs.get(salt)) is None:
+                return
+            if job.has_arrived and job.owner is not None:
                 job.expires = float("-inf")
                 self._jobs.move_to_end(salt, last=False)
+            else:
+                del self._jobs[salt]
 
     def expire(self) -> None:
         while (job := self._take_expired()) is not None:
-            if (owner := job.owner) is None:
-                continue
-            if job.has_arrived:
-                job.finished.add_done_callback(partial(_abandon, owner))
-            else:
-                owner.abandon()
+            if job.has_arrived and job.owner is not None:
+                job.finished.add_done_callback(partial(_abandon, job.owner))
 
     def arrive(self, request: str, salt: str, tokens: Sequence[int], is_text: bool) -> None:
-        """A ticket is good for one request."""
         self.expire()
-        if (job := self._jobs.get(salt)) is None or job.has_arrived:
+        if (job := self._redeem(salt, tokens, is_text)) is None:
             return
         ticket, deliver = job.ticket, partial(self._deliver, job)
         if isinstance(ticket.to, Trial):
-            job.has_arrived = True
             self._trials.add(request, ticket.to, tokens, deliver)
-        elif is_text and pack_tokens(tokens) == ticket.tokens:
-            job.has_arrived = True
-            if isinstance(ticket.to, ToSpool):
-                self._captures.add(request, ticket, ticket.to.folder, deliver)
-            elif job.owner is not None and (slot := job.owner.place()) is not None:
-                self._captures.add(request, ticket, slot, deliver)
-            else:
-                job.finished.set_result(Finished(ticket, None, Answer(error=_NO_ROOM), []))
+        elif isinstance(ticket.to, ToSpool):
+            self._captures.add(request, ticket, ticket.to.folder, deliver)
+        elif job.owner is not None and (slot := job.owner.place()) is not None:
+            self._captures.add(request, ticket, slot, deliver)
+        else:
+            job.finished.set_result(Finished(ticket, None, Answer(error=_NO_ROOM), []))
+
+    def _redeem(self, salt: str, tokens: Sequence[int], is_text: bool) -> _Job | None:
+        """A ticket is good for one request, which must have its tokens unless it is a trial."""
+        with self._lock:
+            if (job := self._jobs.get(salt)) is None or job.has_arrived:
+                return None
+            is_trial = isinstance(job.ticket.to, Trial)
+            job.has_arrived = is_trial or (is_text and pack_tokens(tokens) == job.ticket.tokens)
+            return job if job.has_arrived else None
 
     def _deliver(self, job: _Job, answer: Answer, shards: list[Saved]) -> None:
         if job.owner is not None:

@@ -1,5 +1,7 @@
 """Whether hits may be served on this vLLM. An untested one must prove them first."""
 
+from collections.abc import Callable
+
 from prefixstore.display import printable
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
@@ -7,14 +9,18 @@ from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.versions import RANGE
 
 REASONS = ("unproved", "proof_failed", "interface")
+# How long clients may go without hits while a proof is expected, before its lack counts.
+PROOF_SECONDS = 600.0
 
 
 class Trust:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self.doubt = ""
         """One of `REASONS`, while clients get no hits."""
         self._version, self._policy, self._told = "", "", False
         self._expects_proof = False
+        self._first_refusal: float | None = None
 
     def doubt_vllm(self, version: str, policy: str) -> None:
         self._version, self._policy = version, policy
@@ -24,7 +30,10 @@ class Trust:
             self.doubt = "unproved"
 
     def expect_proof(self) -> None:
-        """A keeper has found the engine. Behind some front ends, clients may find it as early."""
+        """A keeper has asked who the engine is, though it may be another server's keeper.
+
+        Behind some front ends, clients can arrive before the proof ends.
+        """
         self._expects_proof = True
 
     def proved(self, fault: str) -> str:
@@ -42,7 +51,10 @@ class Trust:
 
     def refusal(self) -> Miss:
         """For a client's request, while there is doubt."""
-        is_being_proved = self.doubt == "unproved" and self._expects_proof
+        if self._first_refusal is None:
+            self._first_refusal = self._clock()
+        is_early = self._clock() < self._first_refusal + PROOF_SECONDS
+        is_being_proved = self.doubt == "unproved" and self._expects_proof and is_early
         if self._policy == "fatal" and not is_being_proved:
             raise UnsupportedError(
                 f"vLLM {self._version} is untested. {ADVICE[Miss.UNTESTED_VLLM]}"

@@ -48,7 +48,7 @@ def flatten(body: Body, adapter: str, template: Template) -> bytes:
         for number, part in enumerate([content] if isinstance(content, str) else content):
             text = part if isinstance(part, str) else part["text"] if is_text_part(part) else TURN
             end = min((text.index(stop) for stop in _STOPS if stop in text), default=None)
-            pieces += (PART * bool(number), text[:end])
+            pieces += (PART if number else "", text[:end])
             if end is not None:
                 return _joined(pieces)
     return _joined(pieces)

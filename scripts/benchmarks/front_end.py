@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
+import vllm
 from serving import RNG, spread
 
 from prefixstore.bench.load import cpu_seconds
@@ -33,9 +34,7 @@ from prefixstore.store.store import Store
 
 LENGTHS, BURST, REPEATS = (565, 1700, 8000), 8, 31
 WORDS = (Path(__file__).parent.parent.parent / "examples" / "intent.txt").read_text().split()
-
-
-HAS_RUST = any(Path(find_spec("vllm").origin).parent.glob("vllm-rs*"))
+HAS_RUST = any(Path(vllm.__file__).parent.glob("vllm-rs*"))
 
 
 def words(number: int) -> str:

@@ -22,14 +22,15 @@ def publish(folder, prefix):
     (folder / "prefixstore.toml").write_text('[[prompt]]\nfile = "p.json"\n')
 
 
-def two_nodes(folder):
-    """The words of each node's command, for one engine on each."""
+def two_nodes(folder, engines_on_each):
+    """The words of each node's command."""
     publish(folder, REQUEST[:100])
     (rpc_port,) = free_ports(1)
-    words = [*SERVE, miniature(MODEL), *VLLM_ARGS, "-dp", "2", "--data-parallel-size-local", "1"]
+    words = [*SERVE, miniature(MODEL), *VLLM_ARGS, "-dp", str(2 * engines_on_each)]
+    words += ["--data-parallel-size-local", str(engines_on_each)]
     words += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", rpc_port]
     words += ["--learn", "--follow", folder / "prefixstore.toml", "--follow-interval", "0.5"]
-    second = ["--store", folder / "second", "--data-parallel-start-rank", "1"]
+    second = ["--store", folder / "second", "--data-parallel-start-rank", str(engines_on_each)]
     return [*words, "--store", folder / "first"], [*words, *second]
 
 
@@ -57,21 +58,23 @@ def test_engines_on_one_node_share_one_build(store, tmp_path):
 
 
 def test_the_second_node_under_hybrid_balancing(tmp_path):
+    hybrid = ["--data-parallel-hybrid-lb", "--api-server-count", "1"]
     with ExitStack() as stack:
-        nodes = [
-            stack.push(Server([*words, "--data-parallel-hybrid-lb"], tmp_path / f"{number}.log"))
-            for number, words in enumerate(two_nodes(tmp_path))
-        ]
-        for node in nodes:
-            node.wait_until_healthy()
-        for node in nodes:
-            assert_hits_and_learns(node)
-        assert_follows(nodes[1], tmp_path)
-        assert set(nodes[1].metric("vllm:prefixstore_hits_total", "engine")) == {"1"}
+        first, second = (
+            stack.push(Server([*words, *hybrid], tmp_path / f"{number}.log"))
+            for number, words in enumerate(two_nodes(tmp_path, 2))
+        )
+        first.wait_until_healthy()
+        second.wait_until_healthy()
+        for rank_on_node in "01":
+            second.http.headers["X-data-parallel-rank"] = rank_on_node
+            assert_hits_and_learns(second)
+        assert_follows(second, tmp_path)
+        assert set(second.metric("vllm:prefixstore_hits_total", "engine")) == {"2", "3"}
 
 
 def test_a_headless_node_with_attach_beside_it(tmp_path):
-    first, second = two_nodes(tmp_path)
+    first, second = two_nodes(tmp_path, 1)
     with ExitStack() as stack:
         headless = stack.push(Server([*second, "--headless"], tmp_path / "headless.log"))
         server = stack.enter_context(Server([*first, "--api-server-count", "1"], tmp_path / "log"))

@@ -3,16 +3,20 @@
 import itertools
 import random
 import threading
+import time
 
 import pytest
 
 from engines import connector_log
+from prefixstore.building import service
 from prefixstore.control.messages import Ranks
-from prefixstore.errors import RefusedError
+from prefixstore.diagnose.proof import prove_if_needed
+from prefixstore.errors import PrefixStoreError, RefusedError, UnsupportedError
 from prefixstore.keeper import patience, upkeep
 from prefixstore.keeper.keeper import Keeper
 from prefixstore.keeper.patience import Backoff
 from prefixstore.keeper.roster import Roster
+from prefixstore.runtime.trust import PROOF_SECONDS
 from prefixstore.store.folder import Folder
 from scripted import Scripted, prompt, register
 
@@ -103,6 +107,100 @@ def test_the_keeper_outlives_many_restarts_and_keeps_nothing_of_them(store, monk
         keeper.catch_up()
         assert (engine.cached([1, number]), len(keeper._wards)) == (2, 1)
         engine.close()
+
+
+def test_a_fault_of_the_store_delays_readiness_and_loses_no_prompt(store, monkeypatch):
+    def no_room(*arguments):
+        raise PrefixStoreError("The disk is full.")
+
+    monkeypatch.setattr(patience, "_FIRST_DELAY", 0)
+    store_text(store, prompt("p", 1, 2))
+    engine = Scripted(store)
+    keeper = keeper_of(store, engine)
+    with monkeypatch.context() as broken:
+        broken.setattr(service, "rebuild", no_room)
+        for _ in range(3):
+            keeper.catch_up()
+    assert not engine.engine.status().keeper.is_ready
+    keeper.catch_up()
+    assert (engine.engine.status().keeper.is_ready, engine.cached([1, 2])) == (True, 2)
+
+
+def test_one_engines_fault_is_logged_once_and_holds_up_no_other(store, monkeypatch):
+    def breaks():
+        raise PrefixStoreError("The engine is down.")
+
+    monkeypatch.setattr(upkeep, "_REVIEW_SECONDS", 0)
+    engines = [Scripted(store, name=str(n), ranks=Ranks(n, n)) for n in range(2)]
+    keeper = keeper_of(store, Balancer(engines))
+    keeper.catch_up()
+    first, second = keeper._wards.values()
+    first.upkeep.build_some = breaks
+    store_text(store, prompt("p", 1, 2))
+    with connector_log() as log:
+        for _ in range(3):
+            keeper.catch_up()
+    assert engines[second.engine.identity.ranks.overall].cached([1, 2]) == 2
+    assert sum("cannot build states" in line for line in log) == 1
+
+
+def test_a_port_that_is_down_hides_no_engine_behind_another(store):
+    class Down(Balancer):
+        def aimed_at(self, rank):
+            raise PrefixStoreError("No answer from the server.")
+
+    engine = Scripted(store)
+    assert len(Roster(store.folder, [Down([engine]), engine]).refresh()) == 1
+    with pytest.raises(PrefixStoreError, match="No answer"):
+        Roster(store.folder, [Down([engine])]).refresh()
+
+
+def test_an_engine_that_a_busy_server_turned_away_is_found_later(store):
+    def busy(prefills):
+        raise RefusedError("Too many requests.", 429)
+
+    engine = Scripted(store, ranks=Ranks(0, 0))
+    roster, engine.prefill = Roster(store.folder, [engine]), busy
+    with pytest.raises(RefusedError):
+        roster.refresh()
+    del engine.prefill
+    assert len(roster.refresh()) == 1
+
+
+def test_followed_prompts_that_are_slow_to_fail_let_the_keeper_catch_up(store, tmp_path):
+    def fails_slowly(tokens):
+        time.sleep(0.3)
+        assert len(engine.waves) < 3
+        return "No."
+
+    (tmp_path / "p.json").write_text('{"prompt_token_ids": [6, 6]}')
+    (manifest := tmp_path / "prefixstore.toml").write_text('[[prompt]]\nfile = "p.json"\n')
+    engine = Scripted(store, fails_slowly, follow=str(manifest), follow_interval=0.25)
+    keeper_of(store, engine).catch_up()
+    assert engine.waves == [[[6, 6]]]
+
+
+def test_a_proof_that_a_busy_server_cuts_short_is_still_to_come(store):
+    def busy(prefills):
+        raise RefusedError("Too many requests.", 429)
+
+    frontend = Scripted(store)
+    engine = frontend.engine
+    frontend.runtime.trust.doubt_vllm("9.9", "fatal")
+    frontend.prefill = busy
+    with pytest.raises(RefusedError):
+        prove_if_needed(engine)
+    assert engine.status().doubt == "unproved"
+
+
+def test_fatal_holds_if_the_proof_that_was_expected_never_comes(store):
+    frontend = Scripted(store)
+    frontend.runtime.trust.doubt_vllm("9.9", "fatal")
+    assert frontend.engine.status().doubt == "unproved"
+    assert frontend.cached([1]) == 0
+    frontend.now += PROOF_SECONDS
+    with pytest.raises(UnsupportedError, match="untested"):
+        frontend.cached([1])
 
 
 def test_backoff_doubles_and_forgets_what_has_long_been_quiet():

@@ -104,6 +104,16 @@ def test_a_ticket_is_good_once_and_only_for_its_tokens(store):
     assert frontend.waves == [[[1, 2]]]
 
 
+def test_withdrawn_tickets_do_not_pile_up_on_an_idle_engine(store):
+    frontend = Scripted(store)
+    engine = frontend.engine
+    for to in (Trial(), ToMemory("(batch 1)")) * 2:
+        tickets = [Ticket(to) for _ in range(3000)]
+        engine.ask(messages.FileTickets(tickets))
+        engine.withdraw([each.salt for each in tickets])
+    assert not frontend.runtime.tickets._jobs
+
+
 def test_a_proofs_state_serves_no_client_and_no_other_proof(store):
     frontend = Scripted(store)
     engine = frontend.engine
