@@ -283,13 +283,16 @@ def zeroed(store, name, kind):
 
 @contextmanager
 def connector_log():
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger = logging.getLogger("vllm.prefixstore")
-    logger.addHandler(handler)
+    """Through a filter, because vLLM drops handlers when it sets up its logging."""
+
+    def note(record):
+        lines.append(record.getMessage())
+        return True
+
+    lines, logger = [], logging.getLogger("vllm.prefixstore")
+    logger.addFilter(note)
     logger.setLevel(logging.INFO)
     try:
         yield lines
     finally:
-        logger.removeHandler(handler)
+        logger.removeFilter(note)

@@ -139,7 +139,9 @@ def test_a_build_costs_one_request_for_each_state_and_none_is_counted(run, serve
 
     before = counts()
     states = len(register(run, "tools.json")["stops"])
-    assert counts() == [before[0] + states, *before[1:]]
+    requests, *ours = counts()
+    # One more finds the engine, and another may bring vLLM's gauges up to date.
+    assert (requests - before[0] - states in (1, 2), ours) == (True, before[1:])
     assert run("verify", "--answers").code == 0
     assert counts()[1:] == before[1:]
 
