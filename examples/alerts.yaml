@@ -3,10 +3,10 @@ groups:
   - name: prefixstore
     rules:
       - alert: PrefixStoreMostlyMisses
-        # Set the share below the part of your traffic that uses registered prompts.
+        # Builds count as neither. If much of your traffic has no fixed prompt, scale one side.
         expr: |
           sum by (model_name) (rate(vllm:prefixstore_misses_total[10m]))
-            > 0.5 * sum by (model_name) (rate(vllm:request_success_total[10m]))
+            > sum by (model_name) (rate(vllm:prefixstore_hits_total[10m]))
         for: 15m
         labels: {severity: warning}
         annotations:

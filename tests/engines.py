@@ -166,9 +166,9 @@ class Engine:
             answers |= self.step()
         return answers
 
-    def cold(self, prompt, split=0, **options):
+    def cold(self, prompt, split=0, salt=None, **options):
         """The oracle: a prefill from nothing, which pauses after `split` tokens."""
-        name = self.submit(prompt, salt=f"prefixstore-cold-{next(_ids)}", **options)
+        name = self.submit(prompt, salt=salt or f"prefixstore-cold-{next(_ids)}", **options)
         (request,) = (r for key, r in self.scheduler.requests.items() if key.startswith(name))
         budget = self.scheduler.max_num_scheduled_tokens
         self.scheduler.scheduler_config.enable_chunked_prefill = True  # off for MLA on CPU
@@ -189,12 +189,18 @@ class Engine:
         assert hit.same(self.cold(prompt, length, **options))
         return hit
 
-    def learn(self, prefix):
-        """Teach a prefix, and send its build as an API server would."""
-        learner = self.scheduler.connector._scheduler.runtime.learner
-        learner.builder_until = float("inf")
-        self.ask_all([[*prefix, 100 + next(_ids) % 9000] for _ in range(2)], max_tokens=1)
-        build = learner.orders.get_nowait()
+    @property
+    def learner(self):
+        return self.scheduler.connector._scheduler.runtime.learner
+
+    def learn(self, prefix, salt=None):
+        """Send new continuations until one orders a build. Send that as the keeper would."""
+        self.learner.builder_until = float("inf")
+        while self.learner.orders.empty():
+            self.finish()
+            self.submit([*prefix, 100 + next(_ids) % 9000], salt, max_tokens=1)
+            self.step()
+        build = self.learner.orders.get()
         return self.submit(unpack_tokens(build.tokens), salt=build.salt, max_tokens=1)
 
     def blocks_in_use(self):

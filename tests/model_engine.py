@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 
 from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool
 from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import Adapter, Traits, Wait
+from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
 from prefixstore.runtime.learner import NAME
 from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.scheduler import Request, Scheduler
+from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.store.records import Fingerprint, Group, pack_tokens, unpack_tokens
 from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Step
+from prefixstore.transfer.plan import Admitted, Step
 
 BLOCK, STEP_SECONDS, TIMEOUT = 4, 0.1, 2.0
 GROUPS = (Group("attention", BLOCK, 256), Group("recurrent", 0, 1024))
@@ -51,6 +51,7 @@ class Client:
     waited: float = 0.0
     verdict: object = None
     tables: tuple = ()
+    priority: int = 0
 
 
 class ModelEngine:
@@ -91,7 +92,7 @@ class ModelEngine:
             ticket = Ticket(ToSpool("build-0"), pack_tokens(tokens))
             client.salt = client.traits.salt = ticket.salt
             self.runtime.tickets.file(ticket)
-            self.runtime.tickets.arrive(client.id, ticket.salt, tokens, is_text=True)
+            self._arrive(client)
         self.waiting.append(client)
         return client
 
@@ -120,8 +121,9 @@ class ModelEngine:
         self.now += STEP_SECONDS
         self._send_builds()
         admitted = self._schedule()
-        tokens = {c.id: len(c.tokens) - getattr(c.verdict, "length", 0) for c in admitted}
-        orders = self.runtime.orders(Step(tokens, {c.id: c.tables for c in admitted}.get))
+        begun = {c.id: Admitted(getattr(c.verdict, "length", 0), len(c.tokens)) for c in admitted}
+        tokens = {name: each.prompt - each.computed for name, each in begun.items()}
+        orders = self.runtime.orders(Step(tokens, {c.id: c.tables for c in admitted}.get, begun))
         report = Report()
         for rank, worker in enumerate(self.workers):
             self._obey(rank, worker, orders, admitted)
@@ -144,8 +146,15 @@ class ModelEngine:
                     traits = Traits(build.salt, "digest" if build.adapter else Adapter.NONE)
                     client = self.submit(unpack_tokens(build.tokens), traits=traits)
                     client.salt = build.salt
-                    self.runtime.tickets.arrive(client.id, build.salt, client.tokens, is_text=True)
+                    client.traits.adapter_name, client.priority = build.adapter, build.priority
+                    self._arrive(client)
                     self.built.append(client.tokens)
+
+    def _arrive(self, client):
+        def set_salt(salt):
+            client.traits.salt = salt or None
+
+        self.runtime.arrive(client.id, client.salt, client.tokens, True, set_salt)
 
     def _schedule(self):
         admitted = []
@@ -154,7 +163,8 @@ class ModelEngine:
                 self.waiting.remove(client)
                 self.runtime.finish(client.id)
                 continue
-            request = Request(client.id, client.tokens, len(client.tokens), replace(client.traits))
+            tokens, traits = client.tokens, replace(client.traits)
+            request = Request(client.id, tokens, len(tokens), traits, priority=client.priority)
             client.verdict = self.runtime.match(request)
             if client.verdict is Wait.LOAD:
                 client.waited += STEP_SECONDS
@@ -203,6 +213,7 @@ class ModelEngine:
             )
         for capture in orders.capture:
             if not isinstance(capture.target, str):
+                assert capture.target.end <= self.capacity[capture.target.tier]
                 worker.overwrite(capture.target)
                 worker.slots.add(capture.target)
         worker.other += orders.capture

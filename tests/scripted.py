@@ -10,20 +10,20 @@ from prefixstore.building import service
 from prefixstore.control.channel import Listener
 from prefixstore.control.messages import Identity
 from prefixstore.control.spool import Spool
-from prefixstore.control.tickets import EngineFacts, Saved
+from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Saved
 from prefixstore.errors import RefusedError
 from prefixstore.frontends.engine import find_engine
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Adapter, Traits, Wait
-from prefixstore.runtime.scheduler import Request, Scheduler
+from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
+from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import Captured, Loaded, Report, Started
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Step
+from prefixstore.transfer.plan import Admitted, Step
 from stores import engine
 
 VOCABULARY = 1000
@@ -77,7 +77,7 @@ class Scripted:
         if any(token >= VOCABULARY for each in prefills for token in each.tokens):
             raise RefusedError("A token id is out of vocabulary.")
         wave = []
-        for tokens, salt, adapter in prefills:
+        for tokens, salt, adapter, _ in prefills:
             self.run(tokens, Traits(salt, self.adapter_states.get(adapter, Adapter.NONE)), wave)
         if wave:
             self.waves.append(wave)
@@ -89,15 +89,17 @@ class Scripted:
     def run(self, tokens, traits, wave):
         with self._lock:
             runtime, name = self.runtime, f"request {next(self._numbers)}"
-            runtime.tickets.arrive(name, traits.salt or "", tokens, is_text=True)
+            if (traits.salt or "").startswith(SALT_PREFIX):
+                runtime.arrive(name, traits.salt, tokens, True, None)
             while isinstance(
                 verdict := runtime.match(Request(name, tokens, len(tokens), traits)), Wait
             ):
-                self._step(Step({}, None), tokens, wave)
+                self._step(Step({}, None, {}), tokens, wave)
             saved = verdict.length if isinstance(verdict, Entry) else 0
             runtime.admit(name, saved)
             tables = [[next(self._numbers) for _ in tokens[::16]] for _ in range(2)]
-            self._step(Step({name: len(tokens) - saved}, lambda _: tables), tokens, wave)
+            admitted = {name: Admitted(saved, len(tokens))}
+            self._step(Step({name: len(tokens) - saved}, lambda _: tables, admitted), tokens, wave)
             runtime.finish(name)
             runtime.telemetry.take_news()
             return saved

@@ -2,13 +2,21 @@
 
 import json
 import shlex
-from typing import Annotated
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from prefixstore.control import learned
+from prefixstore.control.channel import sockets_on
+from prefixstore.control.messages import GetIdentity, Identity
 from prefixstore.display import count, format_size
+from prefixstore.errors import PrefixStoreError
 from prefixstore.launch.vllm_flags import launch_arguments, transfer_config, uses_rust
+from prefixstore.model_files import load_tokenizer
 from prefixstore.store import summary
+from prefixstore.store.store import Store
 from prefixstore_cli.options import (
     AsJson,
     DeviceBudget,
@@ -46,7 +54,7 @@ def list_prompts(store: StoreDir = None, url: Url = None, as_json: AsJson = Fals
 
 
 def show(
-    name: Annotated[str, Argument(metavar="NAME", help="The prompt's name.")],
+    name: Annotated[str, Argument(metavar="NAME", help="A prompt's name, or a learned id.")],
     store: StoreDir = None,
     url: Url = None,
     as_json: AsJson = False,
@@ -56,39 +64,62 @@ def show(
     Example: prefixstore show intent
     """
     admin = open_admin(opened := open_store(store), url)
-    shown = admin.show(name) if admin else summary.show(opened, name)
+    shown = admin.show(name) if admin else _show_here(opened, name)
     if as_json:
-        say_json(prompt_json(shown.prompt) | {"source": shown.source, "states": shown.states})
+        text = {} if shown.text is None else {"text": shown.text}
+        details = {"source": shown.source, "states": shown.states}
+        say_json(prompt_json(shown.prompt) | details | text)
         return
-    say_prompts([(shown.prompt, "" if shown.prompt.tokens else "no state")])
+    status = "" if shown.prompt.tokens else "no state"
+    say_prompts([(shown.prompt, "learned" if shown.learned else status)])
     say_stops(shown.prompt)
     say()
     for on in shown.states:
         engine = ", ".join(on.engine.get(field, "?") for field in ("vllm", "dtype", "device"))
         size = f"{count(on.tokens, 'token')}, {format_size(on.bytes)}, {count(on.ranks, 'rank')}"
         say(f"Fingerprint {on.fingerprint[:12]} (vLLM {engine}): {size}")
-    for field, value in shown.source.items():
+    source: dict[str, Any] = shown.source if shown.text is None else {"text": shown.text}
+    for field, value in source.items():
         for part in value if field == "messages" else [{"role": field, "content": value}]:
             content = part.get("content")
-            text = (
+            shown_text = (
                 content
                 if isinstance(content, str)
                 else json.dumps(content or part, ensure_ascii=False)
             )
-            say(f"\n[{part['role']}]\n" + text.replace("\r\n", "\n").rstrip("\n"))
+            say(f"\n[{part['role']}]\n" + shown_text.replace("\r\n", "\n").rstrip("\n"))
+
+
+def _show_here(store: Store, name: str) -> summary.Shown:
+    """Token ids are read with the tokenizer of a running server's model, or of the store's."""
+    engines = sockets_on(store.folder)
+    shown = learned.show(store, engines, name)
+    if not (tokens := shown.source.get("prompt_token_ids")):
+        return shown
+    model = store.settings().model
+    with suppress(PrefixStoreError):
+        model = engines[0].ask(GetIdentity(), Identity).model if engines else model
+    try:
+        return replace(shown, text=load_tokenizer(model).decode(tokens, skip_special_tokens=False))
+    except Exception:
+        warn(f"Showing token ids, as no tokenizer.json was found for the model {model!r}.")
+        return shown
 
 
 def remove(
-    names: Annotated[list[str], Argument(metavar="NAME...", help="The prompts' names.")],
+    names: Annotated[list[str], Argument(metavar="NAME...", help="Prompt names, or learned ids.")],
     store: StoreDir = None,
     url: Url = None,
 ) -> None:
-    """Remove prompts and their states. Running servers stop using them.
+    """Remove prompts and their states, or learned prefixes. Running servers stop using them.
 
     Example: prefixstore remove intent
     """
     opened = open_store(store)
-    (open_admin(opened, url) or opened).remove(names)
+    if admin := open_admin(opened, url):
+        admin.remove(names)
+    else:
+        learned.remove(opened, sockets_on(opened.folder), names)
     say(f"Removed {', '.join(names)}.")
 
 

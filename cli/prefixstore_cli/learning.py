@@ -1,13 +1,17 @@
 """What a server has learned from its traffic: learned and keep."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from prefixstore.display import format_size
+from prefixstore.display import count, format_size
+from prefixstore.errors import UsageError
 from prefixstore_cli.building import report
 from prefixstore_cli.options import AsJson, StoreDir, Url, open_admin, open_store
 from prefixstore_cli.output import ShownProgress, say_json, say_table, warn
+
+if TYPE_CHECKING:
+    from prefixstore.building.keeping import LearnedInfo
 
 
 def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
@@ -25,18 +29,24 @@ def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) ->
     elif not found:
         warn("Nothing is learned yet. That takes two different requests with the same start.")
     else:
-        rows = []
-        for each in found:
-            notes = "(salted) " * each.salted + (
-                f"(adapter {each.adapter}) " if each.adapter else ""
-            )
-            figures = (each.tokens, each.hits, each.tokens_saved, format_size(each.bytes))
-            rows.append((each.id, *figures, notes + each.start[:70]))
-        say_table(("id", "tokens", "hits", "tokens saved", "size", "starts"), rows)
+        header = ("id", "tokens", "hits", "tokens saved", "cost", "size", "starts")
+        say_table(header, map(_row, found))
+
+
+def _row(info: "LearnedInfo") -> tuple[object, ...]:
+    salted = "(salted) " if info.salted else ""
+    adapter = f"(adapter {info.adapter}) " if info.adapter else ""
+    figures = (info.tokens, info.hits, info.tokens_saved, info.cost, format_size(info.bytes))
+    return (info.id, *figures, salted + adapter + info.start[:70])
 
 
 def keep(
-    ids: Annotated[list[str], Argument(metavar="ID...", help="As `learned` lists them.")],
+    ids: Annotated[
+        list[str] | None, Argument(metavar="[ID...]", help="As `learned` lists them.")
+    ] = None,
+    every: Annotated[
+        bool, Option("--all", help="Keep all of them. Salted ones only with --common.")
+    ] = False,
     store: StoreDir = None,
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Default: learned-ID.")
@@ -54,10 +64,22 @@ def keep(
     from prefixstore.building import keeping as job
     from prefixstore.control.channel import sockets_on
 
+    if bool(ids) == every:
+        raise UsageError("Give either ids or --all. `prefixstore learned` lists the ids.")
+    admin = open_admin(opened := open_store(store), url)
+    if not ids:
+        found = admin.learned() if admin else job.list_learned(sockets_on(opened.folder))
+        ids = [each.id for each in found if common or not each.salted]
+        if left_out := len(found) - len(ids):
+            warn(f"Left out {count(left_out, 'salted one')}. --common keeps them, for all.")
     with ShownProgress() as progress:
-        if admin := open_admin(opened := open_store(store), url):
+        if not ids:
+            warn("There is nothing to keep.")
+            results = []
+        elif admin:
             results = admin.keep(ids, name, common)
         else:
             prompts = job.prompts_to_keep(opened, sockets_on(opened.folder), ids, name, common)
             results = job.keep(opened, prompts, progress)
-    report(results, as_json)
+    if results or as_json:
+        report(results, as_json)

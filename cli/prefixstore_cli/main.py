@@ -19,6 +19,7 @@ from prefixstore_cli import (
     learning,
     maintenance,
     serving,
+    status,
     traffic,
 )
 from prefixstore_cli.output import warn
@@ -39,7 +40,7 @@ app.command()(serving.attach)
 app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),
-    *(learning.learned, learning.keep),
+    *(status.status, learning.learned, learning.keep),
     *(traffic.explain, traffic.suggest, benchmark.bench),
     *(maintenance.verify, maintenance.gc, bundles.push, bundles.pull, bundles.versions),
 ):

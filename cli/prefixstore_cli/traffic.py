@@ -64,6 +64,8 @@ def _say_explanation(found: "Explanation", as_json: bool) -> None:
     total = count(found.request_tokens, "token")
     if found.hit:
         say(f"Hit: {found.prompt} saves {found.tokens_saved:,} of the request's {total}.")
+        if found.stock_tokens:
+            say(f"That is beyond the {found.stock_tokens:,} that vLLM's own blocks can hold.")
     else:
         nearest = f" The nearest prompt is {found.prompt}." if found.prompt else ""
         others = f" Its other inputs save {found.tokens_saved:,} of its {total}."

@@ -14,7 +14,8 @@ from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import each_input, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body
 from prefixstore.runtime.branches import Candidate, Tree, choose
-from prefixstore.runtime.learner import MIN_DEEPER, MIN_TOKENS, TREE_BYTES
+from prefixstore.runtime.learner import MIN_DEEPER, MIN_TOKENS
+from prefixstore.runtime.recent import TREE_BYTES
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.pages import shard_bytes

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from prefixstore.building import service
 from prefixstore.control.channel import Address, sockets_on
-from prefixstore.control.messages import LearnedState, ListLearned
+from prefixstore.control.learned import learned_states
+from prefixstore.control.messages import LearnedState
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
@@ -28,16 +29,8 @@ class LearnedInfo:
     salted: bool
     adapter: str | None
     start: str
-
-
-def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
-    answers = [each.ask(ListLearned(), list[LearnedState] | None) for each in engines]
-    if all(each is None for each in answers):
-        raise PrefixStoreError(
-            "No server that learns is running on this store. Start one with `prefixstore serve "
-            "--learn`, or name one with --store or --url."
-        )
-    return [state for each in answers for state in each or ()]
+    cost: int = 0
+    """Tokens that its builds computed."""
 
 
 def list_learned(engines: Sequence[Address]) -> list[LearnedInfo]:
@@ -55,6 +48,7 @@ def list_learned(engines: Sequence[Address]) -> list[LearnedInfo]:
             bool(states[0].salt),
             states[0].adapter or None,
             states[0].start,
+            sum(each.cost for each in states),
         )
         for name, states in alike.items()
     )

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefixstore import arguments
 from prefixstore.control.messages import Identity, Ranks
@@ -44,7 +44,10 @@ def takes_all_memory(vllm_config: Any) -> bool:
 def engine_facts(vllm_config: Any, fingerprint: Fingerprint, room: int) -> EngineFacts:
     model = vllm_config.model_config
     step = vllm_config.scheduler_config.max_num_batched_tokens
-    return EngineFacts(fingerprint, model.max_model_len, step, pools_every_token(model), room)
+    caches = bool(vllm_config.cache_config.enable_prefix_caching)
+    return EngineFacts(
+        fingerprint, model.max_model_len, step, pools_every_token(model), room, caches
+    )
 
 
 def pools_every_token(model_config: Any) -> bool:
@@ -52,18 +55,6 @@ def pools_every_token(model_config: Any) -> bool:
     return pooler is not None and (
         pooler.seq_pooling_type != "LAST" or pooler.task not in (None, *WHOLE_SEQUENCE_TASKS)
     )
-
-
-class Caching(NamedTuple):
-    """How vLLM's own prefix cache is set up."""
-
-    is_on: bool
-    is_fine_grained: bool
-
-
-def caching(vllm_config: Any) -> Caching:
-    cache = vllm_config.cache_config
-    return Caching(cache.enable_prefix_caching, cache.prefix_match_unit is not None)
 
 
 def identity(vllm_config: Any, facts: EngineFacts, options: ConnectorOptions) -> Identity:

@@ -1,5 +1,6 @@
 """An engine's cache types, requests, block pool and modules."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as wo
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from prefixstore.errors import UnsupportedError
+from prefixstore.runtime.own_cache import Caching
 from prefixstore.store.records import Kind
-from prefixstore.transfer.plan import Step
+from prefixstore.transfer.plan import Admitted, Step
 
 __all__ = ["worker_rank"]
 
+DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
 # Cache types are allowed by exact name, because a subclass may keep state that pages do not hold.
 _KIND_BY_SPEC: dict[str, Kind] = {
     "FullAttentionSpec": "attention",
@@ -73,6 +76,20 @@ def _cache_group(group: Any) -> CacheGroup:
     return CacheGroup(kind, size, window, dict(specs), skips_block_ends)
 
 
+def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int) -> Caching:
+    cache, speculative = vllm_config.cache_config, vllm_config.speculative_config
+    if not cache.enable_prefix_caching:
+        return Caching()
+    is_plain_hybrid = {group.kind for group in groups} == {"attention", "recurrent"}
+    return Caching(
+        block,
+        cache.prefix_match_unit or 0,
+        drafts=speculative is not None and speculative.method in DRAFT_METHODS,
+        could_take_unit=is_plain_hybrid and not any(group.skips_block_ends for group in groups),
+        can_checkpoint_branches=hasattr(cache, "enable_mamba_shared_prefix_checkpoint"),
+    )
+
+
 def skips_cache(request: Any) -> bool:
     params = request.sampling_params or request.pooling_params
     return bool(params.skip_reading_prefix_cache)
@@ -86,9 +103,21 @@ def wants_prompt_logprobs(request: Any) -> bool:
     )
 
 
-def scheduled(scheduler_output: Any) -> Step:
-    tables = scheduler_output.kv_connector_block_state.get_block_ids
-    return Step(scheduler_output.num_scheduled_tokens, tables)
+def scheduled(scheduler_output: Any, allocated: Mapping[str, Any]) -> Step:
+    """`allocated` are the requests that have been given blocks, and have not run since."""
+    tokens = scheduler_output.num_scheduled_tokens
+    admitted = {
+        name: Admitted(each.num_computed_tokens, each.num_prompt_tokens, each.num_preemptions > 0)
+        for name, each in allocated.items()
+        if name in tokens
+    }
+    return Step(tokens, scheduler_output.kv_connector_block_state.get_block_ids, admitted)
+
+
+def ask_for_checkpoint(request: Any, token: int) -> None:
+    """Have vLLM cache the recurrent state there, unless it has chosen a place itself."""
+    if not request.shared_prefix_boundary:
+        request.shared_prefix_boundary = token
 
 
 class OwnCache:
@@ -101,10 +130,14 @@ class OwnCache:
         self._computed, self._evict = manager.get_computed_blocks, manager.block_pool.evict_blocks
         self._pool = manager.block_pool
 
+    def reach(self, request: Any) -> int:
+        """The tokens that it could supply by itself."""
+        return int(self._computed(request)[1])
+
     def only_attention_reaches(self, request: Any, tokens: int) -> bool:
         """Whether it holds this many tokens of attention, but not of recurrent state."""
         _, attention, _, diverged = self._for_connector(request)
-        return bool(diverged and attention >= tokens and self._computed(request)[1] < tokens)
+        return bool(diverged and attention >= tokens and self.reach(request) < tokens)
 
     def forget(self) -> None:
         """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks."""

@@ -14,8 +14,7 @@ import vllm
 from vllm import envs
 
 from prefixstore.compat import engine as compat
-from prefixstore.compat.engine import CacheGroup
-from prefixstore.compat.support import DRAFT_METHODS
+from prefixstore.compat.engine import DRAFT_METHODS, CacheGroup
 from prefixstore.errors import UnsupportedError
 from prefixstore.identity import objects_identity, weights_identities
 from prefixstore.store.records import Fingerprint, Group, digest

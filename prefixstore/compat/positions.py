@@ -7,6 +7,7 @@ With any connector that may load, vLLM shifts a request's M-RoPE positions by it
 from contextlib import suppress
 from typing import Any
 
+from prefixstore.compat.salts import set_salt
 from prefixstore.control.tickets import cold_salt
 
 _KEY = "mrope_position_delta"
@@ -22,7 +23,5 @@ def contain_position_delta(request: Any) -> None:
     delta = given.pop(_KEY)
     with suppress(AttributeError, TypeError):
         if given.get("do_remote_prefill") and abs(delta) <= request.num_prompt_tokens:
-            request.cache_salt = cold_salt()
-            request.block_hashes.clear()
-            request.update_block_hashes()
+            set_salt(request, cold_salt())
             given[_KEY] = delta

@@ -1,18 +1,19 @@
 """Reading what matters from vLLM's request objects."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefixstore.compat import engine as compat
 from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
-from prefixstore.runtime.eligibility import Adapter, Traits, Wait
-from prefixstore.runtime.scheduler import Request
+from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
 
 
 class RequestReader:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, cache: compat.OwnCache) -> None:
+        self._cache, self._has_unit = cache, config.cache_config.prefix_match_unit is not None
         pooler = config.model_config.pooler_config
         self._pools_last_token = pooler is not None and pooler.seq_pooling_type == "LAST"
         self._started_ns = compat.started_ns(config)
@@ -24,9 +25,9 @@ class RequestReader:
     def read(self, request: Any, local: int, identify_adapter: bool) -> Request | Wait:
         if isinstance(traits := self._traits(request, identify_adapter), Wait):
             return traits
-        return Request(
-            request.request_id, request.prompt_token_ids, request.num_tokens, traits, local
-        )
+        name, tokens = request.request_id, request.prompt_token_ids
+        reach = partial(self._cache.reach, request) if self._has_unit else None
+        return Request(name, tokens, request.num_tokens, traits, local, request.priority, reach)
 
     @staticmethod
     def is_plain(request: Any) -> bool:

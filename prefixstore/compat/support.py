@@ -5,11 +5,10 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from prefixstore.compat.engine import CacheGroup
+from prefixstore.compat.engine import DRAFT_METHODS, CacheGroup
 from prefixstore.errors import UnsupportedError
 from prefixstore.options import CONNECTOR
 
-DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", *DRAFT_METHODS)
 # Loaders that read the weights from the files that the fingerprint identifies.
 LOAD_FORMATS = (

@@ -68,10 +68,10 @@ def _reserve(worker: Any, available: int) -> int:
         learned = sizing.learn_budget(options, sizing.host_memory(workers_here(config)))
     peak = int(getattr(worker, "peak_activation_memory", 0))
     share = sizing.device_share(options, states, learned, available, needed, peak)
-    if share.stored and share.stored > available - needed:
+    if share and share > available - needed:
         raise UsageError(
-            f"The device budget of {format_size(share.stored)} leaves vLLM too little of its "
+            f"The device budget of {format_size(share)} leaves vLLM too little of its "
             f"{format_size(available)} of cache. Lower --device-budget."
         )
-    tiers.reserve(worker.device, *share)
-    return sum(share)
+    tiers.reserve(worker.device, share)
+    return share

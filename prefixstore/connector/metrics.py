@@ -7,8 +7,18 @@ from typing import Any
 from prefixstore.compat.interfaces import PromMetricsBase, StatsBase
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX
+from prefixstore.runtime.series import (
+    BUCKETS,
+    COUNTERS,
+    GAUGES,
+    HISTOGRAMS,
+    PREFIX,
+    SERIES,
+    SOURCES,
+)
 from prefixstore.transfer.orders import TIERS
+
+_LOGGED = ("hits", "tokens_saved", "misses", "evictions", "split_hits", "learn_builds")
 
 
 @dataclass
@@ -29,7 +39,7 @@ class Stats(StatsBase):
     def reduce(self) -> dict[str, int | float]:
         return {
             f"prefixstore {name}": sum(self.data[name].values())
-            for name in COUNTERS
+            for name in _LOGGED
             if name in self.data
         }
 
@@ -54,13 +64,13 @@ class PromMetrics(PromMetricsBase, OptionalPart):
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
         self._metrics: dict[str, Any] = {}
-        for name, (label, text) in (COUNTERS | GAUGES).items():
+        for name, series in SERIES.items():
             kind = self._counter_cls if name in COUNTERS else self._gauge_cls
             extra = {} if name in COUNTERS else {"multiprocess_mode": "mostrecent"}
             self._metrics[name] = kind(
                 name=PREFIX + name,
-                documentation=text,
-                labelnames=[*labelnames, label],
+                documentation=series.help,
+                labelnames=[*labelnames, *series.labels(series.label)],
                 **extra,
             )
         for name, text in HISTOGRAMS.items():
@@ -74,6 +84,7 @@ class PromMetrics(PromMetricsBase, OptionalPart):
             "misses": {reason.value: 0 for reason in Miss},
             "evictions": dict.fromkeys(TIERS, 0),
             "learn_builds": {"built": 0, "failed": 0},
+            "prompt_tokens": dict.fromkeys(SOURCES, 0),
             "learn_build_tokens": {"learned": 0},
         }
         for engine in per_engine_labelvalues:  # so that rate() sees each first increase
@@ -98,4 +109,4 @@ class PromMetrics(PromMetricsBase, OptionalPart):
                     metric.labels(*engine, label).set(amount)
             else:
                 for label, amount in values.items():
-                    metric.labels(*engine, label).inc(amount)
+                    metric.labels(*engine, *SERIES[name].labels(label)).inc(amount)

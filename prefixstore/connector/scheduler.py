@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.requests import RequestReader
+from prefixstore.compat.salts import set_salt
 from prefixstore.connector.messages import Handshake
 from prefixstore.control.channel import Listener
 from prefixstore.control.presence import Presence
@@ -44,18 +46,18 @@ class SchedulerHalf:
         store = Store(options.store)
         self._cache = cache
         self._alarms = [handshake.alarm for handshake in handshakes]
-        self._reader = RequestReader(config)
+        self._reader = RequestReader(config, cache)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         self._watcher = Watcher(store, fingerprint, capacity)
         facts = settings.engine_facts(config, fingerprint, max(capacity.values()))
-        own = settings.caching(config)
+        own = compat.caching(config, groups, fingerprint.block_size)
         self.runtime = Scheduler(
             self._watcher.catalog,
             facts,
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
-            own_block=fingerprint.block_size if own.is_on else 0,
+            caching=own,
             secret=settings.server_id(config),
         )
         if not is_tested(vllm_version()):
@@ -72,7 +74,8 @@ class SchedulerHalf:
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self._can_share = kinds == ["attention"] and fingerprint.recurrent
         self._sharing_paused_for: set[str] = set()
-        self._local_is_rounded = own.is_fine_grained
+        self._local_is_rounded = bool(own.unit)
+        self._allocated: dict[str, Any] = {}
 
     @property
     def shares_attention_blocks(self) -> bool:
@@ -82,7 +85,9 @@ class SchedulerHalf:
         salt = request.cache_salt or ""
         if salt.startswith(SALT_PREFIX):
             tokens, is_text = request.prompt_token_ids or (), self._reader.is_plain(request)
-            self.runtime.tickets.arrive(request.request_id, salt, tokens, is_text)
+            self.runtime.arrive(
+                request.request_id, salt, tokens, is_text, partial(set_salt, request)
+            )
 
     def match(self, request: Any, local: int) -> int | Wait:
         """Tokens on offer beyond the `local` that vLLM holds."""
@@ -91,13 +96,15 @@ class SchedulerHalf:
         name = request.request_id
         asked = self._reader.read(request, local, self.runtime.needs_adapter(name))
         verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
-        if isinstance(verdict, Miss):
-            return 0
         if verdict is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
             self._cache.forget()
         if isinstance(verdict, Wait):
             return verdict
+        if token := self.runtime.checkpoint(name):
+            compat.ask_for_checkpoint(request, token)
+        if isinstance(verdict, Miss):
+            return 0
         if self._would_lose_prefix(request, verdict, local):
             self._sharing_paused_for.add(name)
             return Wait.SHARING
@@ -105,15 +112,20 @@ class SchedulerHalf:
 
     def on_allocated(self, request: Any, external: int) -> None:
         self._sharing_paused_for.discard(request.request_id)
+        self._allocated[request.request_id] = request
         self.runtime.admit(request.request_id, external, resumed=request.num_preemptions > 0)
 
     def build_orders(self, scheduler_output: Any) -> Orders:
-        orders = self.runtime.orders(compat.scheduled(scheduler_output))
+        step = compat.scheduled(scheduler_output, self._allocated)
+        for name in step.admitted:
+            del self._allocated[name]
+        orders = self.runtime.orders(step)
         self._chunks.set(self.runtime.trials.chunk_limit)
         return orders
 
     def on_finished(self, request: Any) -> None:
         self._sharing_paused_for.discard(request.request_id)
+        self._allocated.pop(request.request_id, None)
         self.runtime.finish(request.request_id)
 
     def close(self) -> None:

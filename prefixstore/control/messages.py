@@ -92,6 +92,16 @@ class ListUnbuilt(_Message, frozen=True):
     """Answered with the names of the prompts that lack a current state."""
 
 
+class ListPrepared(_Message, frozen=True):
+    """Answered with a `Prepared` for each state in memory that is for no stored prompt."""
+
+
+class Prepared(msgspec.Struct, frozen=True):
+    name: str
+    tokens: bytes
+    adapter: str
+
+
 class FileTickets(_Message, frozen=True):
     tickets: list[Ticket]
 
@@ -137,6 +147,7 @@ class Build(msgspec.Struct, frozen=True):
     tokens: bytes
     salt: str
     adapter: str
+    priority: int = 0
 
 
 class Describe(_Message, frozen=True):
@@ -160,10 +171,20 @@ class LearnedState(msgspec.Struct, frozen=True):
     hits: int
     tokens_saved: int
     start: str
+    cost: int = 0
+    """Tokens that its build computed."""
+    stock_tokens: int = 0
+    """Those that it leaves to vLLM's own blocks."""
 
 
-_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt
+class Forget(_Message, frozen=True):
+    """Drop these learned prefixes, and the record of the requests that had them."""
+
+    ids: list[str]
+
+
+_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt | ListPrepared
 _FromKeeper = KeeperReport | SetRenderer | Proved
 _AboutTickets = FileTickets | ListAwaited | Collect | Withdraw | Release
-_AboutLearning = NextBuild | Describe | ListLearned
+_AboutLearning = NextBuild | Describe | ListLearned | Forget
 Message = _AboutEngine | _FromKeeper | _AboutTickets | _AboutLearning

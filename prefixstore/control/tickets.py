@@ -103,3 +103,5 @@ class EngineFacts(msgspec.Struct, frozen=True):
     pools_every_token: bool = False
     room: int = 0
     """The size of its largest tier for stored states, or 0 if it only builds."""
+    caches_prefixes: bool = True
+    """Whether vLLM's own prefix caching is on."""

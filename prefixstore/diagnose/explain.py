@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prefixstore.building.keeping import learned_states
+from prefixstore import arguments
 from prefixstore.control import presence
 from prefixstore.control.channel import sockets_on
-from prefixstore.control.messages import GetStatus, Status
+from prefixstore.control.learned import learned_states
+from prefixstore.control.messages import GetStatus, ListPrepared, Prepared, Status
+from prefixstore.control.tickets import EngineFacts
 from prefixstore.diagnose.advice import advise
 from prefixstore.diagnose.related import Nearby, find_nearby, likeness
 from prefixstore.errors import PrefixStoreError
@@ -20,7 +22,7 @@ from prefixstore.prompts.requests import each_input, read_request, wants_prompt_
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
 from prefixstore.runtime.catalog import NEAR_TOKENS, Entry
-from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits, bar
+from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits, bar, refusal
 from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
@@ -50,10 +52,13 @@ class Explanation:
     prompt: str | None = None
     """The prompt that is hit, or else the nearest one."""
     tokens_saved: int = 0
+    """Beyond `stock_tokens`."""
     reason: str | None = None
     fix: str | None = None
     difference: Difference | None = None
     """Also given for a hit that ends well short of its prompt."""
+    stock_tokens: int = 0
+    """The hit's tokens that vLLM's own blocks could hold without us."""
 
 
 def explain(
@@ -80,7 +85,9 @@ def explain(
         or bool(facts and facts.pools_every_token)
         or str(body.get("task")).startswith("token_"),
     )
-    learned = [] if bar(traits) else _learned(store, traits, str(body.get("model")))
+    learned = []
+    if not bar(traits):
+        learned = _learned(store, traits, str(body.get("model"))) + _prepared(store, traits)
     found: list[list[Entry] | Miss] = []
     for _, tokens, media in rendered:
         hits = view.catalog.lookup(tokens, len(tokens), replace(traits, first_media_token=media))
@@ -91,10 +98,15 @@ def explain(
     if _is_distrusted(store):
         found = [Miss.UNTESTED_VLLM] * len(found)
     first = next((n for n, each in enumerate(found) if isinstance(each, Miss)), 0)
+    lengths = [each[0].length for each in found if not isinstance(each, Miss)]
+    stock = 0
+    if view.fingerprint is not None and _caches_prefixes(store, facts):
+        stock = sum(map(view.fingerprint.stock_tokens, lengths))
     return replace(
         _explain_one(store, frontend, view, found[first], *rendered[first]),
         request_tokens=sum(len(tokens) for _, tokens, _ in rendered),
-        tokens_saved=sum(each[0].length for each in found if not isinstance(each, Miss)),
+        tokens_saved=sum(lengths) - stock,
+        stock_tokens=stock,
     )
 
 
@@ -155,6 +167,24 @@ def _learned(store: Store, traits: Traits, model: str) -> list[Entry]:
             if (s.salt, s.adapter) == (salt, adapter)
         ]
     return []
+
+
+def _prepared(store: Store, traits: Traits) -> list[Entry]:
+    found: list[Prepared] = []
+    for engine in sockets_on(store.folder):
+        with suppress(PrefixStoreError):
+            found += engine.ask(ListPrepared(), list[Prepared])
+    return [
+        Entry("", each.name, each.tokens, len(each.tokens) // TOKEN_BYTES, 0)
+        for each in found
+        if refusal(traits, 0, False, each.adapter) is None
+    ]
+
+
+def _caches_prefixes(store: Store, facts: EngineFacts | None) -> bool:
+    if facts is not None:
+        return facts.caches_prefixes
+    return "--no-enable-prefix-caching" not in arguments.flags(store.settings().vllm_args)
 
 
 def _nearest(view: Nearby, tokens: list[int]) -> Entry | None:

@@ -33,6 +33,7 @@ class _State(msgspec.Struct, gc=False):
 
 @dataclass
 class Nearby:
+    fingerprint: Fingerprint | None = None
     catalog: Catalog = field(default_factory=Catalog)
     built: set[str] = field(default_factory=set)
     """The prompts that have states for this engine."""
@@ -48,7 +49,7 @@ def find_nearby(store: Store, queries: Sequence[bytes]) -> Nearby:
     if (fingerprint := _fingerprint(store, known)) is None:
         return Nearby()
     engine, states = fingerprint.ids, _related_states(store, fingerprint.ids, queries)
-    found, names, others = Nearby(), set[str](), dict[str, str]()
+    found, names, others = Nearby(fingerprint), set[str](), dict[str, str]()
     for _, binding in store.scan(BINDINGS, _Binding):
         if binding.fingerprint not in engine:
             others[binding.name] = binding.fingerprint

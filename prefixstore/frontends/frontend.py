@@ -38,6 +38,7 @@ class Prefill(NamedTuple):
     tokens: list[int]
     salt: str
     adapter: str
+    priority: int = 0
 
 
 class Frontend(Protocol):

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -23,6 +24,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from prefixstore.building import keeping, manifests, service
+from prefixstore.control import learned
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
 from prefixstore.display import format_size, printable
@@ -36,7 +38,7 @@ from prefixstore.options import ADMIN_VARIABLE
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.store import Store
-from prefixstore.store.summary import show, summarise
+from prefixstore.store.summary import Shown, summarise
 from prefixstore.threads import in_thread
 
 T = TypeVar("T")
@@ -84,13 +86,22 @@ class _Routes:
 
     async def show_prompt(self, name: str) -> Response:
         """Show a prompt's text and states."""
-        return _json(await self._run(None, lambda _: show(self._store(), name)))
+
+        def job(_: bytes) -> Shown:
+            shown = learned.show(self._store(), self._known_sockets(), name)
+            if tokens := shown.source.get("prompt_token_ids"):
+                with suppress(PrefixStoreError):
+                    return replace(shown, text=self._roster.first().frontend.decode(tokens))
+            return shown
+
+        return _json(await self._run(None, job))
 
     async def remove(self, request: Request) -> Response:
-        """Remove all of these prompts, or none."""
+        """Remove all of these prompts and learned prefixes, or none."""
 
         def job(body: bytes) -> list[str]:
-            self._store().remove(names := _parsed(body, Removal).names)
+            names = _parsed(body, Removal).names
+            learned.remove(self._store(), self._known_sockets(), names)
             return names
 
         return _json({"removed": await self._run(request, job)})
@@ -140,6 +151,12 @@ class _Routes:
 
     def _sockets(self) -> list[Address]:
         return [engine.address for engine in self._roster.refresh()]
+
+    def _known_sockets(self) -> list[Address]:
+        """For work that the store can do while the server is down."""
+        with suppress(PrefixStoreError):
+            return self._sockets()
+        return []
 
     def _change(self, change: Change, prompts: list[Prompt], progress: Progress) -> Changed:
         with self._one_change:

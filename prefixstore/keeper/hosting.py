@@ -66,10 +66,10 @@ def _keep_fresh(roster: Roster, stopped: threading.Event) -> None:
 
 
 def _require_server_packages() -> None:
-    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise PrefixStoreError(
             "--admin-port needs packages that come with vLLM. Without it, run: pip install fastapi "
-            "uvicorn prometheus-client"
+            "uvicorn"
         )
 
 

@@ -29,7 +29,7 @@ def _run(engine: LiveEngine[Frontend], build: Build) -> None:
     tokens = unpack_tokens(build.tokens)
 
     def send(salts: Sequence[str]) -> Sequence[str]:
-        engine.frontend.prefill([Prefill(tokens, build.salt, build.adapter)])
+        engine.frontend.prefill([Prefill(tokens, build.salt, build.adapter, build.priority)])
         return salts
 
     with suppress(PrefixStoreError):

@@ -10,7 +10,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from prefixstore.control.messages import FollowFigures, Identity, Metrics
-from prefixstore.runtime.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX
+from prefixstore.runtime.series import BUCKETS, COUNTERS, HISTOGRAMS, PREFIX, SERIES
 
 _ENGINE_LABELS = ["model_name", "engine"]
 
@@ -48,12 +48,13 @@ class EngineMetrics(Collector):
         ]
 
     def collect(self) -> Iterator[Metric]:
-        for name, series in (COUNTERS | GAUGES).items():
+        for name, series in SERIES.items():
             kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
-            family = kind(PREFIX + name, series.help, labels=[*_ENGINE_LABELS, series.label])
+            names = [*_ENGINE_LABELS, *series.labels(series.label)]
+            family = kind(PREFIX + name, series.help, labels=names)
             for engine, metrics in self._engines:
                 for label, amount in metrics.amounts.get(name, {}).items():
-                    family.add_metric([*engine, label], amount)
+                    family.add_metric([*engine, *series.labels(label)], amount)
             yield family
         bounds = [*map(str, BUCKETS), "+Inf"]
         for name, text in HISTOGRAMS.items():

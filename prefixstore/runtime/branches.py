@@ -13,11 +13,16 @@ from typing import Any
 NODE_BYTES = 600
 # A template's generation prompt has up to this many tokens that the next turn does not repeat.
 _STUB_UNITS = 4
+# Two requests in a row do not show that every request will be like them.
+_LEAST_AGE = 8
+# In requests that were expected and have not come. More would overflow, and change nothing.
+_LONG_OVERDUE = 50
 
 
 class Node:
     __slots__ = (
         "below",
+        "born",
         "children",
         "edge",
         "end",
@@ -29,8 +34,12 @@ class Node:
         "weight",
     )
 
-    def __init__(self, parent: "Node | None", key: Hashable, edge: bytes, end: int) -> None:
+    def __init__(
+        self, parent: "Node | None", key: Hashable, edge: bytes, end: int, born: int = 0
+    ) -> None:
         self.parent, self.key, self.edge, self.end = parent, key, edge, end
+        self.born = born
+        """When the first request came this far."""
         self.children: dict[Hashable, Node] = {}
         self.weight, self.seen = 0.0, 0
         """The requests that a state here served, or would have served best, as of `seen`."""
@@ -98,6 +107,20 @@ class Tree:
     def weight(self, node: Node) -> float:
         return node.weight * math.exp2((node.seen - self.now) / self._half_life)
 
+    def rate(self, node: Node) -> float:
+        """The share of the next requests that can be expected to come to this node.
+
+        That is their share between its first and its last request, times the chance that they have
+        not stopped coming. A silence counts for more after few requests than after many.
+        """
+        if node.weight <= 0:
+            return 0
+        first_counts = math.exp2(-max(node.seen - node.born, _LEAST_AGE) / self._half_life)
+        requests_seen = self._half_life / math.log(2) * (1 - first_counts)
+        share = max(node.weight - first_counts, 0) / requests_seen
+        overdue = min(share * (self.now - node.seen), _LONG_OVERDUE)
+        return share / (1 + math.expm1(overdue) / node.weight)
+
     def hold(self, node: Node, state: object) -> None:
         """From now on, its requests count for no shorter prefix. None lets go again."""
         sign, moved, passing = -1 if state is None else 1, self.weight(node), True
@@ -108,8 +131,17 @@ class Tree:
                 each.weight, each.seen = max(0, self.weight(each) - sign * moved), self.now
                 passing = each.held is None
 
+    def prune(self, top: Node) -> None:
+        """Forget the requests that came this far, but for the way to any state that is held."""
+        nodes = [top]
+        for node in nodes:
+            nodes += node.children.values()
+        for node in reversed(nodes):
+            if not node.below:
+                self._detach(node)
+
     def _attach(self, parent: Node, key: Hashable, edge: bytes) -> Node:
-        node = parent.children[key] = Node(parent, key, edge, parent.end + len(edge))
+        node = parent.children[key] = Node(parent, key, edge, parent.end + len(edge), self.now)
         self._recent[node] = None
         self.bytes += _cost(node)
         return node
@@ -128,11 +160,8 @@ class Tree:
             return child
         self.bytes -= cut
         node = self._attach(parent, child.key, edge[:cut])
-        node.below, node.seen, node.weight = (
-            child.below,
-            child.seen,
-            0 if child.below else child.weight,
-        )
+        node.below, node.born, node.seen = child.below, child.born, child.seen
+        node.weight = 0 if child.below else child.weight
         child.parent, child.key, child.edge = node, edge[cut : cut + unit], edge[cut:]
         node.children[child.key] = child
         return node

@@ -105,6 +105,17 @@ class Catalog:
         with self._lock:
             return [self._entries[each] for each in sorted(self._entries, key=self._priority)]
 
+    def entries_of(self, names: Iterable[str]) -> list[Entry]:
+        with self._lock:
+            listings = [self._listings[name] for name in names if name in self._listings]
+            states = [state for each in listings for state in each.states]
+            return [self._entries[state] for state in states if state in self._entries]
+
+    def names(self, limit: int) -> list[str]:
+        """Those of its prompts, or none if they are more than `limit`."""
+        with self._lock:
+            return list(self._listings) if len(self._listings) <= limit else []
+
     def listings(self) -> dict[str, Listing]:
         with self._lock:
             return dict(self._listings)

@@ -1,7 +1,9 @@
 """Whether a request may use a stored state at all, and every reason for a miss."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 from prefixstore.control.tickets import SALT_PREFIX
 
@@ -22,6 +24,7 @@ class Miss(StrEnum):
     DAMAGED = "damaged"
     OVER_BUDGET = "over_budget"
     LOAD_TIMEOUT = "load_timeout"
+    BLOCKS_EVICTED = "blocks_evicted"
     WEIGHTS_CHANGED = "weights_changed"
     UNTESTED_VLLM = "untested_vllm"
 
@@ -54,6 +57,8 @@ ADVICE = {
     "device budget.",
     Miss.LOAD_TIMEOUT: "The state was not in memory in time. Raise the host budget or "
     "load_timeout, or pin the prompt.",
+    Miss.BLOCKS_EVICTED: "A learned state needs vLLM's own cache to hold the prefix's first "
+    "blocks, and vLLM has evicted them. `prefixstore keep` stores the whole state.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
     Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
     "run `prefixstore attach` beside it, or set untested_vllm to allow.",
@@ -102,6 +107,21 @@ class Traits:
     @property
     def adapter_digest(self) -> str:
         return self.adapter if isinstance(self.adapter, str) else ""
+
+
+class Request(NamedTuple):
+    id: str
+    tokens: Sequence[int]
+    """Those of its prompt."""
+    length: int
+    """With the tokens generated before a preemption."""
+    traits: Traits
+    local: int = 0
+    """Tokens that whole blocks of the engine's own cache hold."""
+    priority: int = 0
+    """The lowest runs first."""
+    reach: Callable[[], int] | None = None
+    """Under --prefix-match-unit, what that cache could supply, parts of blocks included."""
 
 
 def bar(traits: Traits) -> Miss | None:

@@ -1,7 +1,8 @@
-"""Deciding which shared prefixes of an engine's traffic to build, keep and let go.
+"""Deciding which shared prefixes of an engine's traffic to build.
 
-A learned state belongs to its `cache_salt` and adapter, as a block of vLLM's own cache does. They
-have their own slab. Steps write and read it in order, so a dropped state's slot is free at once.
+A build is warm: it runs in its tenant's own scope of vLLM's cache. The request that asked for it
+waits, and then hits, so no token is computed twice. Only the state's tail is held, which is what
+vLLM's whole blocks lack.
 """
 
 import queue
@@ -9,42 +10,35 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from prefixstore.control.messages import Build
 from prefixstore.control.tickets import Answer, Ticket, ToMemory
-from prefixstore.runtime.branches import Node, Tree, gain
+from prefixstore.runtime.branches import Node, gain
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Traits, Wait
+from prefixstore.runtime.checkpoints import Checkpoints
+from prefixstore.runtime.eligibility import Miss, Request, Wait
+from prefixstore.runtime.learned import Learned, LearnedStates, Stage
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.slab import Slab
+from prefixstore.runtime.own_cache import NO_CACHING, Caching
+from prefixstore.runtime.recent import Recent, Scope, scope_of
 from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.orders import Slot
 from prefixstore.transfer.pages import shard_bytes
 
 NAME = "(learned)"
-TREE_BYTES = 40 * 2**20
-HALF_LIFE = 2000
-MIN_TOKENS, MAX_TOKENS = 24, 2**16
+MIN_TOKENS = 24
 # What a state must save each request: beyond a shorter state, and beyond vLLM's own blocks.
 MIN_DEEPER, MIN_GAIN = 16, 8
 # Different continuations that make a branch, and that make one inside a conversation.
 BRANCHES, BRANCHES_IN_CONVERSATION = 2, 4
-# Each token that clients' prompts compute earns this much building, so builds take a fifth at most.
-# The lower half of the credit is for prefixes that earn their own build.
-EARNED, MAX_CREDIT = 0.25, 8192
-_MAX_PENDING = 4
-# A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
-_MARGIN = 1.5
-_REVIEW_REQUESTS = 100
-_BUILD_SECONDS = 30.0
-
-
-class Scope(NamedTuple):
-    salt: str
-    adapter_name: str
-    adapter: str
+# A build delays its request by a pass. So a prefix's second request asks for one only while this
+# share of such prefixes get a third.
+_LEAST_PROMISE = 0.1
+_PROMISE_MEMORY = 0.98
+MAX_PENDING, MAX_PENDING_IN_SCOPE = 64, 16
+# How long a request waits for a build that has not begun to run.
+_QUEUE_SECONDS = 30.0
 
 
 @dataclass
@@ -54,165 +48,190 @@ class _Hooks:
     abandon: Callable[[], None]
 
 
-@dataclass(eq=False)
-class Learned:
-    id: str
-    scope: Scope
-    node: Node
-    entry: Entry
-    slot: Slot
-    already: int
-    """What its requests would have without it."""
-    ordered: float
-    salt: str = ""
-    arrived: bool = False
-    ready: bool = False
-    hits: int = 0
-    tokens_saved: int = 0
-    start: str = ""
-
-
 class Learner(OptionalPart):
     part = "learning"
 
     def __init__(
         self,
         tickets: TicketDesk,
+        recent: Recent,
+        states: LearnedStates,
         fingerprint: Fingerprint,
-        capacity: int,
-        block: int,
+        caching: Caching,
         patience: float,
         secret: str,
         clock: Callable[[], float],
     ) -> None:
-        """`block` is that of vLLM's own cache, or 0. `secret` keeps ids from giving tokens away."""
-        self._tickets, self._fingerprint, self._block = tickets, fingerprint, block
+        """`secret` keeps the states' ids from giving their tokens away."""
+        self._tickets, self._recent, self.states = tickets, recent, states
+        self._tree, self._fingerprint, self._caching = recent.tree, fingerprint, caching
         self._patience, self._secret, self._clock = patience, secret, clock
-        self._tree = Tree(TOKEN_BYTES, TREE_BYTES, HALF_LIFE)
-        self.slab = Slab(capacity)
-        self.states: dict[str, Learned] = {}
-        self._pending: set[Learned] = set()
-        self._seen: set[str] = set()
-        self._credit = float(MAX_CREDIT)
-        self._least_worth, self._reviewed = 0.0, 0
+        self._pending: dict[str, Learned] = {}
+        """By the salt of the build's ticket."""
+        self._builds: dict[str, Learned] = {}
+        """By the build's request."""
+        self._checkpoints = Checkpoints(caching if fingerprint.recurrent else NO_CACHING)
+        self.checkpoints: dict[str, int] = {}
+        """Where vLLM is to keep a recurrent state, by request."""
+        self._promise = 1.0
+        """About the share of prefixes with two continuations that have lately got a third."""
         self.counts: Counter[str] = Counter()
-        # These two are shared with the thread that talks to the keeper.
+        # These three are shared with the socket's threads.
         self.orders: queue.SimpleQueue[Build] = queue.SimpleQueue()
         self.builder_until = 0.0
+        self._has_unwanted = False
 
     @optional
-    def match(
-        self, request: str, tokens: bytes, length: int, traits: Traits, registered: int, local: int
-    ) -> Learned | Wait | None:
+    def match(self, request: Request, registered: int) -> Learned | Wait | Miss | None:
         """For a request that may hit, and of which a registered state serves `registered` tokens.
 
-        The first call for a request teaches. Later ones change nothing.
+        The first call for a client's request teaches. Later ones change nothing.
         """
-        if self._pending:
-            self._expire()
-        media = MAX_TOKENS if traits.first_media_token is None else traits.first_media_token
-        data = tokens[: min(media, MAX_TOKENS) * TOKEN_BYTES]
-        scope = (traits.salt or "", traits.adapter_name, traits.adapter_digest)
-        is_new = request not in self._seen
-        path = (self._tree.add if is_new else self._tree.find)(scope, data)
-        best, coming, has = None, None, registered
+        if self._pending or self._has_unwanted:
+            self._tidy()
+        is_new = request.id not in self._recent.sightings and request.id not in self._builds
+        path = self._recent.add(request) if is_new else self._recent.find(request)
+        best: Learned | Miss | None = None
+        coming, has, deepest = None, registered, registered
         for state in [node.held for node in path if node.held is not None]:
-            if not state.ready:
+            length = state.entry.length
+            if state.is_unwanted or not registered <= length < request.length:
+                continue
+            if state.stage is not Stage.READY:
                 coming = state
-            elif registered <= state.entry.length < length:
-                state.already = has
-                if self._is_useful(state.entry.length, has):
-                    best, has = state, state.entry.length
-                else:
-                    self._drop(state)
-        due = coming.entry.length if coming and has < coming.entry.length < length else 0
+                continue
+            state.already = deepest
+            if not self._is_useful(length, deepest):
+                self.states.drop(state)
+                continue
+            deepest = length
+            if request.local >= state.slot.start:
+                best, has = state, length
+            elif best is None and not registered:
+                best = Miss.BLOCKS_EVICTED
         if is_new:
-            self._seen.add(request)
-            served = max(has, due, local)
-            self._credit = min(MAX_CREDIT, self._credit + EARNED * (length - served))
-            self._tree.count(path, served * TOKEN_BYTES)
-            self._consider(path, scope, served, max(has, due))
-        # It would have to compute the same tokens itself.
-        if coming and 4 * (due - max(has, local)) >= due > 0:
-            limit = _BUILD_SECONDS if coming.arrived else self._patience
-            if self._clock() < coming.ordered + limit:
-                return Wait.BUILD
-        return best
+            due = 0 if coming is None else coming.entry.length
+            coming = self._learn(request, path, max(deepest, due)) or coming
+        if coming is None or coming.entry.length <= max(has, request.local):
+            return best
+        return Wait.BUILD if self._is_worth_waiting_for(coming, request) else best
+
+    @optional
+    def arrive(self, request: str, salt: str, set_salt: Callable[[str], None]) -> None:
+        """A build's request has been given its slot."""
+        self._builds[request] = state = self._pending[salt]
+        set_salt(state.scope.salt)
+
+    @optional
+    def admit_own(self, request: str, tokens: int) -> None:
+        """One of our own requests has begun to run, and computes this many tokens."""
+        if (state := self._builds.get(request)) is not None and state.stage is Stage.QUEUED:
+            state.stage, state.cost = Stage.RUNNING, tokens
+            self.counts["build_tokens"] += tokens
 
     def finish(self, request: str) -> None:
-        self._seen.discard(request)
+        self._builds.pop(request, None)
+        self.checkpoints.pop(request, None)
+
+    def forget(self, state: Learned) -> None:
+        """Any thread may ask. It serves no request that is looked up afterwards."""
+        state.is_unwanted = True
+        self._has_unwanted = True
 
     def _is_useful(self, tokens: int, already: int) -> bool:
-        return tokens - already >= MIN_DEEPER and gain(tokens, already, self._block) >= MIN_GAIN
+        saved = gain(tokens, already, self._caching.block)
+        return tokens - already >= MIN_DEEPER and saved >= MIN_GAIN
 
-    def _consider(
-        self, path: list[Node], scope: tuple[str, str, str], served: int, already: int
-    ) -> None:
+    def _is_worth_waiting_for(self, state: Learned, request: Request) -> bool:
+        """The request would have to compute the same tokens itself."""
+        if state.stage is Stage.RUNNING:
+            return True
+        limit = _QUEUE_SECONDS if state.stage is Stage.QUEUED else self._patience
+        return request.priority >= state.priority and self._clock() < state.ordered + limit
+
+    def _learn(self, request: Request, path: list[Node], already: int) -> Learned | None:
+        """Returns the state that the request has ordered, if it has."""
+        served = max(already, request.local)
+        self._tree.count(path, served * TOKEN_BYTES)
+        shared = self._recent.sightings[request.id].shared
+        if token := self._checkpoints.choose(len(request.tokens), shared):
+            self.checkpoints[request.id] = token
+        if shared < MIN_TOKENS:
+            return None
+        self._note_parting(path)
+        if shared <= already:
+            return None
         best, most, branches = None, 0.0, BRANCHES
-        enough = 1.5 if self._credit > MAX_CREDIT / 2 else 0.9 / EARNED
         shortest = max(MIN_TOKENS, served + MIN_DEEPER) * TOKEN_BYTES
         for node in path:
             branches = BRANCHES_IN_CONVERSATION if node.ended else branches
-            if node.end >= shortest and len(node.children) >= branches and node.weight >= enough:
-                tokens = node.end // TOKEN_BYTES
-                saved = node.weight * gain(tokens, already, self._block)
-                repays = node.weight * (tokens - already) >= tokens
-                if saved > most and repays and not node.held and self._is_useful(tokens, already):
-                    best, most = node, saved
-        if best is not None and self._credit > 0 and len(self._pending) < _MAX_PENDING:
-            self._order(best, Scope(*scope), most, already)
+            is_in_range = shortest <= node.end < request.length * TOKEN_BYTES
+            is_candidate = is_in_range and len(node.children) >= branches and not node.held
+            if is_candidate and (saving := self._saving(node, already)) > most:
+                best, most = node, saving
+        return None if best is None else self._order(request, best, most, already)
 
-    def _order(self, node: Node, scope: Scope, saved: float, already: int) -> None:
+    def _note_parting(self, path: list[Node]) -> None:
+        """Where a request leaves the earlier ones tells what to expect of others."""
+        *_, fork, leaf = path
+        if leaf.born < self._tree.now or fork.ended:
+            return
+        if len(fork.children) == BRANCHES:
+            self._promise *= _PROMISE_MEMORY
+            other = next(iter(fork.children.values()))
+            if other.ended:
+                tail = len(other.edge) // TOKEN_BYTES
+                self._checkpoints.note_parting(fork.end // TOKEN_BYTES, tail)
+        elif len(fork.children) == BRANCHES + 1:
+            self._promise = min(1, self._promise + 1 - _PROMISE_MEMORY)
+
+    def _saving(self, node: Node, already: int) -> float:
+        """What a state there would save, on average over all the engine's requests."""
+        tokens, weight = node.end // TOKEN_BYTES, round(self._tree.weight(node))
+        chance = self._promise if weight == 2 else 1
+        if weight < 2 or chance < _LEAST_PROMISE or not self._is_useful(tokens, already):
+            return 0
+        return chance * self._tree.rate(node) * gain(tokens, already, self._caching.block)
+
+    def _order(self, request: Request, node: Node, saving: float, already: int) -> Learned | None:
+        scope = Scope(*scope_of(request))
         length = self._fingerprint.fitted(node.end // TOKEN_BYTES)
-        size = shard_bytes(self._fingerprint.groups, length)
-        if self._clock() > self.builder_until:
-            return
+        if not self._may_build(scope):
+            return None
+        if request.reach is not None and length - request.reach() < MIN_GAIN:
+            return None
         tokens = node.data()[: length * TOKEN_BYTES]
-        name = digest(ascii((self._secret, scope)).encode() + tokens)[:10]
-        if name in self.states or (offset := self._make_room(size, saved)) is None:
-            return
-        entry = Entry(name, NAME, tokens, length, size)
-        state = Learned(
-            name, scope, node, entry, Slot("learned", offset, size, name), already, self._clock()
-        )
+        name = digest(ascii((self._secret, tuple(scope))).encode() + tokens)[:10]
+        start = self._caching.whole_blocks(length - 1)
+        size = shard_bytes(self._fingerprint.groups, length, start)
+        if name in self.states.by_id:
+            return None
+        if (offset := self.states.make_room(node, size, saving)) is None:
+            return None
         ticket = Ticket(ToMemory(NAME), tokens)
-        state.salt = ticket.salt
+        entry = Entry(name, NAME, tokens, length, size)
+        slot = Slot("learned", offset, size, name, start)
+        state = Learned(
+            scope, node, entry, slot, already, self._clock(), request.priority, ticket.salt
+        )
         hooks = _Hooks(
-            partial(self._place, state), partial(self._built, state), partial(self._abandon, state)
+            partial(self._place, state), partial(self._built, state), partial(self._fail, state)
         )
         self._tickets.file(ticket, hooks)
-        self.slab.occupy(state.slot)
-        self._tree.hold(node, state)
-        self.states[name] = state
-        self._pending.add(state)
-        self._credit -= length
-        self.counts["build_tokens"] += length
-        self.orders.put(Build(name, tokens, state.salt, scope.adapter_name))
+        self.states.add(state)
+        self._pending[ticket.salt] = state
+        self.orders.put(Build(name, tokens, ticket.salt, scope.adapter_name, request.priority))
+        return state
 
-    def _make_room(self, size: int, saved: float) -> int | None:
-        if (found := self.slab.room(size)) is None:
-            bar = saved / size / _MARGIN
-            if bar <= self._least_worth and self._tree.now < self._reviewed + _REVIEW_REQUESTS:
-                return None
-            worth = {each.slot: self._worth(each) for each in self.states.values() if each.ready}
-            self._least_worth, self._reviewed = min(worth.values(), default=0), self._tree.now
-            found = self.slab.room(
-                size, sorted((s for s in worth if worth[s] < bar), key=worth.__getitem__)
-            )
-        if found is None:
-            return None
-        for slot in found[1]:
-            self._drop(self.states[slot.revision])
-            self.counts["evictions"] += 1
-        return found[0]
-
-    def _worth(self, state: Learned) -> float:
-        saved = gain(state.entry.length, state.already, self._block)
-        return self._tree.weight(state.node) * saved / state.entry.size
+    def _may_build(self, scope: Scope) -> bool:
+        """No tenant can take all the turns."""
+        in_scope = sum(each.scope == scope for each in self._pending.values())
+        has_turn = len(self._pending) < MAX_PENDING and in_scope < MAX_PENDING_IN_SCOPE
+        return has_turn and self._clock() <= self.builder_until
 
     @optional
     def _place(self, state: Learned) -> Slot:
-        state.arrived = True
+        state.stage = Stage.QUEUED
         return state.slot
 
     @optional
@@ -221,37 +240,38 @@ class Learner(OptionalPart):
         if answer.error or answer.adapter != state.scope.adapter:
             self._fail(state)
             return
-        self._pending.remove(state)
-        state.ready = True
+        del self._pending[state.salt]
+        state.stage = Stage.READY
         self.counts["built"] += 1
-        length, tokens = state.entry.length, state.entry.tokens
-        for other in list(self.states.values()) if state.node.below > 1 else ():
-            deeper = other.scope == state.scope and other.entry.tokens.startswith(tokens)
-            if deeper and other.ready and other is not state:
-                other.already = max(other.already, length)
-                if not self._is_useful(other.entry.length, other.already):
-                    self._drop(other)
+        self._has_unwanted |= state.is_unwanted
+        if state.node.below > 1:
+            self._drop_needless_after(state)
 
-    def _expire(self) -> None:
-        for state in [each for each in self._pending if not each.arrived]:
-            if state.salt not in self._tickets or self._clock() > state.ordered + _BUILD_SECONDS:
+    def _drop_needless_after(self, state: Learned) -> None:
+        for other in list(self.states.by_id.values()):
+            is_deeper = other is not state and other.entry.tokens.startswith(state.entry.tokens)
+            if is_deeper and other.scope == state.scope and other.stage is Stage.READY:
+                other.already = max(other.already, state.entry.length)
+                if not self._is_useful(other.entry.length, other.already):
+                    self.states.drop(other)
+
+    def _tidy(self) -> None:
+        overdue = self._clock() - _QUEUE_SECONDS
+        for state in [each for each in self._pending.values() if each.stage is Stage.ORDERED]:
+            if state.salt not in self._tickets or state.ordered < overdue:
                 self._tickets.withdraw(state.salt)
                 self._fail(state)
-        self._tickets.expire()
+        if self._has_unwanted:
+            self._has_unwanted = False
+            unwanted = [each for each in self.states.by_id.values() if each.is_unwanted]
+            for state in sorted(unwanted, key=lambda each: -each.entry.length):
+                if state.stage is Stage.READY:
+                    self.states.drop(state)
+                    self._tree.prune(state.node)
 
     @optional
-    def _abandon(self, state: Learned) -> None:
-        if state in self._pending:
-            self._fail(state)
-
     def _fail(self, state: Learned) -> None:
-        self._pending.remove(state)
-        self.counts["failed"] += 1
-        state.node.weight = 0
-        self._drop(state)
-
-    def _drop(self, state: Learned) -> None:
-        del self.states[state.id]
-        self.slab.vacate(state.slot)
-        self._tree.hold(state.node, None)
-        self._least_worth = 0
+        if self._pending.pop(state.salt, None) is not None:
+            self.counts["failed"] += 1
+            state.node.weight = 0
+            self.states.drop(state)

@@ -6,7 +6,7 @@ for a state until it has been fetched, so a disk that stalls or fails costs noth
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from prefixstore.display import printable
@@ -112,14 +112,13 @@ class Loads:
         self._unclaim(request)
         self._deadlines.pop(request, None)
 
-    def source(self, entry: Entry) -> Slot:
-        """Where this step copies a claimed state from, after any promotion to the device."""
-        slot = self.residency.ready(entry.revision)
-        assert slot is not None
-        if slot.tier == "host" and (promoted := self.residency.promote(entry, self._claimed)):
+    def source(self, slot: Slot, in_this_step: Collection[str]) -> Slot:
+        """Where this step copies a state from, after any promotion to the device."""
+        if slot.tier == "device" or not self.residency.capacity["device"]:
+            return slot
+        if promoted := self.residency.promote(slot, {*self._claimed, *in_this_step}):
             self._orders.promote.append((slot, promoted))
-            return promoted
-        return slot
+        return promoted or slot
 
     def take_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders()

@@ -33,6 +33,7 @@ class LogAdvice(OptionalPart):
     @optional
     def miss(self, reason: Miss) -> None:
         is_expected = reason in (Miss.OPTED_OUT, Miss.UNTESTED_VLLM)
+        is_expected |= self._learns and reason is Miss.NO_MATCH and not self._catalog.census.ready
         if is_expected or self._warned_at_version == self._catalog.version:
             return
         self._recent.append(reason)
@@ -52,9 +53,8 @@ class LogAdvice(OptionalPart):
             self._warned_of_splits = True
             log.warning(
                 "prefixstore: %d of the last %d hits crossed a block's end, and so took two "
-                "forward passes. --no-enable-prefix-caching makes that one, and needs no rebuild. "
-                "The price: vLLM then reuses nothing itself, such as earlier turns, and each hit "
-                "copies its whole prefix.",
+                "forward passes. `prefixstore status` says whether this traffic would gain from "
+                "turning vLLM's prefix caching off, and with which flags.",
                 self._split_hits,
                 self._hits,
             )

@@ -1,6 +1,7 @@
 """Which states are in which memory tier, and where. Bookkeeping only: no bytes move here.
 
-A state is known by its revision.
+A state is known by its revision. A learned state's copy on the device is a guest there: it gives
+way to any stored state, and displaces only other guests.
 """
 
 import math
@@ -14,12 +15,17 @@ from prefixstore.transfer.orders import TIERS, Slot, Tier, footprint
 # A use counts half as much after this many further uses of any state.
 HALF_LIFE = 2000
 
+_Rank = tuple[bool, float]
+"""Whether a state is stored, and its score. The lowest gives way first."""
+_ABOVE_ALL: _Rank = (True, math.inf)
+
 
 class Residency:
     def __init__(self, capacity: dict[Tier, int]) -> None:
         self.capacity = capacity
         self.evictions: Counter[Tier] = Counter()
         self._pinned: set[str] = set()
+        self._guests: set[str] = set()
         self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in TIERS}
         self.slabs = {tier: Slab(capacity[tier]) for tier in TIERS}
         self._loading: dict[str, Slot] = {}
@@ -55,8 +61,8 @@ class Residency:
     def admit(self, entry: Entry, busy: Collection[str]) -> Slot | None:
         """Reserve room for a load, evicting states that are not `busy`."""
         for tier in reversed(TIERS):
-            if (slot := self._make_room(tier, entry, busy, math.inf)) is not None:
-                return self.reserve(slot)
+            if (offset := self._make_room(tier, entry.size, busy, _ABOVE_ALL)) is not None:
+                return self.reserve(Slot(tier, offset, entry.size, entry.revision))
         return None
 
     def could_admit(self, entry: Entry) -> bool:
@@ -69,11 +75,15 @@ class Residency:
                 return True
         return False
 
-    def promote(self, entry: Entry, busy: Collection[str]) -> Slot | None:
-        """A device slot for a host state, if it displaces only states that are used less."""
-        slot = self._make_room("device", entry, busy, self._score(entry.revision))
-        if slot is not None:
-            self._occupy(slot)
+    def promote(self, source: Slot, busy: Collection[str]) -> Slot | None:
+        """A device slot for a state in host memory, if it displaces only those that rank lower."""
+        state = source.revision
+        if source.tier == "learned":
+            self._guests.add(state)
+        offset = self._make_room("device", source.size, busy, self._rank(state))
+        if offset is None:
+            return None
+        self._occupy(slot := source._replace(tier="device", offset=offset))
         return slot
 
     def reserve(self, slot: Slot) -> Slot:
@@ -90,6 +100,7 @@ class Residency:
         """Forget a state. One that is loading keeps its slot until it has finished."""
         self._scores.pop(state, None)
         self._pinned.discard(state)
+        self._guests.discard(state)
         for tier in TIERS:
             if state in self._slots[tier] and state not in self._loading:
                 self._vacate(self._slots[tier][state])
@@ -97,28 +108,29 @@ class Residency:
     def _score(self, state: str) -> float:
         return self._scores.get(state, -math.inf)
 
+    def _rank(self, state: str) -> _Rank:
+        return state not in self._guests, self._score(state)
+
     def _held(self, slot: Slot) -> bool:
         """A pinned state never loses its fastest copy."""
         fastest = slot.tier == "device" or slot.revision not in self._slots["device"]
         return fastest and slot.revision in self._pinned
 
-    def _make_room(
-        self, tier: Tier, entry: Entry, busy: Collection[str], below: float
-    ) -> Slot | None:
+    def _make_room(self, tier: Tier, size: int, busy: Collection[str], below: _Rank) -> int | None:
         def spare() -> Iterator[Slot]:
-            for state in sorted(self._slots[tier], key=self._score):
-                if self._score(state) >= below:
+            for state in sorted(self._slots[tier], key=self._rank):
+                if self._rank(state) >= below:
                     return
                 slot = self._slots[tier][state]
                 if not (state in busy or state in self._loading or self._held(slot)):
                     yield slot
 
-        if (found := self.slabs[tier].room(entry.size, spare())) is None:
+        if (found := self.slabs[tier].room(size, spare())) is None:
             return None
         for slot in found[1]:
             self._vacate(slot)
             self.evictions[tier] += 1
-        return Slot(tier, found[0], entry.size, entry.revision)
+        return found[0]
 
     def _occupy(self, slot: Slot) -> None:
         self.slabs[slot.tier].occupy(slot)

@@ -5,35 +5,31 @@ takes, and then `orders`. A step's `report` may come after later steps have been
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from prefixstore.control.tickets import SALT_PREFIX, EngineFacts
+from prefixstore.control.tickets import EngineFacts
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import ADVICE, Miss, Traits, Wait, bar
-from prefixstore.runtime.learner import Learned, Learner
+from prefixstore.runtime.eligibility import ADVICE, Miss, Request, Wait, bar
+from prefixstore.runtime.learned import Learned, LearnedStates
+from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.log_advice import LogAdvice
+from prefixstore.runtime.own_cache import NO_CACHING, Caching
+from prefixstore.runtime.prospects import Prospects
+from prefixstore.runtime.recent import Recent
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.runtime.trials import Trials
 from prefixstore.runtime.trust import Trust
-from prefixstore.store.records import pack_tokens, revised_state, token_array
+from prefixstore.store.records import revised_state
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
-from prefixstore.transfer.plan import Injection, Planner, Step
+from prefixstore.transfer.plan import Admitted, Injection, Planner, Step
 
-
-class Request(NamedTuple):
-    id: str
-    tokens: Sequence[int]
-    """Those of its prompt."""
-    length: int
-    """With the tokens generated before a preemption."""
-    traits: Traits
-    local: int = 0
-    """Tokens that the engine's own cache holds."""
+# With these, a stored state is there, and another setting would let the request use it.
+_REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
 
 
 class _Offer(NamedTuple):
@@ -52,13 +48,10 @@ class Scheduler:
         block_sizes: Sequence[int],
         load_timeout: float,
         clock: Callable[[], float] = time.monotonic,
-        own_block: int = 0,
+        caching: Caching = NO_CACHING,
         secret: str = "",
     ) -> None:
-        """`own_block` is the size of the blocks that vLLM caches, or 0 if it caches none.
-
-        The learner runs if the workers have memory for it. `secret` goes into its states' ids.
-        """
+        """The learner runs if the workers have memory for it. `secret` goes into its ids."""
         self._catalog, self._ranks = catalog, len(workers)
         self._planner = Planner(engine.fingerprint.groups, block_sizes)
         self.loads = Loads(workers, catalog, load_timeout, clock)
@@ -66,19 +59,34 @@ class Scheduler:
         self.trials = Trials(engine, clock)
         self.tickets = TicketDesk(self._captures, self.trials, clock)
         self.residency = self.loads.residency
-        self.learner: Learner | None = None
         self.trust = Trust(clock)
-        self._split_block = own_block if engine.fingerprint.recurrent else 0
-        if room := min(worker.capacity.get("learned", 0) for worker in workers):
+        self._split_block = caching.block if engine.fingerprint.recurrent else 0
+        room = min(worker.capacity.get("learned", 0) for worker in workers)
+        self._recent = recent = Recent(learns=room > 0)
+        self.learner: Learner | None = None
+        learned = None
+        if room:
+            learned = LearnedStates(recent.tree, room, caching.block, self.residency.drop)
             self.learner = Learner(
-                self.tickets, engine.fingerprint, room, own_block, load_timeout, secret, clock
+                self.tickets,
+                recent,
+                learned,
+                engine.fingerprint,
+                caching,
+                load_timeout,
+                secret,
+                clock,
             )
         self.advice = LogAdvice(catalog, learns=self.learner is not None)
-        self.telemetry = Telemetry(catalog, self.residency, self.learner, self.trust, self.advice)
+        self.prospects = Prospects(catalog, recent, learned, caching)
+        self.telemetry = Telemetry(
+            catalog, self.residency, self.learner, self.trust, self.advice, self.prospects, caching
+        )
         self._own: set[str] = set()
         """Requests of our own commands."""
         self._verdicts: dict[str, _Offer | Miss] = {}
         self._accepted: dict[str, _Offer] = {}
+        self._observed: set[str] = set()
         self._injected: dict[str, str] = {}
         """The revision of each state that blocks in the engine's own cache may come from."""
         self.step_begun = False
@@ -99,6 +107,20 @@ class Scheduler:
         has_ticket = request in self._captures or request in self.trials
         return has_ticket or self._catalog.has_adapters or self.learner is not None
 
+    def arrive(
+        self,
+        request: str,
+        salt: str,
+        tokens: Sequence[int],
+        is_text: bool,
+        set_salt: Callable[[str], None],
+    ) -> None:
+        """For a request with one of our salts. `set_salt` gives it another in the engine."""
+        self._own.add(request)
+        self.tickets.arrive(request, salt, tokens, is_text)
+        if self.learner is not None and self._captures.is_warm(request):
+            self.learner.arrive(request, salt, set_salt)
+
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""
         if not self.step_begun:
@@ -106,9 +128,8 @@ class Scheduler:
             self._between_steps()
         verdict = self._decide(request)
         if isinstance(verdict, Learned):
-            self._verdicts[request.id] = _Offer(
-                verdict.entry, request.local, request.length, verdict
-            )
+            offer = _Offer(verdict.entry, request.local, request.length, verdict)
+            self._verdicts[request.id] = offer
             return verdict.entry
         if isinstance(verdict, Entry):
             self._verdicts[request.id] = _Offer(verdict, request.local, request.length)
@@ -117,6 +138,10 @@ class Scheduler:
         else:
             self._verdicts.pop(request.id, None)
         return verdict
+
+    def checkpoint(self, request: str) -> int:
+        """The token at which the engine's own cache should keep a recurrent state, or 0."""
+        return 0 if self.learner is None else self.learner.checkpoints.get(request, 0)
 
     def admit(self, request: str, external: int, resumed: bool = False) -> None:
         """The engine has given the request blocks, and takes `external` tokens from us."""
@@ -148,6 +173,9 @@ class Scheduler:
     def orders(self, step: Step) -> Orders:
         if not self.step_begun:
             self._between_steps()
+        for request, admitted in step.admitted.items():
+            if not admitted.is_resumed:
+                self._count(request, admitted)
         injections = self._injections(step)
         orders = self.loads.take_orders()
         orders.idle = not step.tokens
@@ -175,6 +203,9 @@ class Scheduler:
     def finish(self, request: str) -> None:
         self._verdicts.pop(request, None)
         self._own.discard(request)
+        self._observed.discard(request)
+        self._recent.sightings.pop(request, None)
+        self.prospects.finish(request)
         if self.learner is not None:
             self.learner.finish(request)
         self.trials.finish(request)
@@ -196,9 +227,20 @@ class Scheduler:
         self.loads.follow_catalog()
         self.loads.place_fetched()
 
+    def _count(self, request: str, admitted: Admitted) -> None:
+        if request in self._own:
+            tokens = admitted.prompt - admitted.computed
+            self.telemetry.own_prefill(tokens)
+            if self.learner is not None:
+                self.learner.admit_own(request, tokens)
+            return
+        offer = self._accepted.get(request)
+        held, ours = (offer.entry.length, offer.entry.length - offer.local) if offer else (0, 0)
+        self.telemetry.prefill(admitted, ours, held)
+        self.prospects.count(request, admitted)
+
     def _decide(self, request: Request) -> Entry | Learned | Miss | Wait:
-        if (salt := request.traits.salt) and salt.startswith(SALT_PREFIX):
-            self._own.add(request.id)
+        if request.id in self._own:
             self.trials.disguise(request.id, request.traits)
         elif self.trust.doubt:
             return self.trust.refusal()
@@ -207,44 +249,73 @@ class Scheduler:
         if self._weights_changed:
             self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
             return Miss.WEIGHTS_CHANGED
-        if request.id in self._captures:  # a capture checks the weights itself
+        if request.id in self._captures:
             self._captures.begin(request.id, request.traits)
-            return Miss.OPTED_OUT
+            if not self._captures.is_warm(request.id):  # a cold one checks the weights itself
+                return Miss.OPTED_OUT
         # vLLM never lets a request that skips caches wait.
         if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
             return Wait.WEIGHTS
-        learner = None if request.id in self._own or bar(request.traits) else self.learner
-        tokens = request.tokens if learner is None else token_array(request.tokens)
-        found = self._catalog.lookup(tokens, request.length, request.traits)
-        if learner is not None:
-            registered = 0 if isinstance(found, Miss) else found[0].length
-            asked = (request.id, pack_tokens(tokens), request.length, request.traits)
-            if learned := learner.match(*asked, registered, request.local):
-                self.loads.release(request.id)
-                return learned
-            found = Miss.NO_MATCH if found is Miss.NO_STATES else found
-        if isinstance(found, Miss):
-            return found
-        for entry in found:
+        return bar(request.traits) or self._look_up(request)
+
+    def _look_up(self, request: Request) -> Entry | Learned | Miss | Wait:
+        found = self._catalog.lookup(request.tokens, request.length, request.traits)
+        stored = [] if isinstance(found, Miss) else found
+        if stored and self._must_flush(stored):
+            return Wait.FLUSH
+        is_client, learned = request.id not in self._own, None
+        if self.learner is not None and (is_client or self._captures.is_warm(request.id)):
+            learned = self.learner.match(request, stored[0].length if stored else 0)
+        if is_client and request.id not in self._observed:
+            self._observed.add(request.id)
+            self.prospects.observe(request)
+        if isinstance(learned, Learned | Wait):
+            self.loads.release(request.id)
+            return learned
+        verdict = found if isinstance(found, Miss) else self.loads.claim(request.id, found)
+        if isinstance(verdict, Miss) and verdict in _REMEDIABLE and is_client:
+            self.prospects.deny(request, verdict)
+        if verdict is Miss.NO_STATES and self.learner is not None:
+            verdict = Miss.NO_MATCH
+        return learned or verdict
+
+    def _must_flush(self, entries: Sequence[Entry]) -> bool:
+        """Whether one of these has new bytes. Learned states may come from the old ones too."""
+        for entry in entries:
             if self._injected.get(revised_state(entry.revision), entry.revision) != entry.revision:
                 self._injected.clear()
-                return Wait.FLUSH
-        return self.loads.claim(request.id, found)
+                if self.learner is not None:
+                    for state in self.learner.states.by_id.values():
+                        self.learner.forget(state)
+                return True
+        return False
 
     def _injections(self, step: Step) -> list[Injection]:
         injections: list[Injection] = []
         sources: dict[str, Slot] = {}
-        for request, (entry, local, _, learned) in self._accepted.items():
-            if learned is not None:
-                sources[entry.revision] = learned.slot
-            else:
-                self.residency.use(entry.revision)
-            if entry.revision not in sources:
-                sources[entry.revision] = self.loads.source(entry)
-                self._injected[revised_state(entry.revision)] = entry.revision
-            source, tables = sources[entry.revision], step.tables(request)
-            injections.append(Injection(source, entry.length, local, step.tokens[request], tables))
+        for request, offer in self._accepted.items():
+            revision, tokens = offer.entry.revision, step.tokens[request]
+            if offer.learned is None or not offer.learned.is_dropped:
+                self.residency.use(revision)
+            if revision not in sources:
+                sources[revision] = self._source(offer, sources)
+            injections.append(
+                Injection(
+                    sources[revision], offer.entry.length, offer.local, tokens, step.tables(request)
+                )
+            )
         for request in self._accepted:
             self.loads.release(request)
         self._accepted.clear()
         return injections
+
+    def _source(self, offer: _Offer, in_this_step: Collection[str]) -> Slot:
+        revision, learned = offer.entry.revision, offer.learned
+        if learned is None:
+            self._injected[revised_state(revision)] = revision
+            slot = self.residency.ready(revision)
+            assert slot is not None  # it is claimed
+            return self.loads.source(slot, in_this_step)
+        if learned.is_dropped:  # since it was offered. No build can write its slot in this step.
+            return learned.slot
+        return self.loads.source(self.residency.ready(revision) or learned.slot, in_this_step)

@@ -6,11 +6,18 @@ PREFIX = "vllm:prefixstore_"
 # Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
 MAX_PROMPT_LABELS = 100
 OTHER_PROMPTS = "(other)"
+SOURCES = ("vllm", "prefixstore", "computed")
+REMEDIES = ("any", "unit", "learn", "learn_budget", "host_budget")
 
 
 class Series(NamedTuple):
     label: str
+    """Empty if the series has one amount for each engine."""
     help: str
+
+    def labels(self, text: str) -> list[str]:
+        """`text` is the label's name, or one of its values."""
+        return [text] if self.label else []
 
 
 COUNTERS = {
@@ -18,6 +25,13 @@ COUNTERS = {
     "tokens_saved": Series(
         "prompt", "Prompt tokens supplied by the store, beyond vLLM's own cache."
     ),
+    "prompt_tokens": Series("source", "Clients' prompt tokens, by what supplied them."),
+    "own_tokens": Series("", "Prompt tokens that our own requests computed, such as builds."),
+    "avoidable_tokens": Series(
+        "remedy", "Prompt tokens that were computed, and that this remedy would have saved."
+    ),
+    "salted_tokens": Series("prompt", "Prompt tokens that --common would have saved."),
+    "vllm_only_tokens": Series("", "Prompt tokens that vLLM saved, and no state of ours holds."),
     "misses": Series("reason", "Requests that used no stored state."),
     "evictions": Series("tier", "States dropped from a tier to make room."),
     "split_hits": Series(
@@ -28,6 +42,7 @@ COUNTERS = {
 }
 GAUGES = {
     "disabled": Series("reason", "1 while hits, or an optional part, are off for this reason."),
+    "setting": Series("name", "What the advice of `prefixstore status` needs to know."),
     "bytes": Series("tier", "Bytes of this engine's states in a tier, on each worker."),
     "prompts": Series(
         "status", "Registered prompts with (ready) and without (stale) a state, and learned ones."
@@ -38,3 +53,4 @@ HISTOGRAMS = {
     "inject_seconds": "Host time to run one step's copies. On CUDA, the time to launch them.",
 }
 BUCKETS = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 3)]
+SERIES = COUNTERS | GAUGES

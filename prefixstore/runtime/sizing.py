@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -22,14 +21,9 @@ _TYPICAL_TOKENS, _CHARACTERS_PER_TOKEN = 500, 3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class DeviceShare(NamedTuple):
-    stored: int = 0
-    learned: int = 0
-
-
 def device_share(
     options: ConnectorOptions, states: int, learned: int, available: int, needed: int, peak: int
-) -> DeviceShare:
+) -> int:
     """Out of `available` bytes of cache, of which vLLM cannot start without `needed`.
 
     `states` and `learned` are what could be used. A default never takes what vLLM might need,
@@ -40,7 +34,7 @@ def device_share(
     stored = options.device_budget
     if stored is None:
         stored = min(states, MAX_DEFAULT_DEVICE_BYTES, spare)
-    return DeviceShare(stored, learned if learned <= spare - stored else 0)
+    return max(stored, min(stored + learned, spare))
 
 
 def wanted_bytes(options: ConnectorOptions, size: Callable[[int], int]) -> int:

@@ -11,6 +11,7 @@ from prefixstore.control.messages import Identity, KeeperReport, Message
 from prefixstore.control.spool import Spool
 from prefixstore.control.tickets import Answer, Ticket, ToMemory, ToProof, ToSpool
 from prefixstore.errors import PrefixStoreError
+from prefixstore.runtime.learned import Stage
 from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.listings import Update
 from prefixstore.runtime.memory_states import MemoryState
@@ -47,6 +48,9 @@ class SocketHandler:
                 return messages.Metrics(runtime.telemetry.amounts(), runtime.telemetry.histograms)
             case messages.ListUnbuilt():
                 return self._watcher.catalog.unbuilt()
+            case messages.ListPrepared():
+                entries = self._watcher.catalog.entries_of(self._unstored.copy())
+                return [messages.Prepared(each.name, each.tokens, each.adapter) for each in entries]
             case messages.Proved(fault):
                 return runtime.trust.proved(fault)
             case messages.ListAwaited(salts):
@@ -145,7 +149,7 @@ def _about_learning(learner: Learner, message: Message) -> object:
             with suppress(queue.Empty):
                 return learner.orders.get(timeout=_POLL_SECONDS)
         case messages.Describe(name, start):
-            if (state := learner.states.get(name)) is not None:
+            if (state := learner.states.by_id.get(name)) is not None:
                 state.start = start
         case messages.ListLearned():
             return [
@@ -158,8 +162,13 @@ def _about_learning(learner: Learner, message: Message) -> object:
                     each.hits,
                     each.tokens_saved,
                     each.start,
+                    each.cost,
+                    each.slot.start,
                 )
-                for each in learner.states.copy().values()
-                if each.ready and not learner.is_off
+                for each in learner.states.by_id.copy().values()
+                if each.stage is Stage.READY and not (each.is_unwanted or learner.is_off)
             ]
+        case messages.Forget(ids):
+            for state in filter(None, map(learner.states.by_id.get, ids)):
+                learner.forget(state)
     return None

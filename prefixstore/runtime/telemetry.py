@@ -7,8 +7,10 @@ from typing import Any
 from prefixstore.control.messages import Histogram
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
-from prefixstore.runtime.learner import Learner
+from prefixstore.runtime.learner import NAME, Learner
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
+from prefixstore.runtime.own_cache import Caching
+from prefixstore.runtime.prospects import Prospects
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
     BUCKETS,
@@ -16,9 +18,11 @@ from prefixstore.runtime.series import (
     HISTOGRAMS,
     MAX_PROMPT_LABELS,
     OTHER_PROMPTS,
+    SOURCES,
 )
 from prefixstore.runtime.trust import REASONS, Trust
 from prefixstore.transfer.orders import TIERS, Report
+from prefixstore.transfer.plan import Admitted
 
 Amounts = dict[str, dict[str, int]]
 """For each counter and gauge, an amount for each label."""
@@ -36,10 +40,17 @@ class Telemetry(OptionalPart):
         learner: Learner | None,
         trust: Trust,
         advice: OptionalPart,
+        prospects: Prospects,
+        caching: Caching,
     ) -> None:
         self._catalog, self._residency, self._learner = catalog, residency, learner
-        self._trust = trust
-        self._parts = [part for part in (learner, advice, self) if part is not None]
+        self._trust, self._prospects = trust, prospects
+        self._parts = [part for part in (learner, advice, prospects, self) if part is not None]
+        self._settings = {name: int(value) for name, value in caching._asdict().items()}
+        self._settings["learn_budget"] = learner.states.slab.capacity if learner else 0
+        self._prompt_tokens = dict.fromkeys(SOURCES, 0)
+        self._own_tokens = self._vllm_only_tokens = 0
+        self._seeded_version = -1
         self._hits: dict[str, int] = defaultdict(int)
         self._tokens_saved: dict[str, int] = defaultdict(int)
         self._split_hits: dict[str, int] = defaultdict(int)
@@ -66,6 +77,18 @@ class Telemetry(OptionalPart):
     @optional
     def miss(self, reason: Miss) -> None:
         self._misses[reason] += 1
+
+    @optional
+    def prefill(self, admitted: Admitted, ours: int, held: int) -> None:
+        """We supply `ours` of a client's tokens, out of a state of `held` tokens."""
+        self._prompt_tokens["vllm"] += admitted.computed - ours
+        self._prompt_tokens["prefixstore"] += ours
+        self._prompt_tokens["computed"] += admitted.prompt - admitted.computed
+        self._vllm_only_tokens += admitted.computed - held
+
+    @optional
+    def own_prefill(self, tokens: int) -> None:
+        self._own_tokens += tokens
 
     @optional
     def timings(self, report: Report) -> None:
@@ -100,10 +123,18 @@ class Telemetry(OptionalPart):
     @optional
     def _amounts(self) -> Amounts:
         residency, census = self._residency, self._catalog.census
+        if self._seeded_version != self._catalog.version:
+            self._seed_labels()
         amounts: Amounts = {
             "hits": self._hits.copy(),
             "tokens_saved": self._tokens_saved.copy(),
             "split_hits": self._split_hits.copy(),
+            "prompt_tokens": self._prompt_tokens.copy(),
+            "own_tokens": {"": self._own_tokens},
+            "vllm_only_tokens": {"": self._vllm_only_tokens},
+            "avoidable_tokens": self._prospects.avoidable.copy(),
+            "salted_tokens": dict(self._prospects.salted),
+            "setting": self._settings,
             "misses": self._misses.copy(),
             "evictions": {tier: residency.evictions[tier] for tier in TIERS},
             "bytes": {tier: residency.slabs[tier].used for tier in TIERS},
@@ -112,12 +143,21 @@ class Telemetry(OptionalPart):
         amounts["bytes"]["disk"] = census.bytes
         if (learner := self._learner) is not None:
             counts = learner.counts
-            amounts["bytes"]["learned"] = learner.slab.used
-            amounts["prompts"]["learned"] = len(learner.states)
-            amounts["evictions"]["learned"] = counts["evictions"]
+            amounts["bytes"]["learned"] = learner.states.slab.used
+            amounts["prompts"]["learned"] = len(learner.states.by_id)
+            amounts["evictions"]["learned"] = learner.states.evictions
             amounts["learn_builds"] = {"built": counts["built"], "failed": counts["failed"]}
             amounts["learn_build_tokens"] = {"learned": counts["build_tokens"]}
         return amounts
+
+    def _seed_labels(self) -> None:
+        """A counter starts at zero, so that rate() sees its first increase."""
+        self._seeded_version = self._catalog.version
+        learned = [] if self._learner is None else [NAME]
+        for name in (*learned, *self._catalog.names(MAX_PROMPT_LABELS), OTHER_PROMPTS):
+            if name == OTHER_PROMPTS or len(self._hits) < MAX_PROMPT_LABELS:
+                for counter in (self._hits, self._tokens_saved, self._split_hits):
+                    counter.setdefault(name, 0)
 
 
 def _increases(before: dict[str, int], now: dict[str, int]) -> dict[str, int]:

@@ -63,6 +63,9 @@ class Shown:
     prompt: PromptInfo
     source: dict[str, Any]
     states: list[OnEngine]
+    learned: bool = False
+    text: str | None = None
+    """That of a prompt of token ids, where a tokenizer is at hand."""
 
 
 def show(store: Store, name: str) -> Shown:

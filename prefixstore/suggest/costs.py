@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from prefixstore.errors import PrefixStoreError
+from prefixstore.model_files import load_tokenizer, model_file
 from prefixstore.prompts.passages import passages
 from prefixstore.prompts.prompt import MARKER
 from prefixstore.prompts.routes import Body
@@ -37,19 +38,10 @@ class Costs:
         return shard_bytes(self.engine.groups, tokens) * self.engine.ranks
 
 
-def model_file(model: str, name: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    return str(Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name))
-
-
 def model_costs(model: str, built: Fingerprint | None) -> Costs:
     """Exact page sizes if the store has built for this model, and else what a GPU would use."""
     try:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(model_file(model, "tokenizer.json"))
-        tokenizer.no_truncation()
+        tokenizer = load_tokenizer(model)
         engine = built or _estimate(json.loads(Path(model_file(model, "config.json")).read_bytes()))
     except Exception as error:  # tokenizers raises bare Exception
         raise PrefixStoreError(

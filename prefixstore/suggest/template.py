@@ -11,9 +11,9 @@ from typing import Any
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefixstore import arguments
+from prefixstore.model_files import model_file
 from prefixstore.prompts.requests import template_options
 from prefixstore.prompts.routes import Body
-from prefixstore.suggest.costs import model_file
 
 _TEXTS = {"system": "SYSTEM\ue000", "user": "USER\ue000"}
 _TURNS = [{"role": role, "content": text} for role, text in _TEXTS.items()]

@@ -26,6 +26,8 @@ class Slot(NamedTuple):
     offset: int
     size: int
     revision: str
+    start: int = 0
+    """It holds no attention pages for this many first tokens, so vLLM's own cache must."""
 
     @property
     def end(self) -> int:

@@ -24,12 +24,15 @@ class _Place(NamedTuple):
     block: int
 
 
-def pages(groups: Sequence[Group], tokens: int, skip: int = 0) -> list[Page]:
-    """The pages of a state of `tokens` tokens, less those wholly inside the first `skip`."""
+def pages(groups: Sequence[Group], tokens: int, skip: int = 0, start: int = 0) -> list[Page]:
+    """The pages of a state of `tokens` tokens, less those wholly inside the first `skip`.
+
+    The shard itself lacks those inside the first `start`, so they take no room in it.
+    """
     order = sorted(
         _Place(_KINDS.index(group.kind), block if group.kind == "attention" else 0, i, block)
         for i, group in enumerate(groups)
-        for block in _blocks(group, tokens)
+        for block in _blocks(group, tokens, start)
     )
     found, offset = [], 0
     for _, _, i, block in order:
@@ -40,12 +43,12 @@ def pages(groups: Sequence[Group], tokens: int, skip: int = 0) -> list[Page]:
     return found
 
 
-def shard_bytes(groups: Sequence[Group], tokens: int) -> int:
-    return sum(len(_blocks(group, tokens)) * group.page_bytes for group in groups)
+def shard_bytes(groups: Sequence[Group], tokens: int, start: int = 0) -> int:
+    return sum(len(_blocks(group, tokens, start)) * group.page_bytes for group in groups)
 
 
-def _blocks(group: Group, tokens: int) -> range:
+def _blocks(group: Group, tokens: int, start: int) -> range:
     if group.kind == "recurrent":
         return range(1)
-    first = max(0, tokens - group.window) if group.kind == "window" else 0
+    first = max(start, tokens - group.window) if group.kind == "window" else start
     return range(first // group.block_size, (tokens - 1) // group.block_size + 1)

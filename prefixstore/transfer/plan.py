@@ -15,12 +15,22 @@ from prefixstore.transfer.pages import pages
 BlockTables = Sequence[Sequence[int]]
 
 
+class Admitted(NamedTuple):
+    """A request in its first step, or in its first since it was preempted."""
+
+    computed: int
+    """Tokens that some cache supplied."""
+    prompt: int
+    is_resumed: bool = False
+
+
 class Step(NamedTuple):
     """What the engine has scheduled."""
 
     tokens: Mapping[str, int]
     """How many each request computes."""
     tables: Callable[[str], BlockTables]
+    admitted: Mapping[str, Admitted]
 
 
 class Injection(NamedTuple):
@@ -49,8 +59,9 @@ class Planner:
             alike[slot, tokens, local, (tokens + scheduled - 1) // self._span].append(tables)
         targets: dict[tuple[Tier, int, int], list[int]] = defaultdict(list)
         for (slot, tokens, local, last_span), requests in alike.items():
+            assert local >= slot.start
             end = last_span * self._span + 1
-            for group, block, offset in self._pages(tokens, local):
+            for group, block, offset in self._pages(tokens, local, slot.start):
                 places = {block}
                 if self._recurrent[group]:
                     # If the step runs in a later block, vLLM has already copied the state there,
@@ -62,10 +73,10 @@ class Planner:
                     ]
         return [PageCopy(*source, blocks) for source, blocks in targets.items() if blocks]
 
-    def capture(self, tokens: int, tables: BlockTables) -> Pages | None:
+    def capture(self, tokens: int, tables: BlockTables, start: int = 0) -> Pages | None:
         """The pages of the state after `tokens` tokens in shard order, if the tables hold all."""
         found = []
-        for group, block, _ in self._pages(tokens, 0):
+        for group, block, _ in self._pages(tokens, 0, start):
             window, place = self._windows[group], block
             # No later token attends to such a page, and vLLM frees it when the request ends.
             if window and block < (tokens - window + 1) // self._block_sizes[group]:

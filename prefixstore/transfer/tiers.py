@@ -12,12 +12,12 @@ from prefixstore.transfer.orders import Slot, Tier, footprint
 from prefixstore.transfer.pinning import pin, unpin
 
 _LEAST_PINNED_BYTES = 16 * 2**20
-_reserved: dict[Tier, torch.Tensor] = {}
+_reserved: list[torch.Tensor] = []
 
 
-def reserve(device: torch.device, stored: int, learned: int) -> None:
+def reserve(device: torch.device, size: int) -> None:
     """Take device memory now, for this process's next `Tiers`."""
-    _reserved.update({"device": _slab(device, stored), "learned": _slab(device, learned)})
+    _reserved[:] = [_slab(device, size)]
 
 
 def is_reserved() -> bool:
@@ -35,11 +35,7 @@ class Tiers:
     ) -> None:
         """`may_shrink` lets the host's slabs be smaller, if that much cannot be pinned."""
         self.device, self._pinned = device, False
-        on_device = {tier: slab for tier, slab in _reserved.items() if len(slab)}
-        _reserved.clear()
-        if "device" not in on_device:
-            on_device["device"] = _slab_if_room(device, device_bytes)
-        learned_bytes *= "learned" not in on_device
+        on_device = _reserved.pop() if _reserved else _slab_if_room(device, device_bytes)
         if host_bytes + learned_bytes > psutil.virtual_memory().total:
             raise UnsupportedError(
                 f"host_budget and learn_budget come to {format_size(host_bytes + learned_bytes)}, "
@@ -50,17 +46,22 @@ class Tiers:
             if not may_shrink:
                 raise UnsupportedError(f"Cannot pin {size} of host memory. Lower host_budget.")
             log.warning("prefixstore: cannot pin %s of host memory, so it tries half.", size)
-            half = len(self._host) > _LEAST_PINNED_BYTES
-            host_bytes, learned_bytes = half * host_bytes // 2, half * learned_bytes // 2
+            if len(self._host) > _LEAST_PINNED_BYTES:
+                host_bytes, learned_bytes = host_bytes // 2, learned_bytes // 2
+            else:
+                host_bytes = learned_bytes = 0
         apart = footprint(host_bytes)
-        on_host: dict[Tier, torch.Tensor] = {
+        self.slabs: dict[Tier, torch.Tensor] = {
+            "device": on_device,
             "host": self._host[:host_bytes],
             "learned": self._host[apart:],
         }
-        self.slabs = on_host | on_device
-        self.addresses: dict[Tier, int] = {"host": address, "learned": address + apart}
+        self.addresses: dict[Tier, int] = {
+            "device": on_device.data_ptr(),
+            "host": address,
+            "learned": address + apart,
+        }
         """Where the device finds each slab."""
-        self.addresses |= {tier: slab.data_ptr() for tier, slab in on_device.items()}
 
     @property
     def capacity(self) -> dict[Tier, int]:

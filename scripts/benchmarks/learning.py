@@ -1,24 +1,19 @@
 """What learning saves and costs.
 
-    python scripts/benchmarks/learning.py cost
-    python scripts/benchmarks/learning.py serve MODEL BANKING77_FOLDER [-- VLLM_ARGS]
+    python scripts/benchmarks/learning.py MODEL BANKING77_FOLDER [-- VLLM_ARGS]
 
-`cost` needs no engine. `serve` starts a server that learns, and one that does not.
+It starts a server that learns, and one that does not.
 """
 
 import csv
 import json
 import random
-import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 from serving import RNG, burst, metric, race, register, spread, tokens
 
 from prefixstore.bench.load import send
@@ -31,38 +26,11 @@ from prefixstore.launch.target import connector_arguments
 from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING
 from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.starts import shared_start
-from prefixstore.runtime.eligibility import Traits
-from prefixstore.runtime.learner import Learner
-from prefixstore.store.records import Fingerprint, Group, pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
 
 ZIPF_PROMPTS, ZIPF_ROOM, ZIPF_REQUESTS, ZIPF_TOKENS = 200, 40, 4000, 48
-
-
-def cost() -> None:
-    engine = Fingerprint({}, (Group("recurrent", 0, 2**20),), 1, 640)
-    shared, traits = pack_tokens(tokens(476)), Traits()
-    kinds: dict[str, Callable[[], bytes]] = {
-        "nothing shared": lambda: RNG.randbytes(2000),
-        "476 tokens shared": lambda: shared + RNG.randbytes(96),
-    }
-    before = psutil.Process().memory_info().rss
-    for title, make in kinds.items():
-        learner = Learner(None, engine, 0, 640, 2, "", time.monotonic)  # type: ignore[arg-type]
-        times = []
-        for number in range(1_000_000):
-            data, started = make(), time.perf_counter()
-            learner.match("r", data, 500, traits, 0, 0)
-            learner.finish("r")
-            if number % 100 == 0:
-                times.append(1e6 * (time.perf_counter() - started))
-        grown = (psutil.Process().memory_info().rss - before) / 2**20
-        print(f"{title}: {spread(times)} us, mean {statistics.mean(times):.1f}; {grown:.0f} MiB")
-        for node in list(learner._tree._recent):  # cycles, which would count for the next kind
-            node.children.clear()
-        del learner
 
 
 def one(server: Client, prompt: list[int]) -> float:
@@ -151,7 +119,4 @@ def serve(model: str, data: Path, vllm_args: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["cost"]:
-        cost()
-    else:
-        serve(sys.argv[2], Path(sys.argv[3]), sys.argv[5:])
+    serve(sys.argv[1], Path(sys.argv[2]), sys.argv[4:])

@@ -3,6 +3,7 @@
 import pytest
 
 from engines import ROUNDING, tokens
+from tails import check_a_tail
 
 B = 64
 PREFIX = tokens(B + 1, "cuda")
@@ -71,3 +72,7 @@ def test_a_learned_hit_is_exact(engine):
     engine.learn(prefix := tokens(24, "learned"))
     engine.finish()
     engine.assert_exact_hit([*prefix, 9], 24, **ONE)
+
+
+def test_a_warm_tail_is_exact_and_misses_when_vllm_has_evicted_its_blocks(engine):
+    check_a_tail(engine, 17, ROUNDING)

@@ -26,7 +26,7 @@ def test_attach_waits_builds_follows_learns_and_outlives_a_restart(store, tmp_pa
         hit = server.ask(request)
         assert hit.cached == 60
         assert hit.distance(server.ask(request, cache_salt="cold")) < ROUNDING
-        assert [server.ask([*LEARNED, n]).cached for n in range(3)] == [0, 0, 70]
+        assert [server.ask([*LEARNED, n]).cached for n in range(3)] == [0, 70, 70]
 
     publish(FIRST[:60])
     (manifest := tmp_path / "prefixstore.toml").write_text('[[prompt]]\nfile = "p.json"\n')

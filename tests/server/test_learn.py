@@ -62,7 +62,7 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
         before = builds()
         with ThreadPoolExecutor(64) as pool:
             burst = list(pool.map(lambda n: server.ask([*request[:100], n, 9]), range(64)))
-        assert [each.cached for each in burst].count(100) == 62
+        assert [each.cached for each in burst].count(100) == 63
         assert builds() - before == {"built": 1}
         hit = server.ask(request)
         assert hit.cached == 100
@@ -70,9 +70,14 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
         assert hit.distance(other) > FAULT
 
         asked = [server.ask([*secret, n], cache_salt=s).cached for n, s in enumerate("aaab")]
-        assert asked == [0, 0, 60, 0]
+        assert asked == [0, 60, 60, 0]
         (salted,) = (each["id"] for each in run("learned", "--json").json() if each["salted"])
         assert run("keep", salted).refused("--common")
+        assert run("show", salted, "--json").json()["source"] == {"prompt_token_ids": secret}
+        assert run("remove", salted, "nothing").refused("no prompt called 'nothing'")
+        assert server.ask([*secret, 7], cache_salt="a").cached == 60
+        assert run("remove", salted).code == 0
+        assert server.ask([*secret, 8], cache_salt="a").cached == 0
         assert run("keep", "nothing").refused("prefixstore learned")
         files = (p for p in store.path.rglob("*") if p.is_file())
         assert sum(p.stat().st_size for p in files if p.name != "reserve") < 100_000
@@ -80,13 +85,59 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
 
         (shop,) = (each["id"] for each in listed if "bicycle" in each["start"])
         assert run("keep", shop, "--name", "shop", "--json").json()[0]["built"]
+        assert SHOP[:60] in run("show", "shop").out
         monkeypatch.setenv("PREFIXSTORE_ADMIN_KEY", "k")
         remote = ["--url", server.url, "--store", tmp_path / "none", "--json"]
         (agent,) = (each for each in cli("learned", *remote).json() if "Tools" in each["start"])
         assert cli("keep", agent["id"], *remote).json()[0]["tokens"] == agent["tokens"]
+        assert "Use the tools." in cli("show", f"learned-{agent['id']}", *remote).json()["text"]
     assert run("learned").refused("--learn")
 
     with Server(words, tmp_path / "log") as server:
         for name, make in APPLICATIONS.items():
             kept = name in ("a system text", "an agent")
             assert send(server, make("First!"))[0] == boundaries[name] * kept
+
+
+def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
+    store, tmp_path, cli
+):
+    def run(*words):
+        return cli(*words, "--store", store.path)
+
+    def converse(number):
+        history = tokens(200, number)
+        for count in range(4):
+            server.ask(history, max_tokens=1)
+            history += tokens(150, (number, count))
+
+    words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS, "--learn"]
+    with Server(words, tmp_path / "log") as server, ThreadPoolExecutor(4) as pool:
+        assert "No client" in run("status").out
+        assert 'prompt="(learned)"} 0.0' in server.http.get("/metrics").text
+        document = tokens(1400, "document")
+        list(pool.map(lambda query: server.chat(SHOP, query), QUERIES * 2))
+        list(pool.map(lambda n: server.ask(document + tokens(20, n)), range(5)))
+        list(pool.map(lambda n: server.ask([*tokens(90, "a"), n], cache_salt="a"), range(5)))
+        list(pool.map(converse, range(3)))
+
+        found = run("status", "--json").json()
+        vllm = server.metric("vllm:prompt_tokens_by_source_total", "source")
+        assert found["computed"] == vllm["local_compute"]
+        assert found["saved_by_prefixstore"] == vllm["external_kv_transfer"] > 0
+        assert 0 < found["saved_by_vllm"] <= vllm["local_cache_hit"]
+        saved = found["saved_by_vllm"] + found["saved_by_prefixstore"]
+        assert found["prompt_tokens"] == saved + found["computed"] - found["built"]
+        assert found["advice"][0]["flags"][0] == "--prefix-match-unit"
+        assert found == cli("status", "--url", server.url, "--store", tmp_path, "--json").json()
+        assert "--prefix-match-unit 64" in run("status").out
+
+        explained = run("explain", json.dumps({"prompt": [*document, 1]}), "--json").json()
+        assert explained["tokens_saved"] + explained["stock_tokens"] == 1400
+        assert 0 < explained["tokens_saved"] < 640
+        listed = run("learned", "--json").json()
+        assert all(0 < each["cost"] <= each["tokens"] for each in listed)
+        kept = run("keep", "--all", "--json")
+        assert len(kept.json()) == len(listed) - 1
+        assert "1 salted one" in kept.err
+    assert run("status").refused("No server")

@@ -44,7 +44,7 @@ def test_readiness_waits_for_the_builds_and_ends_with_the_engine(store):
     assert engine.cached([1, 2]) == 2
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
-    (hits,) = (each for each in samples if each.name == "vllm:prefixstore_hits_total")
+    (hits,) = (s for s in samples if s.name == "vllm:prefixstore_hits_total" and s.value)
     assert (hits.labels, hits.value) == ({"model_name": 'a "b"', "engine": "0", "prompt": "p"}, 1)
     engine.close()
     assert (http.get("/ready").status_code, http.get("/metrics").status_code) == (503, 200)

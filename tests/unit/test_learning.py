@@ -8,7 +8,7 @@ from engines import connector_log, tokens
 from model_engine import BLOCK, GROUPS, ModelEngine
 from prefixstore.runtime import learner
 from prefixstore.runtime.branches import Tree
-from prefixstore.runtime.eligibility import Traits
+from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
 
@@ -37,14 +37,14 @@ def cached(model, start, **traits):
 
 
 def held(model):
-    return sorted(state.entry.length for state in model.runtime.learner.states.values())
+    return sorted(state.entry.length for state in model.runtime.learner.states.by_id.values())
 
 
-def test_the_third_request_hits_and_a_burst_builds_once():
+def test_the_second_request_waits_and_hits_and_a_burst_builds_once():
     model = engine()
-    assert [cached(model, prompt("a")) for _ in range(3)] == [0, 0, P + 1]
+    assert [cached(model, prompt("a")) for _ in range(3)] == [0, P + 1, P + 1]
     burst = model.ask(*(prompt("b") + query() for _ in range(64)))
-    assert [getattr(each.verdict, "length", 0) for each in burst] == [0, 0] + [P + 1] * 62
+    assert [getattr(each.verdict, "length", 0) for each in burst] == [0] + [P + 1] * 63
     assert model.built == [prompt("a"), prompt("b")]
 
 
@@ -58,7 +58,7 @@ def test_a_first_branch_that_is_too_deep_gives_way():
 def test_a_registered_prompt_is_deepened_and_a_kept_one_takes_over():
     model = engine()
     model.put("short", prompt("a")[:41])
-    assert [cached(model, prompt("a")) for _ in range(3)] == [41, 41, P + 1]
+    assert [cached(model, prompt("a")) for _ in range(3)] == [41, P + 1, P + 1]
     model.put("kept", prompt("a"))
     assert (cached(model, prompt("a")), held(model)) == (P + 1, [])
 
@@ -78,7 +78,7 @@ def test_a_prefix_serves_only_its_own_salt_and_adapter():
     model, lora = engine(), {"adapter": "digest", "adapter_name": "x"}
     scopes = [{"salt": "a"}, {"salt": "b"}, {}, lora, lora | {"adapter_name": "y"}]
     for scope in scopes:
-        assert [cached(model, prompt("a"), **scope) for _ in range(3)] == [0, 0, P + 1]
+        assert [cached(model, prompt("a"), **scope) for _ in range(2)] == [0, P + 1]
 
 
 @pytest.mark.parametrize(
@@ -96,25 +96,69 @@ def test_requests_that_may_not_hit_teach_nothing(traits):
     assert (model.built, cached(model, prompt("a"))) == ([], 0)
 
 
-def test_endless_new_prefixes_get_a_fifth_of_the_engine_and_flush_nothing_busy():
+def computed(model):
+    return sum(len(c.tokens) - getattr(c.verdict, "length", 0) for c in model.served)
+
+
+def test_endless_pairs_cost_no_token_soon_build_nothing_and_flush_nothing_busy():
     model = engine(states=4)
-    for _ in range(30):
-        cached(model, prompt("busy"))
     for number in range(600):
         model.ask(*(prompt(number) + query(1) for _ in range(2)))
-        if number % 50 == 0:
-            assert cached(model, prompt("busy")) == P + 1
-    computed = sum(len(c.tokens) - getattr(c.verdict, "length", 0) for c in model.served)
-    assert 0 < sum(map(len, model.built)) <= computed / 5 + learner.MAX_CREDIT
-    assert model.runtime.learner.slab.used <= 4 * STATE
+        if number % 4 == 0:
+            last = cached(model, prompt("busy"))
+    clients = [each for each in model.served if not each.salt]
+    assert computed(model) <= sum(len(each.tokens) for each in clients)
+    assert (last, len(model.built) < 200) == (P + 1, True)
+    assert [cached(model, prompt("new")) for _ in range(3)] == [0, 0, P + 1]
 
 
-def test_with_room_to_spare_the_share_still_holds():
-    model = engine(states=2000)
-    for number in range(1500):
-        model.ask(*(prompt(number) + query(1) for _ in range(2)))
-    computed = sum(len(c.tokens) for c in model.served)
-    assert computed / 6 < sum(map(len, model.built)) <= computed / 5 + learner.MAX_CREDIT
+def test_one_tenants_long_prefixes_stop_no_other_from_learning():
+    model = engine(states=400)
+    for number in range(3 * learner.MAX_PENDING):
+        for _ in range(3):
+            model.submit(prompt(number) + query(), traits=Traits("greedy"))
+    others = [model.submit(prompt("a") + query(), traits=Traits("modest")) for _ in range(3)]
+    model.drain()
+    assert [getattr(each.verdict, "length", 0) for each in others] == [0, P + 1, P + 1]
+
+
+def test_a_build_has_its_requests_priority_and_nobody_waits_for_a_less_urgent_one():
+    model = engine()
+    cached(model, prompt("a"))
+    asking, urgent = (model.submit(prompt("a") + query()) for _ in range(2))
+    asking.priority, urgent.priority = -1, -5
+    model.drain()
+    (build,) = (each for each in model.served if each.salt)
+    assert (build.priority, asking.verdict.length, urgent.verdict) == (-1, P + 1, Miss.NO_MATCH)
+
+
+def test_a_forgotten_prefix_serves_nobody_and_takes_two_new_requests_to_learn():
+    model = engine()
+    assert [cached(model, prompt("a")) for _ in range(3)][-1] == P + 1
+    model.runtime.learner.forget(*model.runtime.learner.states.by_id.values())
+    assert [cached(model, prompt("a")) for _ in range(2)] == [0, P + 1]
+
+
+def test_new_bytes_of_a_stored_state_drop_what_was_learned_from_the_old():
+    model = engine()
+    model.put("short", prompt("a")[:41])
+    assert [cached(model, prompt("a")) for _ in range(2)] == [41, P + 1]
+    model.put("short", prompt("a")[:41])
+    assert (cached(model, prompt("a")), model.flushes) == (41, 1)
+
+
+def test_stored_and_learned_states_share_the_device_and_stored_ones_come_first():
+    def on_device():
+        return {slot.revision for slot in model.workers[0].slots if slot.tier == "device"}
+
+    model = engine(device=STATE)
+    for _ in range(20):
+        cached(model, prompt("learned"))
+    assert on_device() == set(model.runtime.learner.states.by_id)
+    model.put("stored", prompt("stored"))
+    for name in ("stored", *["learned"] * 20):
+        assert cached(model, prompt(name)) == P + 1
+        assert on_device() == {model.stored["stored"].revision}
 
 
 def test_a_build_that_never_comes_fails_no_request():
@@ -127,7 +171,10 @@ def test_a_build_that_never_comes_fails_no_request():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_slots_are_reused_safely_under_aborts_and_late_reports(seed):
-    model, rng = engine(states=3, seed=seed, ranks=2, lag=seed % 3, chaos=0.03), random.Random(seed)
+    model, rng = (
+        engine(states=3, seed=seed, ranks=2, lag=seed % 3, chaos=0.03, device=2 * STATE),
+        random.Random(seed),
+    )
     for step in range(600):
         for _ in range(rng.randrange(3)):
             model.submit(prompt(step // 60 + rng.randrange(3)) + query() * (1 + step // 60))
@@ -135,7 +182,7 @@ def test_slots_are_reused_safely_under_aborts_and_late_reports(seed):
     model.drain()
     assert len(model.built) > 3
     assert any(getattr(each.verdict, "name", "") == learner.NAME for each in model.served)
-    assert not model.runtime.learner._seen
+    assert not model.runtime.learner._recent.sightings
 
 
 def test_the_tree_stays_bounded_and_keeps_what_is_common():
@@ -154,4 +201,4 @@ def test_hits_that_keep_crossing_a_block_are_warned_of_once():
     with connector_log() as log:
         for number in range(1000):
             advice.hit(is_split=number > 400 and number % 2)
-    assert ["--no-enable-prefix-caching" in line for line in log] == [True]
+    assert ["prefixstore status" in line for line in log] == [True]

@@ -7,7 +7,7 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine
-from prefixstore.runtime import branches, learner, log_advice
+from prefixstore.runtime import branches, log_advice, recent
 from prefixstore.runtime.branches import Tree
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits
@@ -88,7 +88,7 @@ def test_both_tiers_stay_whole_as_states_load_move_up_and_go(seed):
             residency.use(entry.revision)
             residency.pin(entry.revision, rng.random() < 0.1)
             if slot.tier == "host":
-                residency.promote(entry, ())
+                residency.promote(slot, ())
         for tier in TIERS:
             check_slab(residency.slabs[tier], residency._slots[tier].values())
     assert min(residency.evictions[tier] for tier in TIERS) > 100
@@ -100,26 +100,29 @@ def learning_engine(**options):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed, monkeypatch):
-    monkeypatch.setattr(learner, "TREE_BYTES", 30_000)
-    monkeypatch.setattr(learner, "HALF_LIFE", 20)
-    rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01)
+    monkeypatch.setattr(recent, "TREE_BYTES", 30_000)
+    monkeypatch.setattr(recent, "HALF_LIFE", 20)
+    rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01, device=2**14)
     learning, hits = model.runtime.learner, 0
     for step in range(4000):
         tenant, edit = step // 90 + rng.randrange(2), step // 30
         prompt = tokens(30, tenant) + tokens(rng.choice([30, 45]), f"{tenant} {edit}")
         model.submit(prompt + tokens(9, f"query {step}"), traits=Traits(f"tenant {tenant}"))
         model.step()
-        states = learning.states.values()
+        if rng.random() < 0.01 and learning.states.by_id:
+            learning.forget(rng.choice(list(learning.states.by_id.values())))
+        states = learning.states.by_id.values()
         assert not learning.is_off
         assert check_tree(learning._tree) == {state.node for state in states}
-        check_slab(learning.slab, [state.slot for state in states])
+        check_slab(learning.states.slab, [state.slot for state in states])
         assert learning._tree.bytes < 35_000
         hits += sum(isinstance(each.verdict, Entry) for each in model.served)
         model.served.clear()
     model.drain()
     assert hits > 1000
-    assert learning.counts["evictions"] > 50
-    assert not learning._seen
+    assert learning.states.evictions > 50
+    assert not (learning._recent.sightings or learning._builds or model.runtime._observed)
+    assert model.runtime.residency._guests <= set(learning.states.by_id)
 
 
 def test_the_labels_of_prompts_are_bounded():

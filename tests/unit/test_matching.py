@@ -68,7 +68,7 @@ def use(residency, name, size=1024, busy=()):
         residency.finish_load(name, ok=True)
     residency.use(name)
     if residency.ready(name).tier == "host":
-        residency.promote(entry(name, size), busy)
+        residency.promote(residency.ready(entry(name, size).revision), busy)
 
 
 def resident(residency, names):

@@ -49,15 +49,15 @@ def test_vllms_cache_loses_the_tier_and_no_more_and_activations_lose_nothing(set
     assert stock >= needed
     for states, learned in ((STATE, 0), (100 * STATE, 2 * GIB)):
         share = sizing.device_share(DEFAULT, states, learned, estimate, needed, peak)
-        assert cache(sum(share)) == (stock - sum(share), left_free)
-        assert stock - sum(share) >= needed
-        assert share.stored <= states
-        assert bool(share.stored) == (setup != "9B on an L4")
-        assert share.learned == learned * (setup == "4B on an H100")
+        assert cache(share) == (stock - share, left_free)
+        assert stock - share >= needed
+        assert bool(share) == (setup != "9B on an L4")
+        if setup == "4B on an H100":
+            assert share == min(states, 2 * GIB) + learned
 
     for longer in range(stock, 0, -GIB // 8):  # any --max-model-len that stock can start with
         share = sizing.device_share(DEFAULT, 100 * STATE, 2 * GIB, estimate, longer, peak)
-        assert cache(sum(share))[0] >= longer
+        assert cache(share)[0] >= longer
 
 
 def test_the_tiers_are_sized_from_the_states(store):

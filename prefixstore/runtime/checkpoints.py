@@ -1,0 +1,39 @@
+"""Where to ask vLLM for a recurrent state in a long prompt that it has not seen.
+
+By itself vLLM keeps one near the prompt's end. The next question on the same document leaves the
+prompt before that, and would have to compute all of the document again.
+"""
+
+from collections import deque
+
+from prefixstore.runtime.own_cache import Caching
+
+_FIRST_GUESS, _LONGEST_TAIL = 128, 1024
+_TAILS_KEPT = 32
+# Each checkpoint costs a pass and some of vLLM's cache, so they stop after this many in vain.
+PATIENCE = 64
+
+
+class Checkpoints:
+    def __init__(self, caching: Caching) -> None:
+        self._caching = caching
+        self._tails = deque([_FIRST_GUESS], maxlen=_TAILS_KEPT)
+        self._in_vain = 0
+
+    def note_parting(self, shared: int, tail: int) -> None:
+        """A request left an earlier one after `shared` tokens, and `tail` before its end."""
+        if tail <= _LONGEST_TAIL and self._caching.whole_blocks(shared):
+            self._tails.append(tail)
+            self._in_vain = 0
+
+    def choose(self, length: int, shared: int) -> int:
+        """For a prompt whose first `shared` tokens have been seen before. 0 asks for none."""
+        caching = self._caching
+        if length - shared < caching.block:
+            return 0
+        token = caching.whole_blocks(length - max(self._tails))
+        vllm_keeps_it = not caching.unit and token == caching.whole_blocks(length - 1)
+        if token <= shared or vllm_keeps_it or self._in_vain >= PATIENCE:
+            return 0
+        self._in_vain += 1
+        return token

@@ -1,0 +1,250 @@
+"""vLLM's real scheduler and cache manager with our real scheduler half, and no model.
+
+The sizes are those of Qwen3.5-4B on an H100. The worker only reports, so no state is copied.
+"""
+
+import itertools
+import json
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import config as configs
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from prefixstore.connector.messages import FromWorkers, Handshake
+from prefixstore.options import ConnectorOptions
+from prefixstore.runtime.listings import Listing, Stored, Update
+from prefixstore.runtime.scheduler import Scheduler as Runtime
+from prefixstore.store.records import Fingerprint, Group, digest, pack_tokens, unpack_tokens
+from prefixstore.store.store import Store
+from prefixstore.transfer.orders import Captured, Loaded, Report, Started, Tier
+from prefixstore.transfer.pages import shard_bytes
+
+MAX_TOKENS = 2**18
+PAGE_BYTES = 18 * 2**20
+RECURRENT_GROUPS = 3
+_HASH = get_hash_fn_by_name("sha256")
+kv_cache_utils.init_none_hash(_HASH)
+
+
+@dataclass(frozen=True)
+class Setup:
+    block: int = 576
+    connector: bool = False
+    learn: bool = False
+    unit: int | None = None
+    caching: bool = True
+    is_async: bool = False
+    pages: int = 3300
+    learn_budget: int = 2 * 2**30
+    host_budget: int = 4 * 2**30
+    device_budget: int = 0
+    policy: str = "fcfs"
+
+
+@dataclass
+class _Live:
+    request: Any
+    reply: Sequence[int]
+    when_done: Callable[[], None] | None
+
+
+class ModellessEngine:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._folder = setup, tempfile.TemporaryDirectory()
+        config = _config(setup, Path(self._folder.name))
+        layout = _cache_layout(setup, config)
+        block, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
+        kind = AsyncScheduler if setup.is_async else Scheduler
+        manager = StructuredOutputManager(config)
+        self.scheduler = kind(config, layout, manager, block_size=block, hash_block_size=hashed)
+        self._hasher = None
+        if setup.caching or setup.connector:  # as in vLLM's engine
+            self._hasher = kv_cache_utils.get_request_block_hasher(hashed, _HASH, 0)
+        recurrent, attention = (
+            Group("recurrent", 0, PAGE_BYTES),
+            Group("attention", block, PAGE_BYTES),
+        )
+        groups = (*[recurrent] * RECURRENT_GROUPS, attention)
+        self.fingerprint = Fingerprint({"device": "cuda"}, groups, 1, block)
+        self.runtime = self._shake_hands() if setup.connector else None
+        self.live: dict[str, _Live] = {}
+        self._in_flight: deque[tuple[Any, Any]] = deque()
+        self._names = map(str, itertools.count())
+        self.computed = self.passes = 0
+        """Prompt tokens, and the steps in which each request computed some. Builds count."""
+        self.seconds = 0.0
+        """The CPU time of the scheduler's thread."""
+        self.watch: Callable[[Any], None] = lambda scheduled: None
+
+    def close(self) -> None:
+        self.scheduler.shutdown()
+        self._folder.cleanup()
+
+    def register(self, name: str, tokens: Sequence[int], common: bool = False) -> None:
+        assert self.runtime is not None
+        packed = pack_tokens(tokens[: self.fingerprint.fitted(len(tokens))])
+        state, size = digest(packed), shard_bytes(self.fingerprint.groups, len(tokens))
+        listing, stored = Listing((state,), common=common), Stored(f"{state}/1", packed, size)
+        self.runtime._catalog.apply(Update({name: listing}, {state: stored}))
+
+    def add(
+        self,
+        prompt: Sequence[int],
+        reply: Sequence[int] = (0,),
+        salt: str | None = None,
+        when_done: Callable[[], None] | None = None,
+        priority: int = 0,
+    ) -> Any:
+        name, sampling = next(self._names), SamplingParams(max_tokens=len(reply), ignore_eos=True)
+        options = {"cache_salt": salt, "priority": priority, "block_hasher": self._hasher}
+        started = time.thread_time()
+        request = Request(name, prompt, sampling, None, **options)
+        self.scheduler.add_request(request)
+        self.seconds += time.thread_time() - started
+        self.live[name] = _Live(request, reply, when_done)
+        return request
+
+    def abort(self, name: str) -> None:
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        del self.live[name]
+
+    def run(self) -> None:
+        while self.live or self._in_flight:
+            self.step()
+
+    def step(self) -> None:
+        """Under asynchronous scheduling, a step is scheduled while the one before it runs."""
+        if self.live:
+            started = time.thread_time()
+            scheduled = self.scheduler.schedule()
+            self.seconds += time.thread_time() - started
+            self.watch(scheduled)
+            self._in_flight.append((scheduled, self._execute(scheduled)))
+        depth = 2 if self.setup.is_async and self.live else 1
+        if len(self._in_flight) >= depth:
+            self._take_output(*self._in_flight.popleft())
+        self._send_builds()
+
+    def _shake_hands(self) -> Runtime:
+        setup, connector = self.setup, self.scheduler.connector
+        capacity: dict[Tier, int] = {"device": setup.device_budget, "host": setup.host_budget}
+        capacity["learned"] = setup.learn_budget if setup.learn else 0
+        handshake = Handshake(Started(self.fingerprint, capacity), "/no/alarm")
+        connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
+        runtime: Runtime = connector._scheduler.runtime
+        if runtime.learner is not None:
+            runtime.learner.builder_until = float("inf")
+        return runtime
+
+    def _execute(self, scheduled: Any) -> Any:
+        sampled = []
+        for name, tokens in scheduled.num_scheduled_tokens.items():
+            live = self.live[name]
+            end, prompt = live.request.num_computed_tokens, live.request.num_prompt_tokens
+            if end - tokens < prompt:
+                self.computed += min(end, prompt) - (end - tokens)
+                self.passes += 1
+            place = min(end - prompt, len(live.reply) - 1)
+            sampled.append([] if live.request.is_prefill_chunk else [live.reply[place]])
+        names = list(scheduled.num_scheduled_tokens)
+        told = None if self.runtime is None else _report(scheduled.kv_connector_metadata.orders)
+        return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, kv_connector_output=told)
+
+    def _take_output(self, scheduled: Any, output: Any) -> None:
+        started = time.thread_time()
+        self.scheduler.update_from_output(scheduled, output)
+        self.seconds += time.thread_time() - started
+        for name in output.req_ids:
+            if (live := self.live.get(name)) is not None and live.request.is_finished():
+                del self.live[name]
+                if live.when_done is not None:
+                    live.when_done()
+
+    def _send_builds(self) -> None:
+        """As the keeper does."""
+        learner = self.runtime and self.runtime.learner
+        while learner and not learner.orders.empty():
+            build = learner.orders.get()
+            self.add(unpack_tokens(build.tokens), salt=build.salt, priority=build.priority)
+
+
+def _report(orders: Any) -> Any:
+    loaded = [Loaded(each.revision) for each in (*orders.fetch, *orders.load)]
+    captured = [Captured(each.request, 0) for each in orders.capture]
+    report = FromWorkers(Report(loaded, captured)) if loaded or captured else None
+    return KVConnectorOutput(kv_connector_worker_meta=report)
+
+
+@cache
+def _model_config() -> Any:
+    """vLLM wants one, though no model is loaded."""
+    shape = {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1}
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    with tempfile.TemporaryDirectory() as folder:
+        text = json.dumps(llama | shape | {"max_position_embeddings": MAX_TOKENS})
+        Path(folder, "config.json").write_text(text)
+        return configs.ModelConfig(folder, skip_tokenizer_init=True, enforce_eager=True)
+
+
+def _config(setup: Setup, folder: Path) -> Any:
+    transfer = None
+    if setup.connector:
+        Store(folder).folder.create()
+        options = ConnectorOptions(folder).changed({"learn": setup.learn})
+        transfer = configs.KVTransferConfig(**options.kv_transfer_config())
+    scheduler = configs.SchedulerConfig(
+        max_model_len=MAX_TOKENS,
+        is_encoder_decoder=False,
+        max_num_seqs=256,
+        max_num_batched_tokens=8192,
+        async_scheduling=False,
+        policy=setup.policy,
+    )
+    config = configs.VllmConfig(
+        model_config=_model_config(), scheduler_config=scheduler, kv_transfer_config=transfer
+    )
+    # Set afterwards, because vLLM would change them to suit this machine and that model.
+    config.scheduler_config.async_scheduling = setup.is_async
+    cache = config.cache_config
+    cache.block_size, cache.num_gpu_blocks = setup.block, setup.pages
+    cache.mamba_block_size = setup.block if setup.caching else MAX_TOKENS
+    cache.enable_prefix_caching, cache.prefix_match_unit = setup.caching, setup.unit
+    cache.enable_mamba_shared_prefix_checkpoint = setup.unit is not None
+    return config
+
+
+def _cache_layout(setup: Setup, config: Any) -> Any:
+    attention = FullAttentionManager.layer_config(
+        caches.AttentionSpec(
+            block_size=setup.block, num_kv_heads=1, head_size=8, dtype=torch.bfloat16
+        )
+    )
+    recurrent = MambaManager.layer_config(
+        caches.MambaSpec(
+            block_size=config.cache_config.mamba_block_size, shapes=((8,),), dtypes=(torch.float32,)
+        ),
+        enable_prefix_caching=setup.caching,
+        num_prefill_checkpoint_blocks=1 if setup.caching else 0,
+        prefill_checkpoint_alignment=64,
+    )
+    layers = enumerate([*[recurrent] * RECURRENT_GROUPS, attention])
+    groups = [caches.KVCacheGroup.from_layers({str(number): each}) for number, each in layers]
+    retention = config.cache_config.prefix_cache_retention_interval
+    return caches.KVCacheConfig(setup.pages, [], groups, prefix_cache_retention_interval=retention)

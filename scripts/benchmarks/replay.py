@@ -1,0 +1,150 @@
+"""Replay a trace through vLLM's real scheduler, with no model, and count the tokens computed.
+
+    .lanes/0.35.0/python scripts/benchmarks/replay.py TRACE --block 576 --block 2112
+
+A trace is JSON Lines of {"conversation", "prompt", "reply", "salt"}, in token ids, or - for
+standard input. Requests of one conversation are sent one after another.
+Only "prompt" is required.
+"""
+
+import argparse
+import json
+import logging
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from traces import Conversations, Turn, least_possible, read_trace
+
+from prefixstore.diagnose.status import Savings, savings
+from prefixstore.display import parse_size
+from prefixstore.errors import PrefixStoreError
+
+if TYPE_CHECKING:
+    from modelless import ModellessEngine, Setup
+
+ARMS = ("stock", "stock+unit", "learn", "learn+unit", "advised")
+AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Result:
+    computed: int
+    passes: int
+    status: Savings | None
+
+
+def play(engine: "ModellessEngine", conversations: Conversations, at_once: int = AT_ONCE) -> Result:
+    """Each client sends its next request when the last has ended. The engine is then closed."""
+    left = iter(conversations)
+
+    def client() -> Iterator[Turn]:
+        for turns in left:
+            yield from turns
+
+    def send_next(turns: Iterator[Turn]) -> None:
+        if (each := next(turns, None)) is not None:
+            engine.add(each.prompt.tolist(), each.reply, each.salt, lambda: send_next(turns))
+
+    with closing(engine):
+        for _ in range(at_once):
+            send_next(client())
+        engine.run()
+        runtime = engine.runtime
+        status = None if runtime is None else savings([runtime.telemetry.amounts()])
+        return Result(engine.computed, engine.passes, status)
+
+
+def with_flags(setup: "Setup", flags: Sequence[str]) -> "Setup":
+    """As `prefixstore serve` would take the flags that `status` advises."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--learn", action="store_true")
+    parser.add_argument("--prefix-match-unit", dest="unit", type=int)
+    parser.add_argument("--no-enable-prefix-caching", dest="caching", action="store_false")
+    parser.add_argument("--block-size", dest="block", type=int)
+    for budget in ("--learn-budget", "--host-budget"):
+        parser.add_argument(budget, type=lambda text: parse_size(text, "The budget"))
+    # The unit brings its companion flag with it.
+    given, _ = parser.parse_known_args(flags, argparse.Namespace(**asdict(setup)))
+    return replace(setup, **vars(given))
+
+
+def measure(
+    conversations: Conversations, stock: "Setup", arms: Sequence[str], at_once: int
+) -> Iterator[tuple[str, list[str], Result]]:
+    """Each arm, with the flags that it was advised."""
+    from modelless import ModellessEngine
+
+    @cache
+    def result(setup: "Setup") -> Result:
+        return play(ModellessEngine(setup), conversations, at_once)
+
+    learning = replace(stock, connector=True, learn=True)
+    for arm in arms:
+        setup, flags = stock if arm.startswith("stock") else learning, []
+        if arm.endswith("+unit"):
+            setup = replace(setup, unit=math.gcd(setup.block, 64))
+        if arm == "advised" and (status := result(learning).status) is not None:
+            flags = [flag for advice in status.advice for flag in advice.flags]
+        yield arm, flags, result(with_flags(setup, flags))
+
+
+def run(options: argparse.Namespace) -> None:
+    try:
+        from modelless import MAX_TOKENS, Setup
+    except ImportError:
+        raise PrefixStoreError(
+            "The replay needs vLLM 0.35. Run `scripts/setup 0.35.0`, then this with "
+            ".lanes/0.35.0/python."
+        ) from None
+    logging.disable(logging.WARNING)
+    conversations = read_trace(options.trace, MAX_TOKENS)
+    least, requests = least_possible(conversations), sum(map(len, conversations))
+    rows = []
+    if not options.json:
+        print(f"{requests:,} requests, for which an endless cache computes {least:,} tokens.")
+        print("block  arm            computed  x least     passes")
+    for block in options.block or [576]:
+        stock = Setup(block, is_async=options.async_scheduling)
+        for arm, flags, found in measure(
+            conversations, stock, options.arm or ARMS, options.at_once
+        ):
+            multiple = found.computed / least
+            rows.append({"block": block, "arm": arm, "flags": flags, "multiple": multiple})
+            rows[-1] |= asdict(found)
+            if not options.json:
+                figures = f"{found.computed:>11,}  {multiple:>7.3f}  {found.passes:>9,}"
+                print(f"{block:>5}  {arm:<10}  {figures}  {' '.join(flags)}".rstrip(), flush=True)
+    if options.json:
+        print(json.dumps({"requests": requests, "least": least, "results": rows}, indent=2))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("trace")
+    parser.add_argument("--block", type=int, action="append", help="Default: 576.")
+    parser.add_argument("--arm", choices=ARMS, action="append", help="Default: all.")
+    parser.add_argument("--at-once", type=int, default=AT_ONCE, help="Conversations. Default: 16.")
+    parser.add_argument("--async-scheduling", action="store_true")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if any(block % 16 or not 128 <= block <= 8192 for block in options.block or ()):
+        parser.error("--block must be a multiple of 16, from 128 to 8192.")
+    if options.at_once < 1:
+        parser.error("--at-once must be 1 or more.")
+    try:
+        run(options)
+    except (PrefixStoreError, OSError, UnicodeError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,206 @@
+"""vLLM's real scheduler with no model: what learning computes, and that each advice holds."""
+
+import json
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from engines import tokens
+from prefixstore.versions import installed_vllm
+
+if not (installed_vllm() or "").startswith("0.35."):
+    pytest.skip("the replay needs vLLM 0.35", allow_module_level=True)
+
+import replay
+from modelless import PAGE_BYTES, ModellessEngine, Setup
+from traces import least_possible, turn
+
+from prefixstore.store.records import pack_tokens
+from prefixstore.transfer.pages import pages
+
+pytestmark = [pytest.mark.engine, pytest.mark.latest]
+STOCK = Setup()
+PLAIN = replace(STOCK, connector=True)
+LEARNING = replace(PLAIN, learn=True)
+STATE = 4 * PAGE_BYTES
+
+
+def classification(length=470, prompts=1, salt=None):
+    requests = (tokens(length, n % prompts) + tokens(24, f"query {n}") for n in range(400))
+    return [[turn(each, None, salt)] for each in requests]
+
+
+def documents():
+    texts = [tokens(2000 + 37 * n, f"document {n}") for n in range(40)]
+    return [
+        [turn(text + tokens(40, (n, q)), None) for q in range(5)] for n, text in enumerate(texts)
+    ]
+
+
+def conversations():
+    def turns(number):
+        history = tokens(300, number)
+        for count in range(8):
+            yield turn(history, reply := tokens(5, (number, count)))
+            history = history + reply + tokens(150, (count, number))
+
+    return [list(turns(number)) for number in range(24)]
+
+
+def play(setup, traffic, registered=(), common=False):
+    engine = ModellessEngine(setup)
+    for number, prefix in enumerate(registered):
+        engine.register(f"prompt {number}", prefix, common)
+    return replay.play(engine, traffic)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("unit", [None, 64])
+@pytest.mark.parametrize("make", [classification, documents, conversations])
+def test_learning_never_computes_more_than_stock_and_status_counts_it(make, unit, is_async):
+    traffic, flags = make(), {"unit": unit, "is_async": is_async}
+    stock, ours = (play(replace(each, **flags), traffic) for each in (STOCK, LEARNING))
+    assert ours.status.computed == ours.computed <= stock.computed
+    assert ours.status.prompt_tokens == sum(len(t.prompt) for turns in traffic for t in turns)
+    if make is not conversations:
+        assert ours.computed < 1.15 * least_possible(traffic)
+
+
+@pytest.mark.parametrize(
+    ("flag", "setup", "traffic", "registered"),
+    [
+        ("--learn", PLAIN, classification(), []),
+        ("--prefix-match-unit", LEARNING, conversations(), []),
+        ("--learn-budget", replace(LEARNING, learn_budget=6 * STATE), classification(470, 20), []),
+        ("--host-budget", replace(PLAIN, host_budget=STATE // 2), classification(), [0]),
+        (
+            "--common",
+            PLAIN,
+            [[t._replace(salt=f"{n}")] for n, (t,) in enumerate(classification())],
+            [0],
+        ),
+        ("--no-enable-prefix-caching", LEARNING, classification(565), []),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_following_the_advice_gains_about_what_it_said(flag, setup, traffic, registered):
+    prefixes = [tokens(470, seed) for seed in registered]
+    before = play(setup, traffic, prefixes)
+    (advice,) = (each for each in before.status.advice if each.flags[0] == flag)
+    after = play(replay.with_flags(setup, advice.flags), traffic, prefixes, flag == "--common")
+    if advice.passes:
+        assert before.passes - after.passes == pytest.approx(advice.passes, rel=0.2)
+        assert after.computed <= before.computed
+    else:
+        assert before.computed - after.computed == pytest.approx(advice.tokens, rel=0.2)
+    assert after.status.advice == []
+
+
+def test_traffic_that_shares_nothing_gets_no_advice():
+    found = play(PLAIN, [[turn(tokens(700, n), None)] for n in range(200)]).status
+    assert (found.advice, found.avoidable) == ([], None)
+
+
+class SlotChecker:
+    """Follows which tokens each page of each slab holds, and checks every copy against them."""
+
+    def __init__(self, engine):
+        self.engine, self.held, self.hits = engine, {}, 0
+
+    def __call__(self, scheduled):
+        orders, runtime = scheduled.kv_connector_metadata.orders, self.engine.runtime
+        for slot in orders.load:
+            self.write(slot, (None, runtime._catalog.entry(slot.revision).tokens))
+        for source, target in orders.promote:
+            for at in range(0, source.size, PAGE_BYTES):
+                self.held[target.tier, target.offset + at] = self.held[
+                    source.tier, source.offset + at
+                ]
+        self.check(scheduled, orders.inject)
+        for capture in orders.capture:
+            request = self.engine.live[capture.request].request
+            self.write(capture.target, (request.cache_salt, pack_tokens(request.prompt_token_ids)))
+
+    def write(self, slot, content):
+        for page in pages(self.engine.fingerprint.groups, len(content[1]) // 4, 0, slot.start):
+            self.held[slot.tier, slot.offset + page.offset] = (*content, page.group, page.block)
+
+    def check(self, scheduled, copies):
+        manager, places = self.engine.scheduler.kv_cache_manager, {}
+        for name in scheduled.num_scheduled_tokens:
+            for group, table in enumerate(manager.get_block_ids(name)):
+                places |= {(group, block): (name, place) for place, block in enumerate(table)}
+        for copy in copies:
+            salt, prefix, group, block = self.held[copy.tier, copy.offset]
+            for name, place in (places[copy.group, each] for each in copy.blocks):
+                request = self.engine.live[name].request
+                start = request.num_computed_tokens - scheduled.num_scheduled_tokens[name]
+                assert pack_tokens(request.prompt_token_ids[:start]) == prefix
+                assert (salt, group) == (request.cache_salt, copy.group)
+                assert place == block or self.engine.fingerprint.groups[group].kind == "recurrent"
+                self.hits += 1
+
+
+def churn(seed, **options):
+    """Tenants come, edit their prompts and leave, on an engine with too little of everything."""
+    small = {"block": 128, "pages": 90, "learn_budget": 6 * STATE, "device_budget": 3 * STATE}
+    rng, engine = random.Random(seed), ModellessEngine(replace(LEARNING, **small | options))
+    engine.watch = checker = SlotChecker(engine)
+    engine.register("stored", tokens(50, "everyone"))
+    requests = []
+    try:
+        for step in range(2500):
+            if len(engine.live) < 14:
+                tenant = step // 200 + rng.randrange(3)
+                prompt = tokens(50, "everyone") + tokens(100 + 70 * (tenant % 5), tenant)
+                prompt += tokens(rng.choice([0, 90]), (tenant, step // 60))
+                prompt += tokens(rng.randrange(1, 60), ("query", step))
+                salt = f"tenant {tenant}" if tenant % 3 else None
+                reply = [0] * rng.choice([1, 1, 1, 90])
+                requests.append(engine.add(prompt, reply, salt, priority=rng.randrange(3)))
+            if rng.random() < 0.05:
+                engine.abort(rng.choice(list(engine.live)))
+            engine.step()
+        engine.run()
+    finally:
+        engine.close()
+    return engine, checker, requests
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_async": True}, {"unit": 64, "is_async": True, "policy": "priority"}]
+)
+def test_every_offer_is_what_its_slot_holds_under_churn_aborts_and_preemption(options):
+    engine, checker, requests = churn(0, **options)
+    runtime, amounts = engine.runtime, engine.runtime.telemetry.amounts()
+    assert checker.hits > 1000
+    assert sum(each.num_preemptions for each in requests) > 10
+    assert min(amounts["evictions"]["learned"], amounts["evictions"]["device"]) > 10
+    assert amounts["misses"]["blocks_evicted"] > 0
+    assert not any(amounts["disabled"].values())
+    assert not (runtime._own or runtime._observed or runtime._recent.sightings)
+
+
+def test_the_checker_sees_a_state_that_is_offered_to_another_tenant(monkeypatch):
+    monkeypatch.setattr("prefixstore.runtime.recent.scope_of", lambda request: ("", "", ""))
+    with pytest.raises(AssertionError):
+        churn(0)
+
+
+def test_the_command_reads_a_trace_and_prints_json(tmp_path):
+    def run(text):
+        (trace := tmp_path / "trace.jsonl").write_bytes(text.encode())
+        words = [sys.executable, Path(replay.__file__), trace, "--block", "640", "--json"]
+        return subprocess.run(words, capture_output=True, text=True)
+
+    lines = [
+        {"conversation": "a", "prompt": [*range(100), 200 + n], "salt": None} for n in range(5)
+    ]
+    found = json.loads(run("\ufeff" + "\r\n".join(map(json.dumps, lines))).stdout)
+    computed = {each["arm"]: each["computed"] for each in found["results"]}
+    assert (found["least"], computed["stock"], computed["learn"]) == (105, 505, 205)
+    assert "Line 2" in run('{"prompt": [1]}\n{"prompt": "text"}').stderr
