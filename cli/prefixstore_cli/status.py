@@ -59,7 +59,9 @@ def _say_figures(found: "Savings") -> None:
 
 
 def _say_advice(found: "Savings") -> None:
-    if not found.advice:
+    if found.disabled:
+        say(f"\nPart of prefixstore is off ({', '.join(found.disabled)}). Its log says why.")
+    elif not found.advice:
         say("\nNo change of flags would save much on this traffic.")
     for each in found.advice:
         gain = f"{each.tokens:,} tokens, {each.tokens / found.computed:.0%} of those computed"

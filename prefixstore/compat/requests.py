@@ -14,6 +14,7 @@ from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
 class RequestReader:
     def __init__(self, config: Any, cache: compat.OwnCache) -> None:
         self._cache, self._has_unit = cache, config.cache_config.prefix_match_unit is not None
+        self._has_priorities = config.scheduler_config.policy == "priority"
         pooler = config.model_config.pooler_config
         self._pools_last_token = pooler is not None and pooler.seq_pooling_type == "LAST"
         self._started_ns = compat.started_ns(config)
@@ -27,7 +28,8 @@ class RequestReader:
             return traits
         name, tokens = request.request_id, request.prompt_token_ids
         reach = partial(self._cache.reach, request) if self._has_unit else None
-        return Request(name, tokens, request.num_tokens, traits, local, request.priority, reach)
+        priority = request.priority if self._has_priorities else 0
+        return Request(name, tokens, request.num_tokens, traits, local, priority, reach)
 
     @staticmethod
     def is_plain(request: Any) -> bool:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 from prefixstore.control.channel import Address
 from prefixstore.control.messages import GetMetrics, Metrics
-from prefixstore.runtime.learned import LARGER_BUDGET
+from prefixstore.runtime.optional import PARTS
 from prefixstore.runtime.prospects import ADVISED_UNIT
 from prefixstore.runtime.series import PREFIX, SERIES
 from prefixstore.runtime.telemetry import Amounts
+from prefixstore.runtime.trust import REASONS
 
 # A change is advised if it would save this share of the tokens computed, and this many.
 _LEAST_SHARE, _LEAST_TOKENS = 0.02, 500
@@ -44,6 +45,8 @@ class Savings:
     built: int
     avoidable: int | None
     advice: Sequence[Advice]
+    disabled: Sequence[str]
+    """As the metric of that name has them."""
 
 
 def ask_engines(engines: Sequence[Address]) -> list[Amounts]:
@@ -83,6 +86,7 @@ def savings(engines: Sequence[Amounts]) -> Savings:
         built=total("own_tokens"),
         avoidable=total("avoidable_tokens", "any") if learns else None,
         advice=_merged([advice for each in figures for advice in each.advice()]),
+        disabled=[each for each in (*REASONS, *PARTS) if total("disabled", each)],
     )
 
 
@@ -121,22 +125,20 @@ class _Figures:
             self.of("avoidable_tokens", "learn"),
         )
         if self.of("setting", "could_take_unit") and not self.of("setting", "unit"):
-            yield Advice(
-                self._unit_flags(),
-                "Each turn of a conversation computes the last turn's final block again. With "
-                "these flags vLLM keeps that too, at the price of one more pass for many requests.",
-                self.of("avoidable_tokens", "unit"),
-            )
+            yield self._unit()
         yield Advice(
-            ["--learn-budget", _size(LARGER_BUDGET * self.of("setting", "learn_budget"))],
-            "More prefixes recur than the learned states have room for.",
+            ["--learn-budget", _size(self.of("setting", "larger_learn_budget"))],
+            "More prefixes recur than the learned states have room for. Each worker needs that "
+            "much host memory.",
             self.of("avoidable_tokens", "learn_budget"),
         )
-        yield Advice(
-            ["--host-budget", _size(self.of("bytes", "disk") * 11 // 10)],
-            "Registered states were not in memory when requests needed them.",
-            self.of("avoidable_tokens", "host_budget"),
-        )
+        if (stored := self.of("bytes", "disk")) > self.of("setting", "host_budget"):
+            yield Advice(
+                ["--host-budget", _size(stored * 11 // 10)],
+                "Registered states were not in memory when requests needed them. This holds them "
+                "all, if the machine has that much for each worker.",
+                self.of("avoidable_tokens", "host_budget"),
+            )
         salted = Counter(self._amounts.get("salted_tokens", {}))
         names = ", ".join(repr(name) for name, _ in salted.most_common(_NAMES_SHOWN))
         yield Advice(
@@ -147,13 +149,18 @@ class _Figures:
             command="register",
         )
 
-    def _unit_flags(self) -> list[str]:
-        """Without learning, the unit makes a second question on a document compute all of it."""
-        unit = math.gcd(self.of("setting", "block"), ADVISED_UNIT)
-        flags = ["--prefix-match-unit", str(unit)]
+    def _unit(self) -> Advice:
+        flags = ["--prefix-match-unit", str(math.gcd(self.of("setting", "block"), ADVISED_UNIT))]
+        why = (
+            "Each turn of a conversation computes the last turn's final block again. With the unit "
+            "vLLM keeps that too, at the price of one more pass for many requests."
+        )
         if self.of("setting", "can_checkpoint_branches"):
             flags.append("--enable-mamba-shared-prefix-checkpoint")
-        return flags if self.of("setting", "learn_budget") else [*flags, "--learn"]
+        if not self.of("setting", "learn_budget"):
+            flags.append("--learn")
+            why += " Without --learn, it makes questions about documents cost more."
+        return Advice(flags, why, self.of("avoidable_tokens", "unit"))
 
     def _caching_off(self) -> Iterator[Advice]:
         block, splits, hits = self.of("setting", "block"), self.of("split_hits"), self.of("hits")

@@ -137,6 +137,7 @@ class Tree:
         for node in nodes:
             nodes += node.children.values()
         for node in reversed(nodes):
+            node.weight = 0
             if not node.below:
                 self._detach(node)
 

@@ -32,6 +32,7 @@ class Checkpoints:
         if length - shared < caching.block:
             return 0
         token = caching.whole_blocks(length - max(self._tails))
+        # Without a unit, vLLM's own checkpoint is at the last block's end.
         vllm_keeps_it = not caching.unit and token == caching.whole_blocks(length - 1)
         if token <= shared or vllm_keeps_it or self._in_vain >= PATIENCE:
             return 0

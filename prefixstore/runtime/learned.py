@@ -14,8 +14,8 @@ from prefixstore.runtime.recent import Scope
 from prefixstore.runtime.slab import Slab
 from prefixstore.transfer.orders import Slot
 
-# The advice to raise the budget is for one this many times as large.
-LARGER_BUDGET = 4
+# The advice to raise the budget is for this many times the present one, or one state.
+_LARGER_BUDGET = 4
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
 _MARGIN = 1.5
 
@@ -24,7 +24,6 @@ class Stage(Enum):
     ORDERED = auto()
     QUEUED = auto()
     """Its build's request has reached the engine."""
-    RUNNING = auto()
     READY = auto()
 
 
@@ -36,11 +35,14 @@ class Learned:
     slot: Slot
     already: int
     """What its requests would have without it."""
-    ordered: float
+    advanced: float
+    """When it was ordered, or its build last ran."""
     priority: int
     salt: str
     """That of its build's ticket."""
     stage: Stage = Stage.ORDERED
+    last_step: int | None = None
+    """The last one in which its build ran."""
     is_unwanted: bool = False
     """It serves nobody, and goes as soon as no build can write its slot."""
     is_dropped: bool = False
@@ -52,6 +54,9 @@ class Learned:
     @property
     def id(self) -> str:
         return self.entry.revision
+
+    def starts_with(self, other: "Learned") -> bool:
+        return self.scope == other.scope and self.entry.tokens.startswith(other.entry.tokens)
 
 
 class LearnedStates:
@@ -66,6 +71,7 @@ class LearnedStates:
         self._crowded_out: OrderedDict[Node, int] = OrderedDict()
         """The size of each state that a larger budget would hold too, the least recent first."""
         self._crowded_out_bytes = 0
+        self.larger_budget = _LARGER_BUDGET * capacity
 
     def add(self, state: Learned) -> None:
         self.slab.occupy(state.slot)
@@ -119,5 +125,6 @@ class LearnedStates:
     def _crowd_out(self, node: Node, size: int) -> None:
         self._crowded_out_bytes += size - self._crowded_out.pop(node, 0)
         self._crowded_out[node] = size
-        while self._crowded_out_bytes > LARGER_BUDGET * self.slab.capacity - self.slab.used:
+        self.larger_budget = max(self.larger_budget, _LARGER_BUDGET * size)
+        while self._crowded_out_bytes > self.larger_budget - self.slab.used:
             self._crowded_out_bytes -= self._crowded_out.popitem(last=False)[1]

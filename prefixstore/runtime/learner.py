@@ -25,6 +25,7 @@ from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.orders import Slot
 from prefixstore.transfer.pages import shard_bytes
+from prefixstore.transfer.plan import Step
 
 NAME = "(learned)"
 MIN_TOKENS = 24
@@ -37,8 +38,9 @@ BRANCHES, BRANCHES_IN_CONVERSATION = 2, 4
 _LEAST_PROMISE = 0.1
 _PROMISE_MEMORY = 0.98
 MAX_PENDING, MAX_PENDING_IN_SCOPE = 64, 16
-# How long a request waits for a build that has not begun to run.
-_QUEUE_SECONDS = 30.0
+# How long a request waits for a build to reach the engine, at least, and then to leave its queue.
+_ARRIVAL_SECONDS, _QUEUE_SECONDS = 2.0, 30.0
+_STEPS_IN_FLIGHT = 2
 
 
 @dataclass
@@ -65,7 +67,8 @@ class Learner(OptionalPart):
         """`secret` keeps the states' ids from giving their tokens away."""
         self._tickets, self._recent, self.states = tickets, recent, states
         self._tree, self._fingerprint, self._caching = recent.tree, fingerprint, caching
-        self._patience, self._secret, self._clock = patience, secret, clock
+        self._patience, self._secret, self._clock = max(patience, _ARRIVAL_SECONDS), secret, clock
+        self._steps = 0
         self._pending: dict[str, Learned] = {}
         """By the salt of the build's ticket."""
         self._builds: dict[str, Learned] = {}
@@ -85,36 +88,45 @@ class Learner(OptionalPart):
     def match(self, request: Request, registered: int) -> Learned | Wait | Miss | None:
         """For a request that may hit, and of which a registered state serves `registered` tokens.
 
-        The first call for a client's request teaches. Later ones change nothing.
+        A client's request teaches only the first time. A `Miss` says why a state cannot serve it.
         """
         if self._pending or self._has_unwanted:
             self._tidy()
         is_new = request.id not in self._recent.sightings and request.id not in self._builds
         path = self._recent.add(request) if is_new else self._recent.find(request)
-        best: Learned | Miss | None = None
-        coming, has, deepest = None, registered, registered
-        for state in [node.held for node in path if node.held is not None]:
-            length = state.entry.length
-            if state.is_unwanted or not registered <= length < request.length:
-                continue
-            if state.stage is not Stage.READY:
-                coming = state
-                continue
-            state.already = deepest
-            if not self._is_useful(length, deepest):
-                self.states.drop(state)
-                continue
-            deepest = length
-            if request.local >= state.slot.start:
-                best, has = state, length
-            elif best is None and not registered:
-                best = Miss.BLOCKS_EVICTED
+        states = self._states_on(path, registered, request.length)
         if is_new:
-            due = 0 if coming is None else coming.entry.length
-            coming = self._learn(request, path, max(deepest, due)) or coming
-        if coming is None or coming.entry.length <= max(has, request.local):
-            return best
-        return Wait.BUILD if self._is_worth_waiting_for(coming, request) else best
+            longest = states[-1].entry.length if states else registered
+            if (ordered := self._learn(request, path, longest)) is not None:
+                states.append(ordered)
+        why_not = None
+        for state in reversed(states):
+            if state.stage is not Stage.READY:
+                if self._is_worth_waiting_for(state, request):
+                    return Wait.BUILD
+            elif request.local >= state.slot.start:
+                return state
+            elif not registered:
+                why_not = Miss.BLOCKS_EVICTED
+        return why_not
+
+    def _states_on(self, path: list[Node], registered: int, length: int) -> list[Learned]:
+        """Those for a request of `length` tokens, the shortest first.
+
+        One that a shorter state has made needless is dropped here.
+        """
+        found, already = [], registered
+        for state in [node.held for node in path if node.held is not None]:
+            if state.is_unwanted or not registered <= state.entry.length < length:
+                continue
+            if state.stage is Stage.READY:
+                state.already = already
+                if not self._is_useful(state.entry.length, already):
+                    self.states.drop(state)
+                    continue
+                already = state.entry.length
+            found.append(state)
+        return found
 
     @optional
     def arrive(self, request: str, salt: str, set_salt: Callable[[str], None]) -> None:
@@ -123,19 +135,23 @@ class Learner(OptionalPart):
         set_salt(state.scope.salt)
 
     @optional
-    def admit_own(self, request: str, tokens: int) -> None:
-        """One of our own requests has begun to run, and computes this many tokens."""
-        if (state := self._builds.get(request)) is not None and state.stage is Stage.QUEUED:
-            state.stage, state.cost = Stage.RUNNING, tokens
-            self.counts["build_tokens"] += tokens
+    def note_step(self, step: Step) -> None:
+        self._steps += 1
+        for request, state in self._builds.items():
+            if tokens := step.tokens.get(request):
+                state.advanced, state.last_step = self._clock(), self._steps
+                state.cost += tokens
+                self.counts["build_tokens"] += tokens
 
     def finish(self, request: str) -> None:
         self._builds.pop(request, None)
         self.checkpoints.pop(request, None)
 
     def forget(self, state: Learned) -> None:
-        """Any thread may ask. It serves no request that is looked up afterwards."""
-        state.is_unwanted = True
+        """With every longer state that starts with it. Any thread may ask."""
+        for each in self.states.by_id.copy().values():
+            if each.starts_with(state):
+                each.is_unwanted = True
         self._has_unwanted = True
 
     def _is_useful(self, tokens: int, already: int) -> bool:
@@ -143,11 +159,13 @@ class Learner(OptionalPart):
         return tokens - already >= MIN_DEEPER and saved >= MIN_GAIN
 
     def _is_worth_waiting_for(self, state: Learned, request: Request) -> bool:
-        """The request would have to compute the same tokens itself."""
-        if state.stage is Stage.RUNNING:
+        """Whether the request would have to compute the same tokens, and no sooner."""
+        if state.entry.length <= request.local:
+            return False
+        if state.last_step is not None and self._steps - state.last_step <= _STEPS_IN_FLIGHT:
             return True
         limit = _QUEUE_SECONDS if state.stage is Stage.QUEUED else self._patience
-        return request.priority >= state.priority and self._clock() < state.ordered + limit
+        return request.priority >= state.priority and self._clock() < state.advanced + limit
 
     def _learn(self, request: Request, path: list[Node], already: int) -> Learned | None:
         """Returns the state that the request has ordered, if it has."""
@@ -243,14 +261,14 @@ class Learner(OptionalPart):
         del self._pending[state.salt]
         state.stage = Stage.READY
         self.counts["built"] += 1
-        self._has_unwanted |= state.is_unwanted
+        if state.is_unwanted:
+            self._has_unwanted = True
         if state.node.below > 1:
             self._drop_needless_after(state)
 
     def _drop_needless_after(self, state: Learned) -> None:
         for other in list(self.states.by_id.values()):
-            is_deeper = other is not state and other.entry.tokens.startswith(state.entry.tokens)
-            if is_deeper and other.scope == state.scope and other.stage is Stage.READY:
+            if other is not state and other.starts_with(state) and other.stage is Stage.READY:
                 other.already = max(other.already, state.entry.length)
                 if not self._is_useful(other.entry.length, other.already):
                     self.states.drop(other)
@@ -258,7 +276,7 @@ class Learner(OptionalPart):
     def _tidy(self) -> None:
         overdue = self._clock() - _QUEUE_SECONDS
         for state in [each for each in self._pending.values() if each.stage is Stage.ORDERED]:
-            if state.salt not in self._tickets or state.ordered < overdue:
+            if state.salt not in self._tickets or state.advanced < overdue:
                 self._tickets.withdraw(state.salt)
                 self._fail(state)
         if self._has_unwanted:

@@ -17,6 +17,7 @@ HALF_LIFE = 2000
 
 _Rank = tuple[bool, float]
 """Whether a state is stored, and its score. The lowest gives way first."""
+_ABOVE_GUESTS: _Rank = (True, -math.inf)
 _ABOVE_ALL: _Rank = (True, math.inf)
 
 
@@ -52,14 +53,16 @@ class Residency:
         return [slot for entry in entries if (slot := self.take_free(entry, TIERS)) is not None]
 
     def take_free(self, entry: Entry, tiers: Iterable[Tier] = TIERS[::-1]) -> Slot | None:
-        """Reserve room for a load, if that evicts nothing."""
+        """Reserve room for a load, if that evicts no stored state."""
         for tier in tiers:
-            if (found := self.slabs[tier].room(entry.size)) is not None:
-                return self.reserve(Slot(tier, found[0], entry.size, entry.revision))
+            if (offset := self._make_room(tier, entry.size, (), _ABOVE_GUESTS)) is not None:
+                return self.reserve(Slot(tier, offset, entry.size, entry.revision))
         return None
 
     def admit(self, entry: Entry, busy: Collection[str]) -> Slot | None:
         """Reserve room for a load, evicting states that are not `busy`."""
+        if (free := self.take_free(entry)) is not None:
+            return free
         for tier in reversed(TIERS):
             if (offset := self._make_room(tier, entry.size, busy, _ABOVE_ALL)) is not None:
                 return self.reserve(Slot(tier, offset, entry.size, entry.revision))
@@ -118,7 +121,9 @@ class Residency:
 
     def _make_room(self, tier: Tier, size: int, busy: Collection[str], below: _Rank) -> int | None:
         def spare() -> Iterator[Slot]:
-            for state in sorted(self._slots[tier], key=self._rank):
+            only_guests = below <= _ABOVE_GUESTS
+            states = self._slots[tier].keys() & self._guests if only_guests else self._slots[tier]
+            for state in sorted(states, key=self._rank):
                 if self._rank(state) >= below:
                     return
                 slot = self._slots[tier][state]

@@ -176,6 +176,8 @@ class Scheduler:
         for request, admitted in step.admitted.items():
             if not admitted.is_resumed:
                 self._count(request, admitted)
+        if self.learner is not None:
+            self.learner.note_step(step)
         injections = self._injections(step)
         orders = self.loads.take_orders()
         orders.idle = not step.tokens
@@ -229,14 +231,12 @@ class Scheduler:
 
     def _count(self, request: str, admitted: Admitted) -> None:
         if request in self._own:
-            tokens = admitted.prompt - admitted.computed
-            self.telemetry.own_prefill(tokens)
-            if self.learner is not None:
-                self.learner.admit_own(request, tokens)
+            self.telemetry.own_prefill(admitted.prompt - admitted.computed)
             return
-        offer = self._accepted.get(request)
-        held, ours = (offer.entry.length, offer.entry.length - offer.local) if offer else (0, 0)
-        self.telemetry.prefill(admitted, ours, held)
+        if (offer := self._accepted.get(request)) is None:
+            self.telemetry.prefill(admitted, supplied=0, prefix=0)
+        else:
+            self.telemetry.prefill(admitted, offer.entry.length - offer.local, offer.entry.length)
         self.prospects.count(request, admitted)
 
     def _decide(self, request: Request) -> Entry | Learned | Miss | Wait:
@@ -275,9 +275,9 @@ class Scheduler:
         verdict = found if isinstance(found, Miss) else self.loads.claim(request.id, found)
         if isinstance(verdict, Miss) and verdict in _REMEDIABLE and is_client:
             self.prospects.deny(request, verdict)
-        if verdict is Miss.NO_STATES and self.learner is not None:
-            verdict = Miss.NO_MATCH
-        return learned or verdict
+        if self.learner is not None and verdict in (Miss.NO_STATES, Miss.NO_MATCH):
+            return learned or Miss.NO_MATCH  # the learner may know a better reason
+        return verdict
 
     def _must_flush(self, entries: Sequence[Entry]) -> bool:
         """Whether one of these has new bytes. Learned states may come from the old ones too."""

@@ -31,7 +31,7 @@ COUNTERS = {
         "remedy", "Prompt tokens that were computed, and that this remedy would have saved."
     ),
     "salted_tokens": Series("prompt", "Prompt tokens that --common would have saved."),
-    "vllm_only_tokens": Series("", "Prompt tokens that vLLM saved, and no state of ours holds."),
+    "vllm_only_tokens": Series("", "Prompt tokens that vLLM saved outside the prefixes that hit."),
     "misses": Series("reason", "Requests that used no stored state."),
     "evictions": Series("tier", "States dropped from a tier to make room."),
     "split_hits": Series(

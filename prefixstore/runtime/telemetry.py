@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from prefixstore.control.messages import Histogram
+from prefixstore.control.tickets import SALT_PREFIX
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.learner import NAME, Learner
@@ -47,10 +48,11 @@ class Telemetry(OptionalPart):
         self._trust, self._prospects = trust, prospects
         self._parts = [part for part in (learner, advice, prospects, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
-        self._settings["learn_budget"] = learner.states.slab.capacity if learner else 0
+        self._settings["host_budget"] = residency.capacity["host"]
         self._prompt_tokens = dict.fromkeys(SOURCES, 0)
         self._own_tokens = self._vllm_only_tokens = 0
         self._seeded_version = -1
+        self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
         self._hits: dict[str, int] = defaultdict(int)
         self._tokens_saved: dict[str, int] = defaultdict(int)
         self._split_hits: dict[str, int] = defaultdict(int)
@@ -79,12 +81,12 @@ class Telemetry(OptionalPart):
         self._misses[reason] += 1
 
     @optional
-    def prefill(self, admitted: Admitted, ours: int, held: int) -> None:
-        """We supply `ours` of a client's tokens, out of a state of `held` tokens."""
-        self._prompt_tokens["vllm"] += admitted.computed - ours
-        self._prompt_tokens["prefixstore"] += ours
+    def prefill(self, admitted: Admitted, supplied: int, prefix: int) -> None:
+        """A client's request hit a prefix of `prefix` tokens, of which we `supplied` some."""
+        self._prompt_tokens["vllm"] += admitted.computed - supplied
+        self._prompt_tokens["prefixstore"] += supplied
         self._prompt_tokens["computed"] += admitted.prompt - admitted.computed
-        self._vllm_only_tokens += admitted.computed - held
+        self._vllm_only_tokens += admitted.computed - prefix
 
     @optional
     def own_prefill(self, tokens: int) -> None:
@@ -126,15 +128,15 @@ class Telemetry(OptionalPart):
         if self._seeded_version != self._catalog.version:
             self._seed_labels()
         amounts: Amounts = {
-            "hits": self._hits.copy(),
-            "tokens_saved": self._tokens_saved.copy(),
-            "split_hits": self._split_hits.copy(),
+            "hits": self._zeros | self._hits,
+            "tokens_saved": self._zeros | self._tokens_saved,
+            "split_hits": self._zeros | self._split_hits,
             "prompt_tokens": self._prompt_tokens.copy(),
             "own_tokens": {"": self._own_tokens},
             "vllm_only_tokens": {"": self._vllm_only_tokens},
             "avoidable_tokens": self._prospects.avoidable.copy(),
             "salted_tokens": dict(self._prospects.salted),
-            "setting": self._settings,
+            "setting": self._settings.copy(),
             "misses": self._misses.copy(),
             "evictions": {tier: residency.evictions[tier] for tier in TIERS},
             "bytes": {tier: residency.slabs[tier].used for tier in TIERS},
@@ -143,6 +145,8 @@ class Telemetry(OptionalPart):
         amounts["bytes"]["disk"] = census.bytes
         if (learner := self._learner) is not None:
             counts = learner.counts
+            amounts["setting"]["learn_budget"] = learner.states.slab.capacity
+            amounts["setting"]["larger_learn_budget"] = learner.states.larger_budget
             amounts["bytes"]["learned"] = learner.states.slab.used
             amounts["prompts"]["learned"] = len(learner.states.by_id)
             amounts["evictions"]["learned"] = learner.states.evictions
@@ -153,11 +157,10 @@ class Telemetry(OptionalPart):
     def _seed_labels(self) -> None:
         """A counter starts at zero, so that rate() sees its first increase."""
         self._seeded_version = self._catalog.version
-        learned = [] if self._learner is None else [NAME]
-        for name in (*learned, *self._catalog.names(MAX_PROMPT_LABELS), OTHER_PROMPTS):
-            if name == OTHER_PROMPTS or len(self._hits) < MAX_PROMPT_LABELS:
-                for counter in (self._hits, self._tokens_saved, self._split_hits):
-                    counter.setdefault(name, 0)
+        names = self._catalog.names(MAX_PROMPT_LABELS)
+        zeros = self._zeros | {name: 0 for name in names if not name.startswith(SALT_PREFIX)}
+        if len(zeros) <= MAX_PROMPT_LABELS + 2:
+            self._zeros = zeros
 
 
 def _increases(before: dict[str, int], now: dict[str, int]) -> dict[str, int]:

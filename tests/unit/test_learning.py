@@ -6,11 +6,14 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import BLOCK, GROUPS, ModelEngine
+from prefixstore.diagnose.status import savings
 from prefixstore.runtime import learner
 from prefixstore.runtime.branches import Tree
-from prefixstore.runtime.eligibility import Miss, Traits
+from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.eligibility import Miss, Traits, Wait
 from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
+from prefixstore.transfer.plan import Admitted, Step
 
 P = 100
 STATE = footprint(shard_bytes(GROUPS, P + 1))
@@ -202,3 +205,59 @@ def test_hits_that_keep_crossing_a_block_are_warned_of_once():
         for number in range(1000):
             advice.hit(is_split=number > 400 and number % 2)
     assert ["prefixstore status" in line for line in log] == [True]
+
+
+def test_nobody_waits_long_for_a_build_that_has_stopped_running():
+    model = engine()
+    cached(model, prompt("a"))
+    asking = model.submit(prompt("a") + query())
+    model.step()
+    model._send_builds()
+    (build,) = (each for each in model.waiting if each.salt)
+    model.waiting.remove(build)  # it runs for one token, and is preempted
+    model.runtime.orders(Step({build.id: 1}, lambda _: (), {build.id: Admitted(0, P + 1)}))
+    urgent = model.submit(prompt("a") + query())
+    urgent.priority = -1
+    for _ in range(5):
+        model.step()
+    assert (urgent.verdict, asking.verdict) == (Miss.NO_MATCH, Wait.BUILD)
+    model.now += 30
+    model.step()
+    assert asking.verdict is Miss.NO_MATCH
+
+
+def test_removing_a_prefix_removes_the_longer_ones_that_hold_its_text():
+    model, longer = engine(), prompt("a") + prompt("b", 41)
+    for start in (prompt("a"), longer) * 4:
+        cached(model, start)
+    assert held(model) == [P + 1, P + 42]
+    states = model.runtime.learner.states.by_id.values()
+    model.runtime.learner.forget(min(states, key=lambda each: each.entry.length))
+    assert (cached(model, longer), held(model)) == (0, [])
+
+
+def test_a_stored_state_loads_into_the_room_of_a_learned_copy_before_it_evicts_another():
+    model = ModelEngine(learned=STATE, host=STATE, device=STATE)
+    assert [cached(model, prompt("learned")) for _ in range(2)] == [0, P + 1]
+    entries = [Entry(f"{n}/1", "p", b"", 1, STATE) for n in range(2)]
+    assert [model.runtime.loads.reserve(each, False).tier for each in entries] == ["host", "device"]
+
+
+def status(model):
+    return savings([model.runtime.telemetry.amounts()])
+
+
+def test_status_advises_room_for_a_state_that_never_fitted_and_says_what_is_off():
+    model = ModelEngine(learned=STATE // 10)
+    assert not any(cached(model, prompt("a")) for _ in range(20))
+    assert [each.flags[0] for each in status(model).advice] == ["--learn-budget"]
+    model.runtime.learner.switch_off(KeyError())
+    assert status(model).disabled == ["learning"]
+
+
+def test_status_does_not_blame_the_budget_for_a_stalled_disk():
+    model = engine()
+    model.put("p", prompt("a"))
+    model.stalled, model.runtime.learner.is_off = True, True
+    assert not any(cached(model, prompt("a")) for _ in range(20))
+    assert status(model).advice == []

@@ -125,6 +125,17 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
     assert model.runtime.residency._guests <= set(learning.states.by_id)
 
 
+def test_prompts_that_came_and_went_without_a_hit_take_no_label_from_one_that_hits():
+    model = ModelEngine()
+    for number in range(3 * MAX_PROMPT_LABELS):
+        model.put(f"gone {number}", [number])
+        assert len(model.runtime.telemetry.amounts()["hits"]) <= MAX_PROMPT_LABELS + 2
+        model.remove(f"gone {number}")
+    model.put("live", [7, 7])
+    model.ask([7, 7, 7])
+    assert model.runtime.telemetry.amounts()["hits"]["live"] == 1
+
+
 def test_the_labels_of_prompts_are_bounded():
     telemetry = ModelEngine().runtime.telemetry
     for number in range(10 * MAX_PROMPT_LABELS):
