@@ -5,10 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from prefixstore.control.messages import Histogram
+from prefixstore.control.tickets import SALT_PREFIX
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
-from prefixstore.runtime.learner import Learner
+from prefixstore.runtime.learner import NAME, Learner
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
+from prefixstore.runtime.own_cache import Caching
+from prefixstore.runtime.prospects import Prospects
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
     BUCKETS,
@@ -16,9 +19,11 @@ from prefixstore.runtime.series import (
     HISTOGRAMS,
     MAX_PROMPT_LABELS,
     OTHER_PROMPTS,
+    SOURCES,
 )
 from prefixstore.runtime.trust import REASONS, Trust
 from prefixstore.transfer.orders import TIERS, Report
+from prefixstore.transfer.plan import Admitted
 
 Amounts = dict[str, dict[str, int]]
 """For each counter and gauge, an amount for each label."""
@@ -36,10 +41,18 @@ class Telemetry(OptionalPart):
         learner: Learner | None,
         trust: Trust,
         advice: OptionalPart,
+        prospects: Prospects,
+        caching: Caching,
     ) -> None:
         self._catalog, self._residency, self._learner = catalog, residency, learner
-        self._trust = trust
-        self._parts = [part for part in (learner, advice, self) if part is not None]
+        self._trust, self._prospects = trust, prospects
+        self._parts = [part for part in (learner, advice, prospects, self) if part is not None]
+        self._settings = {name: int(value) for name, value in caching._asdict().items()}
+        self._settings["host_budget"] = residency.capacity["host"]
+        self._prompt_tokens = dict.fromkeys(SOURCES, 0)
+        self._own_tokens = self._vllm_only_tokens = 0
+        self._seeded_version = -1
+        self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
         self._hits: dict[str, int] = defaultdict(int)
         self._tokens_saved: dict[str, int] = defaultdict(int)
         self._split_hits: dict[str, int] = defaultdict(int)
@@ -66,6 +79,18 @@ class Telemetry(OptionalPart):
     @optional
     def miss(self, reason: Miss) -> None:
         self._misses[reason] += 1
+
+    @optional
+    def prefill(self, admitted: Admitted, supplied: int, prefix: int) -> None:
+        """A client's request hit a prefix of `prefix` tokens, of which we `supplied` some."""
+        self._prompt_tokens["vllm"] += admitted.computed - supplied
+        self._prompt_tokens["prefixstore"] += supplied
+        self._prompt_tokens["computed"] += admitted.prompt - admitted.computed
+        self._vllm_only_tokens += admitted.computed - prefix
+
+    @optional
+    def own_prefill(self, tokens: int) -> None:
+        self._own_tokens += tokens
 
     @optional
     def timings(self, report: Report) -> None:
@@ -100,10 +125,18 @@ class Telemetry(OptionalPart):
     @optional
     def _amounts(self) -> Amounts:
         residency, census = self._residency, self._catalog.census
+        if self._seeded_version != self._catalog.version:
+            self._seed_labels()
         amounts: Amounts = {
-            "hits": self._hits.copy(),
-            "tokens_saved": self._tokens_saved.copy(),
-            "split_hits": self._split_hits.copy(),
+            "hits": self._zeros | self._hits,
+            "tokens_saved": self._zeros | self._tokens_saved,
+            "split_hits": self._zeros | self._split_hits,
+            "prompt_tokens": self._prompt_tokens.copy(),
+            "own_tokens": {"": self._own_tokens},
+            "vllm_only_tokens": {"": self._vllm_only_tokens},
+            "avoidable_tokens": self._prospects.avoidable.copy(),
+            "salted_tokens": dict(self._prospects.salted),
+            "setting": self._settings.copy(),
             "misses": self._misses.copy(),
             "evictions": {tier: residency.evictions[tier] for tier in TIERS},
             "bytes": {tier: residency.slabs[tier].used for tier in TIERS},
@@ -112,12 +145,22 @@ class Telemetry(OptionalPart):
         amounts["bytes"]["disk"] = census.bytes
         if (learner := self._learner) is not None:
             counts = learner.counts
-            amounts["bytes"]["learned"] = learner.slab.used
-            amounts["prompts"]["learned"] = len(learner.states)
-            amounts["evictions"]["learned"] = counts["evictions"]
+            amounts["setting"]["learn_budget"] = learner.states.slab.capacity
+            amounts["setting"]["larger_learn_budget"] = learner.states.larger_budget
+            amounts["bytes"]["learned"] = learner.states.slab.used
+            amounts["prompts"]["learned"] = len(learner.states.by_id)
+            amounts["evictions"]["learned"] = learner.states.evictions
             amounts["learn_builds"] = {"built": counts["built"], "failed": counts["failed"]}
             amounts["learn_build_tokens"] = {"learned": counts["build_tokens"]}
         return amounts
+
+    def _seed_labels(self) -> None:
+        """A counter starts at zero, so that rate() sees its first increase."""
+        self._seeded_version = self._catalog.version
+        names = self._catalog.names(MAX_PROMPT_LABELS)
+        zeros = self._zeros | {name: 0 for name in names if not name.startswith(SALT_PREFIX)}
+        if len(zeros) <= MAX_PROMPT_LABELS + 2:
+            self._zeros = zeros
 
 
 def _increases(before: dict[str, int], now: dict[str, int]) -> dict[str, int]:
