@@ -3,7 +3,7 @@
     python scripts/benchmarks/front_end.py MODEL [-- VLLM_ARGS]
 
 With `fastokens` installed, stock vLLM with VLLM_USE_FASTOKENS=1 is measured too. So is the Rust
-front end, if this build of vLLM has it.
+front end, if this build of vLLM has it. REPEATS in the environment replaces the usual 31.
 """
 
 import functools
@@ -32,7 +32,7 @@ from prefixstore.prompts.prompt import make_prompt
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 
-LENGTHS, BURST, REPEATS = (565, 1700, 8000), 8, 31
+LENGTHS, BURST, REPEATS = (565, 1700, 8000), 8, int(os.environ.get("REPEATS", 31))
 WORDS = (Path(__file__).parent.parent.parent / "examples" / "intent.txt").read_text().split()
 HAS_RUST = any(Path(vllm.__file__).parent.glob("vllm-rs*"))
 
