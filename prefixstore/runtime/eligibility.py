@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from typing import NamedTuple
+
+import msgspec
 
 from prefixstore.control.tickets import SALT_PREFIX
 
@@ -109,7 +110,7 @@ class Traits:
         return self.adapter if isinstance(self.adapter, str) else ""
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, frozen=True):
     id: str
     tokens: Sequence[int]
     """Those of its prompt."""

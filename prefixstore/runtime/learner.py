@@ -172,7 +172,7 @@ class Learner(OptionalPart):
         served = max(already, request.local)
         self._tree.count(path, served * TOKEN_BYTES)
         shared = self._recent.sightings[request.id].shared
-        if token := self._checkpoints.choose(len(request.tokens), shared):
+        if token := self._checkpoints.choose(request.length, shared):
             self.checkpoints[request.id] = token
         if shared < MIN_TOKENS:
             return None

@@ -15,6 +15,8 @@ from prefixstore.store.records import TOKEN_BYTES
 from prefixstore.transfer.plan import Admitted
 
 ADVISED_UNIT = 64
+# A hit that leaves fewer has little more to gain, and is spared the time of a look.
+_FEW_TOKENS = 48
 
 
 class Prospects(OptionalPart):
@@ -31,16 +33,23 @@ class Prospects(OptionalPart):
         self._denied: dict[str, tuple[Miss, Entry]] = {}
         self._crowded_out: dict[str, int] = {}
 
+    def needs_to_observe(self, request: Request, registered: int) -> bool:
+        """`registered` is the length of its longest stored prefix."""
+        if self._learned is None:
+            is_served = registered and request.length - registered < _FEW_TOKENS
+            return not is_served and request.id not in self._recent.sightings
+        return self._learned.is_crowded and request.id not in self._crowded_out
+
     @optional
     def observe(self, request: Request) -> None:
         """Before a client's request is first offered anything."""
         if self._learned is None:
             self._recent.add(request)
-        elif self._learned.is_crowded:
-            wanted = filter(self._learned.wanted_room, self._recent.find(request))
-            ends = [node.end // TOKEN_BYTES for node in wanted]
-            if ends and request.local >= self._caching.whole_blocks(ends[-1] - 1):
-                self._crowded_out[request.id] = ends[-1]
+            return
+        wanted = filter(self._learned.wanted_room, self._recent.find(request))
+        length = max((node.end // TOKEN_BYTES for node in wanted), default=0)
+        would_hit = request.local >= self._caching.whole_blocks(length - 1)
+        self._crowded_out[request.id] = length if would_hit else 0
 
     @optional
     def deny(self, request: Request, reason: Miss) -> None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from prefixstore.runtime.branches import Node, Tree
 from prefixstore.runtime.eligibility import Request
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
@@ -20,13 +22,16 @@ class Scope(NamedTuple):
     adapter: str
 
 
-class Sighting(NamedTuple):
+class Sighting(msgspec.Struct, frozen=True):
     shared: int = 0
     """Tokens that an earlier request began with too."""
     is_next_turn: bool = False
     """Those tokens are the whole of that request."""
     branch: int = 0
     """The longest prefix that two earlier requests shared with it, and then parted."""
+
+
+_UNSEEN = Sighting()
 
 
 class Recent:
@@ -40,20 +45,21 @@ class Recent:
 
     def add(self, request: Request) -> list[Node]:
         path = self.tree.add(*_key(request))
-        now = self.tree.now
-        known = [node for node in path if node.born < now]
-        sighting = Sighting()
-        if known:
-            last, branch = known[-1], 0
-            has_new_end = last is not path[-1]
-            for node in known:
-                earlier_ways = len(node.children) - (1 if node is last and has_new_end else 0)
-                if earlier_ways >= 2 and not node.ended:
-                    branch = node.end
-            is_next_turn = last.ended and has_new_end
-            sighting = Sighting(last.end // TOKEN_BYTES, is_next_turn, branch // TOKEN_BYTES)
-        self.sightings[request.id] = sighting
+        self.sightings[request.id] = _sighting(path, self.tree.now)
         return path
+
+
+def _sighting(path: list[Node], now: int) -> Sighting:
+    has_new_end = path[-1].born == now
+    if len(known := path[:-1] if has_new_end else path) < 2:  # the first node is the scope's
+        return _UNSEEN
+    last, branch = known[-1], 0
+    for node in reversed(known):
+        earlier_ways = len(node.children) - (1 if node is last and has_new_end else 0)
+        if earlier_ways >= 2 and not node.ended:
+            branch = node.end
+            break
+    return Sighting(last.end // TOKEN_BYTES, last.ended and has_new_end, branch // TOKEN_BYTES)
 
 
 def scope_of(request: Request) -> tuple[str, str, str]:

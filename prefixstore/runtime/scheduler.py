@@ -6,7 +6,8 @@ takes, and then `orders`. A step's `report` may come after later steps have been
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from prefixstore.control.tickets import EngineFacts
 from prefixstore.log import log
@@ -32,7 +33,7 @@ from prefixstore.transfer.plan import Admitted, Injection, Planner, Step
 _REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
 
 
-class _Offer(NamedTuple):
+class _Offer(msgspec.Struct, frozen=True):
     entry: Entry
     local: int
     length: int
@@ -86,7 +87,6 @@ class Scheduler:
         """Requests of our own commands."""
         self._verdicts: dict[str, _Offer | Miss] = {}
         self._accepted: dict[str, _Offer] = {}
-        self._observed: set[str] = set()
         self._injected: dict[str, str] = {}
         """The revision of each state that blocks in the engine's own cache may come from."""
         self.step_begun = False
@@ -205,7 +205,6 @@ class Scheduler:
     def finish(self, request: str) -> None:
         self._verdicts.pop(request, None)
         self._own.discard(request)
-        self._observed.discard(request)
         self._recent.sightings.pop(request, None)
         self.prospects.finish(request)
         if self.learner is not None:
@@ -264,10 +263,10 @@ class Scheduler:
         if stored and self._must_flush(stored):
             return Wait.FLUSH
         is_client, learned = request.id not in self._own, None
+        registered = stored[0].length if stored else 0
         if self.learner is not None and (is_client or self._captures.is_warm(request.id)):
-            learned = self.learner.match(request, stored[0].length if stored else 0)
-        if is_client and request.id not in self._observed:
-            self._observed.add(request.id)
+            learned = self.learner.match(request, registered)
+        if is_client and self.prospects.needs_to_observe(request, registered):
             self.prospects.observe(request)
         if isinstance(learned, Learned | Wait):
             self.loads.release(request.id)

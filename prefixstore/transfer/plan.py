@@ -8,6 +8,8 @@ from functools import lru_cache, partial
 from itertools import compress
 from typing import NamedTuple
 
+import msgspec
+
 from prefixstore.store.records import Group
 from prefixstore.transfer.orders import NULL_BLOCK, PageCopy, Pages, Slot, Tier
 from prefixstore.transfer.pages import pages
@@ -15,7 +17,7 @@ from prefixstore.transfer.pages import pages
 BlockTables = Sequence[Sequence[int]]
 
 
-class Admitted(NamedTuple):
+class Admitted(msgspec.Struct, frozen=True):
     """A request in its first step, or in its first since it was preempted."""
 
     computed: int

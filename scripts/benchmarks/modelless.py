@@ -66,16 +66,16 @@ class _Live:
 
 
 class ModellessEngine:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, other_connector: dict[str, str] | None = None) -> None:
         self.setup, self._folder = setup, tempfile.TemporaryDirectory()
-        config = _config(setup, Path(self._folder.name))
+        config = _config(setup, Path(self._folder.name), other_connector)
         layout = _cache_layout(setup, config)
         block, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
         kind = AsyncScheduler if setup.is_async else Scheduler
         manager = StructuredOutputManager(config)
         self.scheduler = kind(config, layout, manager, block_size=block, hash_block_size=hashed)
         self._hasher = None
-        if setup.caching or setup.connector:  # as in vLLM's engine
+        if setup.caching or config.kv_transfer_config:  # as in vLLM's engine
             self._hasher = kv_cache_utils.get_request_block_hasher(hashed, _HASH, 0)
         recurrent, attention = (
             Group("recurrent", 0, PAGE_BYTES),
@@ -203,8 +203,8 @@ def _model_config() -> Any:
         return configs.ModelConfig(folder, skip_tokenizer_init=True, enforce_eager=True)
 
 
-def _config(setup: Setup, folder: Path) -> Any:
-    transfer = None
+def _config(setup: Setup, folder: Path, other_connector: dict[str, str] | None) -> Any:
+    transfer = other_connector and configs.KVTransferConfig(**other_connector)
     if setup.connector:
         Store(folder).folder.create()
         options = ConnectorOptions(folder).changed({"learn": setup.learn})

@@ -14,6 +14,7 @@ import statistics
 import sys
 from contextlib import ExitStack, closing
 
+import idle_connector
 from modelless import ModellessEngine, Setup
 from workloads import random_tokens
 
@@ -35,13 +36,20 @@ def arms(stack: ExitStack, caching: bool) -> dict[str, tuple[ModellessEngine, li
         setup = Setup(connector=connector, learn=learn, caching=caching)
         return stack.enter_context(closing(ModellessEngine(setup)))
 
+    def idle(offer: int) -> ModellessEngine:
+        found = ModellessEngine(Setup(caching=caching), idle_connector.SETTINGS)
+        found.scheduler.connector.offer = offer
+        return stack.enter_context(closing(found))
+
     short, crossing = random_tokens(455), random_tokens(565)
     registered = engine(connector=True)
     registered.register("prompt", short)
     return {
         BASELINE: (engine(), []),
+        "unmatched, a connector that does nothing": (idle(0), []),
         "unmatched, --learn": (engine(connector=True, learn=True), []),
         "stock, 455": (engine(), short),
+        "hit, 455, a connector that does nothing": (idle(len(short)), short),
         "registered hit, 455": (registered, short),
         "learned hit, 455": (engine(connector=True, learn=True), short),
         "learned hit, 565": (engine(connector=True, learn=True), crossing),

@@ -121,7 +121,9 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
     model.drain()
     assert hits > 1000
     assert learning.states.evictions > 50
-    assert not (learning._recent.sightings or learning._builds or model.runtime._observed)
+    assert not (
+        learning._recent.sightings or learning._builds or model.runtime.prospects._crowded_out
+    )
     assert model.runtime.residency._guests <= set(learning.states.by_id)
 
 
