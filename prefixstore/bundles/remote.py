@@ -1,5 +1,6 @@
 """A folder or an object store, as a place for bundles."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -48,18 +49,19 @@ class Remote:
         """Credentials and endpoints come from the provider's usual environment variables."""
         self.url, parts = url, url_parts(url)
         self._store: Any
+        self._folder: Path | None = None
         with self._explained():
             if parts is not None and parts.scheme != "file":
-                self._store = from_url(
-                    url, retry_config=RETRY if patient else RETRY | {"max_retries": 1}
-                )
+                retries = RETRY if patient else RETRY | {"max_retries": 1}
+                client: Any = {"allow_http": True} if _has_http_endpoint(parts.scheme) else None
+                self._store = from_url(url, retry_config=retries, client_options=client)
                 return
             folder = Path(unquote(parts.path) if parts else url).expanduser()
             if create:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             elif not folder.is_dir():
                 raise self._empty()
-            self._store = LocalStore(folder)
+            self._store, self._folder = LocalStore(folder), folder
 
     def listing(self, first: int) -> dict[int, object]:
         """What tells apart each version from `first` on. One request for up to 1,000."""
@@ -136,6 +138,10 @@ class Remote:
                 obstore.put(self._store, name, data, mode="create")
             except (AlreadyExistsError, PreconditionError):
                 return False
+            except BaseError:
+                if self._folder is None:
+                    raise
+                return _create_without_link(self._folder / name, data)
         return True
 
     def _empty(self) -> PrefixStoreError:
@@ -153,6 +159,32 @@ class Remote:
                 f"Cannot use {self.url}: {cause}. Check the URL, endpoint and credentials, then "
                 "run the command again; it resumes."
             ) from None
+
+
+def _has_http_endpoint(scheme: str) -> bool:
+    """Writing http:// in the endpoint is consent enough."""
+    start = "AWS_ENDPOINT" if scheme == "s3" else "AZURE_STORAGE_ENDPOINT"
+    endpoints = (value for name, value in os.environ.items() if name.startswith(start))
+    return scheme != "gs" and any(each.lower().startswith("http://") for each in endpoints)
+
+
+def _create_without_link(path: Path, data: bytes) -> bool:
+    """For SMB and object-store mounts, which lack the hard links that make a file appear whole.
+
+    A reader that catches it half written finds its checksum wrong, and takes nothing from it.
+    """
+    path.parent.mkdir(exist_ok=True)
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(data)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return True
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], ahead: int = PARALLEL) -> Iterator[R]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from commands import command
 from prefixstore.bundles import bundle
+from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
 from prefixstore.bundles.remote import Remote
 from prefixstore.prompts.prompt import Prompt
@@ -48,6 +49,21 @@ def replica(tmp_path):
 @pytest.fixture
 def move(cli, url):
     return lambda verb, store, *words: cli(verb, url, "--store", store.path, "--json", *words)
+
+
+def test_a_folder_without_hard_links_takes_each_version_once(store, replica, tmp_path, monkeypatch):
+    def put_without_links(*arguments, real=obstore.put, mode=None, **options):
+        if mode == "create":
+            raise obstore.exceptions.GenericError("Operation not permitted (os error 1)")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(obstore, "put", put_without_links)
+    put(store, "a", "one")
+    url = str(tmp_path / "mount")
+    assert push(store, url).version == 1
+    assert not Remote(url).create(bundle.version_name(1), b"another push's")
+    pull(replica, url)
+    assert contents(replica) == contents(store)
 
 
 def test_a_transfer_copies_only_what_is_not_there(store, replica, move):
