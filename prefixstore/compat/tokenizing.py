@@ -43,7 +43,9 @@ class Reuse:
 
             inner, whole = encode("a 1"), tokenizer("a 1")["input_ids"]
             starts = [at for at in range(len(whole)) if whole[at : at + len(inner)] == inner]
-            if len(starts) == 1:
+            # With split_special_tokens, for one, a marker is ordinary text and splits nothing.
+            markers = [each for each in markers if encode(each) == [backend.token_to_id(each)]]
+            if markers and len(starts) == 1:
                 self._around = whole[: starts[0]], whole[starts[0] + len(inner) :]
                 self._segments = Segments(markers, [each.content for each in added], encode)
 

@@ -11,8 +11,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 
 MIN_CHARACTERS = 256
-# With their ids, about 60 MiB.
-MAX_CHARACTERS = 4_000_000
+MAX_BYTES = 60 * 2**20
+# What Python needs for an id in a list, and for an entry besides its texts and ids.
+_ID_BYTES, _ENTRY_BYTES = 40, 250
 _MAX_SIGHTINGS = 2**16
 
 
@@ -41,7 +42,7 @@ class Segments:
         self._encode = encode
         self._lock = threading.Lock()
         self._known: OrderedDict[tuple[str, str], list[int]] = OrderedDict()
-        self._characters = 0
+        self._bytes = 0
         self._sightings: set[int] = set()
 
     def tokens(self, text: str, salt: str) -> list[int] | None:
@@ -69,15 +70,22 @@ class Segments:
             if (ids := self._known.get(key)) is not None:
                 self._known.move_to_end(key)
                 return ids
-            if hash(key) not in self._sightings or len(piece) > MAX_CHARACTERS // 4:
+            if hash(key) not in self._sightings or _cost(key, []) > MAX_BYTES // 64:
                 if len(self._sightings) >= _MAX_SIGHTINGS:
                     self._sightings.clear()
                 self._sightings.add(hash(key))
                 return []
         ids = self._encode(piece)
         with self._lock:
-            self._characters += len(piece) * (key not in self._known)
-            self._known[key] = ids
-            while self._characters > MAX_CHARACTERS:
-                self._characters -= len(self._known.popitem(last=False)[0][1])
+            if key not in self._known:
+                self._known[key] = ids
+                self._bytes += _cost(key, ids)
+            while self._bytes > MAX_BYTES:
+                self._bytes -= _cost(*self._known.popitem(last=False))
         return ids
+
+
+def _cost(key: tuple[str, str], ids: list[int]) -> int:
+    """A character takes up to four bytes, and as many again in the text's UTF-8 form."""
+    texts = sum(len(text) * (1 if text.isascii() else 8) for text in key)
+    return _ENTRY_BYTES + texts + _ID_BYTES * len(ids)

@@ -1,6 +1,7 @@
 """Reused tokens equal the plain tokenizer's, on real tokenizers of several kinds."""
 
 import random
+import tracemalloc
 
 import pytest
 
@@ -92,11 +93,27 @@ def test_they_would_not_be_if_any_added_token_were_a_place_to_cut(monkeypatch):
     assert wrong
 
 
-def test_tenants_share_nothing_and_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(segments, "MAX_CHARACTERS", 1000)
+def test_tenants_share_nothing():
     cache = segments.Segments(["|"], ["|"], lambda text: list(text.encode()))
     reused = [bool(cache.tokens("x" * 50 + "|y", salt)) for salt in "aaba"]
     assert reused == [False, True, False, True]
-    for number in range(400):
-        cache.tokens(f"{number // 2:50}|", "")
-    assert sum(len(piece) for _, piece in cache._known) <= 1000
+
+
+@pytest.mark.parametrize("letter", ["a", "\u4e2d", "\U0001f600"])
+def test_memory_is_bounded_in_bytes_in_any_script(monkeypatch, letter):
+    monkeypatch.setattr(segments, "MAX_BYTES", 500_000)
+    cache = segments.Segments(["|"], ["|"], lambda text: [999 + each for each in text.encode()])
+    tracemalloc.start()
+    for number in range(4000):
+        cache.tokens(f"{number // 2}{letter * 100}|", "salt")
+    cache._sightings.clear()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 250_000 < held < 520_000
+
+
+def test_nothing_is_cut_at_a_marker_that_the_tokenizer_takes_for_text():
+    from transformers import AutoTokenizer
+
+    name = TOKENIZERS["byte-level BPE"]
+    assert differences(AutoTokenizer.from_pretrained(name, split_special_tokens=True)) == (0, [])
