@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from prefixstore import arguments
 from prefixstore.control.messages import Identity, Ranks
 from prefixstore.control.tickets import EngineFacts
@@ -32,7 +34,17 @@ def connector_options(vllm_config: Any) -> ConnectorOptions | None:
 
 
 def workers_here(vllm_config: Any) -> int:
-    return int(vllm_config.parallel_config.world_size_across_dp)
+    """Those that share this machine's memory.
+
+    vLLM tells each data-parallel engine of a dense model that it is alone, so those are counted by
+    the titles of their processes.
+    """
+    parallel = vllm_config.parallel_config
+    engines = max(parallel.data_parallel_size_local, (parallel.data_parallel_rank_local or 0) + 1)
+    if server_id(vllm_config) != vllm_config.kv_transfer_config.engine_id:
+        titles = (each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"]))
+        engines = max(engines, sum("::EngineCore_DP" in title[0] for title in titles))
+    return int(engines * parallel.local_world_size)
 
 
 def takes_all_memory(vllm_config: Any) -> bool:

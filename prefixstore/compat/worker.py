@@ -36,7 +36,12 @@ def _worker_class() -> type:
 
     class Worker(usual):
         def determine_available_memory(self, *args: Any, **kwargs: Any) -> int:
+            # Asked first, because a startup plan sets the same field. A plan's size leaves no room
+            # for the tier, just as a measured one does not.
+            is_sized_by_user = bool(self.vllm_config.cache_config.kv_cache_memory_bytes)
             available: int = super().determine_available_memory(*args, **kwargs)
+            if is_sized_by_user:
+                return available
             try:
                 return available - _reserve(self, available)
             except (AttributeError, TypeError, torch.OutOfMemoryError) as error:
@@ -48,7 +53,7 @@ def _worker_class() -> type:
 
 def _reserve(worker: Any, available: int) -> int:
     config = worker.vllm_config
-    if (options := connector_options(config)) is None or config.cache_config.kv_cache_memory_bytes:
+    if (options := connector_options(config)) is None:
         return 0
     if hasattr(worker, "get_kv_cache_layer_configs"):
         layers = list(worker.get_kv_cache_layer_configs().values())

@@ -2,6 +2,7 @@
 
 import secrets
 import tempfile
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from time import monotonic
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from prefixstore.transfer.background import Background
 
@@ -32,10 +34,11 @@ class WeightWatch:
         self._thread: Background[None] = Background("weights", device)
         self._sample_at = 0.0
         weights = [
-            weight.detach().view(-1).view(torch.uint8)
+            part.view(-1).view(torch.uint8)
             for module in (modules if sample else ())
             for weight in module.parameters(recurse=False)
-            if weight.ndim >= 2 and weight.is_contiguous() and weight.device == device
+            for part in _plain_parts(weight.detach())
+            if weight.ndim >= 2 and part.numel() and part.is_contiguous() and part.device == device
         ]
         everything = [w[len(w) // 2 :][:SAMPLE_BYTES] for w in weights]
         some = everything[:: max(1, len(everything) // QUICK_SAMPLES)]
@@ -85,3 +88,20 @@ class WeightWatch:
         self._samples = {}  # or the old weights could never be freed
         with suppress(OSError):
             self.alarm.touch()
+
+
+def _plain_parts(weight: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A quantised weight may be a wrapper around the tensors that hold its bytes.
+
+    Any other kind that has no bytes of its own is left out of the sample.
+    """
+    if is_traceable_wrapper_subclass(weight):
+        for name in weight.__tensor_flatten__()[0]:
+            if isinstance(part := getattr(weight, name), torch.Tensor):
+                yield from _plain_parts(part.detach())
+    elif weight.layout == torch.strided and not (weight.is_quantized or _is_wrapper(weight)):
+        yield weight
+
+
+def _is_wrapper(weight: torch.Tensor) -> bool:
+    return type(weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -122,8 +122,12 @@ def test_prompts_with_a_common_start_share_chunks(tmp_path):
 
 @pytest.mark.latest
 def test_the_worker_class_takes_the_device_tier_out_of_vllms_cache(tmp_path, monkeypatch):
+    def as_with_a_startup_plan(worker):
+        worker.cache_config.kv_cache_memory_bytes = 2**24
+        return 2**24
+
     monkeypatch.setattr(
-        "vllm.v1.worker.cpu_worker.CPUWorker.determine_available_memory", lambda _: 2**24
+        "vllm.v1.worker.cpu_worker.CPUWorker.determine_available_memory", as_with_a_startup_plan
     )
     options = {"kv_cache_memory_bytes": None, "worker_cls": "prefixstore.compat.worker.Worker"}
     with Engine("llama", tmp_path, {"device_budget": 2**22}, **options) as engine:

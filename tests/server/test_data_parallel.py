@@ -8,6 +8,7 @@ import pytest
 
 from engines import ROUNDING, tokens
 from miniatures import miniature
+from prefixstore.runtime import sizing
 from prefixstore.store.store import Store
 from s3 import free_ports
 from servers import SERVE, VLLM_ARGS, Server, add_without_state, attached
@@ -55,6 +56,8 @@ def test_engines_on_one_node_share_one_build(store, tmp_path):
             assert_hits_and_learns(server)
         assert server.metric("vllm:prefixstore_hits_total", "engine") == {"0": 2, "1": 2}
         assert server.log.count("prefixstore: built") == 1
+        budgets = server.metric("vllm:prefixstore_setting", "name")["learn_budget"]
+        assert budgets <= sizing.host_memory(1) // 32  # those of both, though the model is dense
 
 
 def test_the_second_node_under_hybrid_balancing(tmp_path):

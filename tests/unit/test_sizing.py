@@ -1,5 +1,6 @@
 """What the tiers take, and which weights count as the same."""
 
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -114,3 +115,18 @@ def test_states_under_an_earlier_identity_of_the_same_weights_are_served(store):
         fingerprint: Fingerprint = replace(now, aliases=aliases)
         assert fingerprint.id == now.id
         assert Watcher(store, fingerprint, {"device": 0, "host": GIB}).catalog.census.ready == ready
+
+
+def test_a_weight_that_wraps_other_tensors_is_sampled_through_them():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    from prefixstore.connector.weights import WeightWatch
+
+    layer, codes = torch.nn.Linear(16, 16), torch.zeros(16, 16)
+    layer.weight = torch.nn.Parameter(TwoTensor(codes, torch.ones(16, 16)), requires_grad=False)
+    with closing(WeightWatch([layer], torch.device("cpu"), sample=True)) as watch:
+        watch.check(thorough=True)
+        assert not watch.changed
+        codes.fill_(1)
+        watch.check(thorough=True)
+        assert watch.changed
