@@ -43,6 +43,7 @@ _KNOWN = (
     *("--hf-overrides", "--hf-config-path", "--default-chat-template-kwargs", "--pooler-config"),
     *("--override-generation-config", "--structured-outputs-config", "--limit-mm-per-prompt"),
     *("--shutdown-timeout", "--served-model-name", "--middleware", "--block-size"),
+    "--kv-offloading-backend",
 )
 # Names of flags and of JSON keys whose values may be paths, even with no slash in them.
 _PATH_NAME = re.compile(

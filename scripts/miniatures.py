@@ -87,6 +87,43 @@ KIMI: dict[str, Any] = {
     },
 }
 SMALL_QWEN = QWEN | {"hidden_size": 128, "intermediate_size": 128}
+# Qwen3.8-Flash-Next. Each token attends to one group of four, so its compressed keys matter.
+QWEN4: dict[str, Any] = EXPERTS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 32,
+    "mamba_ssm_dtype": "float32",
+    "rope_parameters": QWEN["rope_parameters"],
+    "output_gate_type": "sigmoid",
+    "hc_count": 2,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 64,
+    "heads_per_ngram": 1,
+    "ngram_vocab_size_base": 1000,
+    "split_ngram_parts": 1,
+}
+DFLASH: dict[str, Any] = {
+    "head_dim": 64,
+    "num_hidden_layers": 1,
+    "num_key_value_heads": 1,
+    "block_size": 2,
+    "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0]},
+}
+WINDOW: dict[str, Any] = {
+    "layer_types": ["sliding_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 32,
+}
 
 # name: (transformers model class, config)
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -138,6 +175,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         {"head_dim": 64, "intermediate_size_mlp": 256, "num_local_experts": 2},
     ),
     "qwen3-next": ("Qwen3NextForCausalLM", SMALL_QWEN | EXPERTS),
+    "qwen4": ("Qwen4ExpForCausalLM", QWEN4),
     "nemotron-h": (
         "NemotronHForCausalLM",
         {
@@ -155,6 +193,9 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "kimi-linear": ("KimiLinearForCausalLM", MLA | KIMI),
     "llama-eagle": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 1}),
     "llama-eagle3": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 1}),
+    "dflash": ("Qwen3ForCausalLM", DFLASH),
+    "dflash-window": ("Qwen3ForCausalLM", DFLASH | WINDOW),
+    "dspark": ("Qwen3ForCausalLM", DFLASH | WINDOW | {"markov_rank": 16}),
     "llama-draft": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 1}),
     "llama-deep": ("LlamaForCausalLM", {"head_dim": 64, "num_hidden_layers": 8}),
     "llama": ("LlamaForCausalLM", {"head_dim": 64}),
@@ -207,6 +248,8 @@ def _make(name: str, folder: Path) -> None:
         for part, value in zip("qkv", weights.pop(f"{_KDA}conv1d.weight").chunk(3), strict=True):
             weights[f"{_KDA}{part}_conv1d.weight"] = value.clone()
         config.linear_attn_config, config.layer_types = KIMI["linear_attn_config"], None
+    elif "dflash_config" in fields:
+        weights = _as_dflash(weights, config)
     elif "eagle" in name:
         weights = _as_eagle(weights, config, third=name.endswith("3"))
     save_file({k: v.bfloat16() for k, v in weights.items()}, folder / "model.safetensors")
@@ -259,6 +302,23 @@ def _as_eagle(weights: dict[str, Any], config: Any, third: bool) -> dict[str, An
     config.architectures, config.draft_vocab_size = ["LlamaForCausalLMEagle3"], config.vocab_size
     head["layers.0.hidden_norm.weight"] = torch.ones(hidden)
     return {k: v.repeat(1, 2) if re.search(r"\.[qkv]_proj", k) else v for k, v in head.items()}
+
+
+def _as_dflash(weights: dict[str, Any], config: Any) -> dict[str, Any]:
+    """A one-layer Qwen3 as a DFlash or DSpark drafter. It borrows the target's vocabulary."""
+    import torch
+
+    hidden = config.hidden_size
+    head = {key.removeprefix("model."): value for key, value in weights.items()}
+    del head["embed_tokens.weight"], head["lm_head.weight"]
+    head["fc.weight"] = torch.randn(hidden, hidden) / math.sqrt(hidden)
+    head["hidden_norm.weight"] = torch.ones(hidden)
+    config.architectures = ["DFlashDraftModel"]
+    if rank := getattr(config, "markov_rank", 0):
+        config.architectures = ["Qwen3DSparkModel"]
+        for name in ("markov_w1", "markov_w2"):
+            head[f"markov_head.{name}.weight"] = torch.randn(config.vocab_size, rank) / rank
+    return head
 
 
 def _with_vision(text: dict[str, Any], tokenizer: Any, folder: Path) -> dict[str, Any]:

@@ -27,6 +27,8 @@ DEFAULTS = {
     "max_num_batched_tokens": 2048,
     "disable_log_stats": False,
 }
+USUAL = object()
+"""As an option's value, it leaves the choice to vLLM."""
 # The most that bfloat16 rounding moves a miniature's log-probabilities when chunks or batches
 # differ. A lost state must move them by more than FAULT.
 ROUNDING = 0.35
@@ -107,7 +109,8 @@ class Engine:
             options["kv_transfer_config"] = wrap(config) if wrap else config
         folder = model if "/" in str(model) else miniature(model)
         try:
-            self.llm = LLM(str(folder), **DEFAULTS | options)
+            given = {key: each for key, each in (DEFAULTS | options).items() if each is not USUAL}
+            self.llm = LLM(str(folder), **given)
         except BaseException:
             _reset_process()
             raise
@@ -191,7 +194,8 @@ class Engine:
 
     @property
     def learner(self):
-        return self.scheduler.connector._scheduler.runtime.learner
+        ours = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])[0]
+        return ours._scheduler.runtime.learner
 
     def learn(self, prefix, salt=None):
         """Send new continuations until one orders a build. Send that as the keeper would."""
@@ -273,12 +277,15 @@ def flip_state(store, name):
 
 @contextmanager
 def zeroed(store, name, kind):
-    """The negative control: the stored state, with valid checksums, loses one kind of page."""
+    """The negative control: the stored state, with valid checksums, loses one kind of page.
+
+    `kind` may also be the number of one group.
+    """
     prompt, binding, fingerprint, packed, shards = stored(store, name)
     spoilt = [bytearray(shard) for shard in shards]
     for page in pages(fingerprint.groups, len(unpack_tokens(packed))):
         group = fingerprint.groups[page.group]
-        for shard in spoilt if group.kind == kind else ():
+        for shard in spoilt if kind in (group.kind, page.group) else ():
             shard[page.offset : page.offset + group.page_bytes] = bytes(group.page_bytes)
     assert spoilt != shards
 

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from prefixstore.arguments import json_object
 from prefixstore.control import learned
 from prefixstore.control.channel import sockets_on
 from prefixstore.control.messages import GetIdentity, Identity
 from prefixstore.display import count, format_size
-from prefixstore.errors import PrefixStoreError
+from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.launch.vllm_flags import launch_arguments, transfer_config, uses_rust
 from prefixstore.model_files import load_tokenizer
 from prefixstore.store import summary
@@ -132,6 +133,10 @@ def config(
         str | None,
         Option(metavar="JSON", help="Keep this other connector: its --kv-transfer-config value."),
     ] = None,
+    quoted: Annotated[
+        bool,
+        Option("--quoted", help="With --args --json: quote each word, for a launcher's `eval`."),
+    ] = False,
     device_budget: DeviceBudget = None,
     host_budget: HostBudget = None,
     learn: Learn = None,
@@ -149,7 +154,10 @@ def config(
     options = connector_options(opened, opened.settings(), device_budget, host_budget)
     options = options.changed({"untested_vllm": untested_vllm})
     options = with_learning(options, opened.settings(), learn, learn_budget)
-    value = transfer_config(with_source(options, follow, follow_interval), beside)
+    if quoted and not (args and as_json):
+        raise UsageError("--quoted is for the list that --args --json prints. Add those.")
+    other = None if beside is None else json_object(beside)
+    value = transfer_config(with_source(options, follow, follow_interval), other)
     if not args:
         if follow or options.learn:
             warn("To follow or learn, run `prefixstore attach` beside the server, or add --args.")
@@ -157,4 +165,8 @@ def config(
     else:
         if uses_rust():
             warn("The Rust front end takes no middleware, so run `prefixstore attach` beside it.")
-        print((json.dumps if as_json else shlex.join)(launch_arguments(value)))
+        words = launch_arguments(value)
+        if not as_json:
+            print(shlex.join(words))
+        else:
+            print(json.dumps([*map(shlex.quote, words)] if quoted else words))

@@ -15,7 +15,10 @@ from prefixstore.transfer.plan import Admitted, Step
 
 __all__ = ["worker_rank"]
 
-DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model")
+DRAFT_METHODS = ("mtp", "eagle", "eagle3", "draft_model", "dflash", "dspark")
+# A ring holds a request's last few keys in its one block. So it is copied as a recurrent state is,
+# and its block never ends.
+_RING, _ENDLESS_BLOCK = "CircularBufferManager", 2**40
 # Cache types are allowed by exact name, because a subclass may keep state that pages do not hold.
 _KIND_BY_SPEC: dict[str, Kind] = {
     "FullAttentionSpec": "attention",
@@ -27,7 +30,9 @@ _KIND_BY_SPEC_AND_MANAGER: dict[tuple[str, str], Kind] = {
     ("AttentionSpec", "FullAttentionManager"): "attention",
     ("MLAAttentionSpec", "FullAttentionManager"): "attention",
     ("AttentionSpec", "SlidingWindowManager"): "window",
+    ("AttentionSpec", "DFlashSlidingWindowManager"): "window",
     ("MambaSpec", "MambaManager"): "recurrent",
+    ("AttentionSpec", _RING): "recurrent",
 }
 
 
@@ -41,9 +46,21 @@ class CacheGroup:
     """Whether a prefill may run past the end of the block it began in, and leave the state from
     its start there to be cached. Since 0.35, vLLM remembers such blocks and does not cache them."""
 
+    @property
+    def is_ring(self) -> bool:
+        return self.block_size == _ENDLESS_BLOCK
+
 
 def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
-    return [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
+    groups = [_cache_group(group) for group in kv_cache_config.kv_cache_groups]
+    specs = [spec for group in groups for spec in group.specs.values()]
+    is_compressed = any(spec.tokens_per_state not in (1, -1) for spec in specs)
+    if is_compressed and not any(group.is_ring for group in groups):
+        raise UnsupportedError(
+            "prefixstore does not support this model's compressed cache, as it finds no ring that "
+            "holds the tokens still to be compressed. Serve the model without it."
+        )
+    return groups
 
 
 def _cache_group(group: Any) -> CacheGroup:
@@ -61,18 +78,16 @@ def _cache_group(group: Any) -> CacheGroup:
             getattr(s, "num_prefill_checkpoint_blocks", 0) for s in specs.values()
         )
     kind = kinds.pop() if len(kinds) == 1 else None
-    plain = all(
-        not getattr(s, "non_causal", False) and s.tokens_per_state in (1, -1)
-        for s in specs.values()
-    )
+    plain = not any(getattr(spec, "non_causal", False) for spec in specs.values())
     if kind is None or not plain or group.host_resident or not group.enable_kv_transfer:
         names = ", ".join(sorted({type(s).__name__ for s in specs.values()}))
         raise UnsupportedError(
             f"prefixstore does not support this model's cache type ({names} with {manager}). It "
-            "supports causal full attention, MLA, sliding windows and Mamba-style recurrent state. "
+            "supports causal full attention, MLA, sliding windows, rings and Mamba-style states. "
             "Serve the model without it."
         )
     window = policy.sliding_window + policy.extra_retained_tokens if kind == "window" else 0
+    size = _ENDLESS_BLOCK if manager == _RING else size
     return CacheGroup(kind, size, window, dict(specs), skips_block_ends)
 
 

@@ -89,6 +89,7 @@ def make_fingerprint(
 
 
 def _stock_block_size(groups: Sequence[CacheGroup], caching: bool) -> int:
+    groups = [group for group in groups if not group.is_ring]
     sizes = [group.block_size for group in groups if caching or group.kind != "recurrent"]
     return lcm(*sizes) if sizes else 0
 

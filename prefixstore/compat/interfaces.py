@@ -24,6 +24,7 @@ OrdersBase = _base("base", "KVConnectorMetadata")
 ReportBase = _base("base", "KVConnectorWorkerMetadata")
 StatsBase = _base("metrics", "KVConnectorStats")
 PromMetricsBase = _base("metrics", "KVConnectorPromMetrics")
+MultiBase = offered(f"{_PACKAGE}.multi_connector", "MultiConnector", object)
 HOST_SOURCE = getattr(offered("vllm.v1.metrics.cache_hit_source", "CacheHitSource"), "HOST", None)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from prefixstore.compat import engine as compat
 from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
+from prefixstore.compat.neighbours import is_remote_prefill
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
 from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
 
@@ -23,13 +24,15 @@ class RequestReader:
         self._paths: dict[int, str] = {}
         self._reused_ids: set[int] = set()
 
-    def read(self, request: Any, local: int, identify_adapter: bool) -> Request | Wait:
+    def read(
+        self, request: Any, local: int, elsewhere: int, identify_adapter: bool
+    ) -> Request | Wait:
         if isinstance(traits := self._traits(request, identify_adapter), Wait):
             return traits
         name, tokens = request.request_id, request.prompt_token_ids
         reach = partial(self._cache.reach, request) if self._has_unit else None
         priority = request.priority if self._has_priorities else 0
-        return Request(name, tokens, request.num_tokens, traits, local, priority, reach)
+        return Request(name, tokens, request.num_tokens, traits, local, priority, reach, elsewhere)
 
     @staticmethod
     def is_plain(request: Any) -> bool:
@@ -41,6 +44,7 @@ class RequestReader:
             embeddings=request.prompt_embeds is not None or request.prompt_token_ids is None,
             prompt_logprobs=compat.wants_prompt_logprobs(request),
             skips_cache=compat.skips_cache(request),
+            is_remote_prefill=is_remote_prefill(request),
         )
         if request.mm_features:
             traits.first_media_token = min(f.mm_position.offset for f in request.mm_features)

@@ -32,7 +32,9 @@ def check_groups(groups: Sequence[CacheGroup]) -> None:
 def check_alignment(config: Any, groups: Sequence[CacheGroup]) -> None:
     """vLLM must pause a prefill at the end of each recurrent block that a hit starts in."""
     cache = config.cache_config
-    sizes = {group.block_size for group in groups if group.kind == "recurrent"}
+    sizes = {
+        group.block_size for group in groups if group.kind == "recurrent" and not group.is_ring
+    }
     if cache.enable_prefix_caching and sizes - {cache.block_size}:
         raise UnsupportedError(
             "prefixstore cannot run with a --mamba-block-size that differs from the block size, "

@@ -6,9 +6,11 @@ down. Each hook then gives the answer of a connector that holds nothing.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from prefixstore.compat import interfaces
+from prefixstore.compat.neighbours import beats_others_unseen
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.positions import contain_position_delta
 from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
@@ -116,7 +118,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
         if self._worker is None:
             self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
-        return self._worker.handshake
+        return replace(self._worker.handshake, beats_others_unseen=beats_others_unseen(self))
 
     def handle_preemptions(self, kv_connector_metadata: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(kv_connector_metadata, ToWorkers):
@@ -204,7 +206,15 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        offer = self._deciding.match(request, num_computed_tokens)
+        return self._offer(request, num_computed_tokens, 0)
+
+    @_or_else(lambda self: (0, False))
+    def offer(self, request: Any, local: int, rival: int) -> tuple[int | None, bool]:
+        """For our MultiConnector, where another connector offers `rival` tokens beyond `local`."""
+        return self._offer(request, local, rival)
+
+    def _offer(self, request: Any, local: int, rival: int) -> tuple[int | None, bool]:
+        offer = self._deciding.match(request, local, rival)
         if isinstance(offer, Wait):
             return None, False
         if offer and self._may_stand_down:

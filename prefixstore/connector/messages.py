@@ -13,6 +13,8 @@ class Handshake(HandshakeBase):
     """A file that appears as soon as the worker's weights are replaced."""
     fault: str = ""
     """Why the worker has stood down, if it has."""
+    beats_others_unseen: bool = False
+    """Only a worker can see the MultiConnector that it is in."""
 
 
 @dataclass

@@ -26,6 +26,8 @@ from prefixstore.store.store import Store
 from prefixstore.transfer.orders import TIERS, Orders
 from prefixstore.versions import is_tested
 
+_NEGLIGIBLE_TOKENS = 32
+
 
 class SchedulerHalf:
     def __init__(
@@ -76,6 +78,14 @@ class SchedulerHalf:
         self._sharing_paused_for: set[str] = set()
         self._local_is_rounded = bool(own.unit)
         self._allocated: dict[str, Any] = {}
+        self._unseen_block = 0
+        if handshakes[0].beats_others_unseen:
+            self._unseen_block = fingerprint.block_size
+            log.warning(
+                "prefixstore: vLLM's MultiConnector takes the first offer, so requests that "
+                "another connector might serve better miss here. To let the longest offer win, "
+                "print the arguments again with `prefixstore config --args --beside`."
+            )
 
     @property
     def shares_attention_blocks(self) -> bool:
@@ -89,12 +99,16 @@ class SchedulerHalf:
                 request.request_id, salt, tokens, is_text, partial(set_salt, request)
             )
 
-    def match(self, request: Any, local: int) -> int | Wait:
-        """Tokens on offer beyond the `local` that vLLM holds."""
+    def match(self, request: Any, local: int, rival: int) -> int | Wait:
+        """Tokens on offer beyond the `local` that vLLM holds. Another connector offers `rival`."""
         if not self.runtime.step_begun and any(os.access(a, os.F_OK) for a in self._alarms):
             self.runtime.stop_hits()
         name = request.request_id
-        asked = self._reader.read(request, local, self.runtime.needs_adapter(name))
+        elsewhere = local + rival if rival else 0
+        if self._unseen_block:  # another connector may hold all of the request's whole blocks
+            last = request.num_tokens - 1
+            elsewhere = last - last % self._unseen_block - _NEGLIGIBLE_TOKENS
+        asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter(name))
         verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
         if verdict is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")

@@ -73,12 +73,6 @@ def launchable(model: str, words: Sequence[str], folder: Path) -> list[str]:
     line, config = [model], {}
     for option in arguments.options(arguments.without(expanded(words), "--model")):
         flag = option.words[0]
-        if option.flag == "--kv-offloading-size":
-            raise UsageError(
-                "prefixstore cannot run with --kv-offloading-size, because vLLM then replaces "
-                "every other connector with its own. Leave it out, or list OffloadingConnector "
-                "after prefixstore in a MultiConnector."
-            )
         if isinstance(flag, _FromFile) and (
             flag.value is False or not arguments.without_secrets(option.words)
         ):

@@ -115,10 +115,11 @@ def _check(
                 "--admin-port cannot go with --headless, as this node has no API server. Give it "
                 "to `prefixstore attach --url URL` here, with the URL of the node that has one."
             )
-        progress.note(
-            "A headless node builds, follows and learns only while `prefixstore attach --url URL` "
-            "runs beside it, with the URL of the node that has the API server."
-        )
+        if not _has_only_workers(vllm_args):
+            progress.note(
+                "A headless node builds, follows and learns only while `prefixstore attach --url "
+                "URL` runs beside it, with the URL of the node that has the API server."
+            )
     elif admin_port in _ports(vllm_args):
         raise UsageError(f"vLLM itself listens on port {admin_port}. Give another --admin-port.")
     elif uses_rust() and admin_port is None:
@@ -126,6 +127,12 @@ def _check(
             "vLLM's Rust front end does not serve prefixstore's metrics, readiness or admin "
             "routes. Add --admin-port PORT for those."
         )
+
+
+def _has_only_workers(vllm_args: Sequence[str]) -> bool:
+    """Whether this is a later node of one engine, whose scheduler runs on the first."""
+    is_one_engine = arguments.value(vllm_args, "--data-parallel-size") in (None, "1")
+    return is_one_engine and arguments.value(vllm_args, "--node-rank") not in (None, "0")
 
 
 def _api_keys(vllm_args: Sequence[str]) -> list[str]:

@@ -16,11 +16,12 @@ from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client, connect
 from prefixstore.frontends.engine import LiveEngine, find_engine
+from prefixstore.launch import neighbours
 from prefixstore.launch.commandline import expanded, model_in
 from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.models import inputs_digest, require_model
 from prefixstore.launch.process import private_server
-from prefixstore.launch.vllm_flags import RENDER_ROUTE, uses_rust
+from prefixstore.launch.vllm_flags import RENDER_ROUTE, transfer_config, uses_rust
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.store.folder import Folder
@@ -59,14 +60,11 @@ class Target:
 
 
 def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> list[str]:
+    """Any other connector that `vllm_args` ask for runs beside ours."""
     vllm_args = expanded(vllm_args)
-    if "--kv-transfer-config" in arguments.flags(vllm_args):
-        raise UsageError(
-            "prefixstore sets --kv-transfer-config itself. To combine connectors, run `vllm serve` "
-            "with the MultiConnector that `prefixstore config --args --beside JSON` prints."
-        )
-    config = json.dumps(options.kv_transfer_config())
-    return [*vllm_args, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
+    config = json.dumps(transfer_config(options, neighbours.other_connectors(vllm_args)))
+    kept = arguments.without(vllm_args, *neighbours.FLAGS)
+    return [*kept, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
 
 
 def reach(store: Store, url: str, api_key: str | None) -> Client:
@@ -157,6 +155,6 @@ def renderer(settings: Settings, progress: Progress) -> Iterator[Client]:
     installed_vllm()
     require_model(settings.model, settings.vllm_args)
     progress.note(f"Loading the tokenizer and chat template of {settings.model}.")
-    kept = arguments.without(expanded(settings.vllm_args), "--kv-transfer-config")
+    kept = arguments.without(expanded(settings.vllm_args), *neighbours.FLAGS)
     with private_server(["launch", "render"], settings.model, [*kept, *RENDER_ROUTE]) as client:
         yield client

@@ -31,29 +31,35 @@ def worker_arguments(vllm_args: Sequence[str]) -> Sequence[str]:
     return _WORKER if is_usual and is_tested(installed_vllm()) else ()
 
 
-def transfer_config(options: ConnectorOptions, beside: str | None = None) -> dict[str, Any]:
-    """`beside` is another connector's --kv-transfer-config. Ours goes first, to be asked first."""
+def transfer_config(
+    options: ConnectorOptions, beside: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`beside` is the --kv-transfer-config of one or more other connectors."""
     ours = options.kv_transfer_config()
     if beside is None:
         return ours
-    if not isinstance((other := arguments.json_object(beside)).get("kv_connector"), str):
-        raise UsageError('--beside takes a --kv-transfer-config value: JSON with "kv_connector".')
-    if other["kv_connector"] == "MultiConnector":
-        extra = other.get("kv_connector_extra_config")
+    if not isinstance(beside.get("kv_connector"), str):
+        raise UsageError(
+            'That is no --kv-transfer-config value. Give JSON with a "kv_connector" in it.'
+        )
+    if beside["kv_connector"] == "MultiConnector":
+        outer, extra = beside, beside.get("kv_connector_extra_config")
         others = extra.get("connectors") if isinstance(extra, dict) else None
         if not isinstance(others, list) or not all(isinstance(each, dict) for each in others):
             raise UsageError('That MultiConnector lists no "connectors". Give its whole value.')
     else:
         # These belong to the engine, and MultiConnector would give a child two of them.
-        others, extra = [{k: v for k, v in other.items() if k != "engine_id"}], {}
-        other = {k: other[k] for k in ("engine_id", "kv_load_failure_policy") if k in other}
-    connectors = [ours, *(each for each in others if each.get("kv_connector") != CONNECTOR)]
-    multiple = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
-    return (
-        multiple
-        | other
-        | {"kv_connector_extra_config": {**(extra or {}), "connectors": connectors}}
-    )
+        others, extra = [{k: v for k, v in beside.items() if k != "engine_id"}], {}
+        outer = {k: beside[k] for k in ("engine_id", "kv_load_failure_policy") if k in beside}
+    if not (others := [each for each in others if each.get("kv_connector") != CONNECTOR]):
+        return ours
+    return {
+        "kv_role": "kv_both",
+        **outer,
+        "kv_connector": "MultiConnector",
+        "kv_connector_module_path": ours["kv_connector_module_path"],
+        "kv_connector_extra_config": {**(extra or {}), "connectors": [ours, *others]},
+    }
 
 
 def launch_arguments(config: dict[str, Any]) -> list[str]:

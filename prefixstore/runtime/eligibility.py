@@ -25,6 +25,7 @@ class Miss(StrEnum):
     DAMAGED = "damaged"
     OVER_BUDGET = "over_budget"
     LOAD_TIMEOUT = "load_timeout"
+    OTHER_CONNECTOR = "other_connector"
     BLOCKS_EVICTED = "blocks_evicted"
     WEIGHTS_CHANGED = "weights_changed"
     UNTESTED_VLLM = "untested_vllm"
@@ -58,6 +59,7 @@ ADVICE = {
     "device budget.",
     Miss.LOAD_TIMEOUT: "The state was not in memory in time. Raise the host budget or "
     "load_timeout, or pin the prompt.",
+    Miss.OTHER_CONNECTOR: "Another connector offers more, or has the request's remote prefill.",
     Miss.BLOCKS_EVICTED: "A learned state needs vLLM's own cache to hold the prefix's first "
     "blocks, and vLLM has evicted them. `prefixstore keep` stores the whole state.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
@@ -104,6 +106,7 @@ class Traits:
     pools_every_token: bool = False
     skips_cache: bool = False
     adapter_name: str = ""
+    is_remote_prefill: bool = False
 
     @property
     def adapter_digest(self) -> str:
@@ -123,6 +126,8 @@ class Request(msgspec.Struct, frozen=True):
     """The lowest runs first."""
     reach: Callable[[], int] | None = None
     """Under --prefix-match-unit, what that cache could supply, parts of blocks included."""
+    elsewhere: int = 0
+    """Tokens that it can have through another connector."""
 
 
 def bar(traits: Traits) -> Miss | None:
@@ -135,6 +140,8 @@ def bar(traits: Traits) -> Miss | None:
         return Miss.POOLING
     if traits.skips_cache or (traits.salt or "").startswith(SALT_PREFIX):
         return Miss.OPTED_OUT
+    if traits.is_remote_prefill:
+        return Miss.OTHER_CONNECTOR
     if traits.adapter is Adapter.IN_DOUBT:
         return Miss.ADAPTER_CHANGED
     return None

@@ -101,6 +101,8 @@ class Learner(OptionalPart):
                 states.append(ordered)
         why_not = None
         for state in reversed(states):
+            if state.entry.length < request.elsewhere:
+                return Miss.OTHER_CONNECTOR
             if state.stage is not Stage.READY:
                 if self._is_worth_waiting_for(state, request):
                     return Wait.BUILD
@@ -169,7 +171,7 @@ class Learner(OptionalPart):
 
     def _learn(self, request: Request, path: list[Node], already: int) -> Learned | None:
         """Returns the state that the request has ordered, if it has."""
-        served = max(already, request.local)
+        served = max(already, request.local, request.elsewhere)
         self._tree.count(path, served * TOKEN_BYTES)
         shared = self._recent.sightings[request.id].shared
         if token := self._checkpoints.choose(request.length, shared):

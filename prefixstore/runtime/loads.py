@@ -18,7 +18,9 @@ from prefixstore.transfer.orders import TIERS, Fetch, Loaded, Orders, Outcome, S
 
 # A state that failed to load is tried again after this long, or when the store changes.
 RETRY_SECONDS = 60.0
-_CATCH_UP_SECONDS = 0.1
+_CATCH_UP_SECONDS, _LONGEST_CATCH_UP_SECONDS = 0.1, 1.0
+# One that another node's store lacks is looked for this often.
+_PULL_SECONDS = 5.0
 # Fetched states may take this share of the budgets besides, or one state's size if that is more.
 BUFFER_SHARE = 1 / 16
 
@@ -48,7 +50,10 @@ class Loads:
         self._buffers: dict[str, int] = {}
         self._orders = Orders()
         self._retry_at: dict[str, float] = {}
-        self._superseded: set[str] = set()
+        self._superseded: dict[str, float] = {}
+        """Since when a worker has not found each of these in its store."""
+        self._failed: set[str] = set()
+        """Those whose last load failed, and not just because the catalog was behind."""
         self._reported: set[str] = set()
         self._claims: dict[str, str] = {}
         self._claimed: Counter[str] = Counter()
@@ -69,6 +74,7 @@ class Loads:
             self._version = self._catalog.version
             self._retry_at.clear()
             self._superseded.clear()
+            self._failed.clear()
             for revision in self._catalog.take_touched():
                 if (entry := self._catalog.entry(revision)) is not None:
                     self.residency.pin(revision, entry.pin)
@@ -158,7 +164,7 @@ class Loads:
                 if not self._fits(entry):
                     return Miss.OVER_BUDGET
                 self._start(entry)
-            elif revision not in self._superseded:
+            elif revision in self._failed:
                 return Miss.DAMAGED
         # A read that is overdue is a stalled disk, and all others are queued behind it.
         oldest = next(iter(self._running.values()), None)
@@ -199,17 +205,23 @@ class Loads:
 
     def _fail(self, failure: Loaded) -> None:
         revision = failure.revision
-        if failure.outcome is Outcome.SUPERSEDED:  # the catalog is about to say by what
-            self._retry_at[revision] = self._clock() + _CATCH_UP_SECONDS
-            self._superseded.add(revision)
-            return
-        self._retry_at[revision] = self._clock() + RETRY_SECONDS
-        self._superseded.discard(revision)
+        now, delay = self._clock(), RETRY_SECONDS
+        cause = f"{printable(failure.error).rstrip('.')}. {ADVICE[Miss.DAMAGED]}"
+        if failure.outcome is Outcome.SUPERSEDED:
+            if now < self._superseded.setdefault(revision, now) + _LONGEST_CATCH_UP_SECONDS:
+                self._retry_at[revision] = now + _CATCH_UP_SECONDS  # the catalog will say by what
+                self._failed.discard(revision)
+                return
+            delay = _PULL_SECONDS
+            cause = "a worker's store lacks it. On several nodes, pull it into each node's store."
+        else:
+            self._superseded.pop(revision, None)
+        self._retry_at[revision] = now + delay
+        self._failed.add(revision)
         if (entry := self._catalog.entry(revision)) is not None and revision not in self._reported:
             self._reported.add(revision)
             log.warning(
-                "prefixstore: requests for %r will miss, as its state did not load: %s. %s",
+                "prefixstore: requests for %r will miss, as its state did not load: %s",
                 entry.name,
-                printable(failure.error).rstrip("."),
-                ADVICE[Miss.DAMAGED],
+                cause,
             )

@@ -32,7 +32,7 @@ class LogAdvice(OptionalPart):
 
     @optional
     def miss(self, reason: Miss) -> None:
-        is_expected = reason in (Miss.OPTED_OUT, Miss.UNTESTED_VLLM)
+        is_expected = reason in (Miss.OPTED_OUT, Miss.UNTESTED_VLLM, Miss.OTHER_CONNECTOR)
         is_expected |= self._learns and reason is Miss.NO_MATCH and not self._catalog.census.ready
         if is_expected or self._warned_at_version == self._catalog.version:
             return

@@ -259,6 +259,8 @@ class Scheduler:
 
     def _look_up(self, request: Request) -> Entry | Learned | Miss | Wait:
         found = self._catalog.lookup(request.tokens, request.length, request.traits)
+        if request.elsewhere and not isinstance(found, Miss):
+            found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
         stored = [] if isinstance(found, Miss) else found
         if stored and self._must_flush(stored):
             return Wait.FLUSH

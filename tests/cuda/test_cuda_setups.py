@@ -1,6 +1,6 @@
 """Set-ups that take other branches on CUDA."""
 
-from engines import ROUNDING, tokens
+from engines import ROUNDING, stored, tokens
 
 B = 64
 
@@ -25,3 +25,21 @@ def test_mtp(start):
         right = engine.assert_exact_hit(request, 11, max_tokens=3)
         with engine.zeroed("p", "recurrent"):
             assert engine.ask(request, max_tokens=1).distance(right) > ROUNDING
+
+
+def test_an_fp8_cache(start, monkeypatch):
+    import portable
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    if portable.REHEARSAL:  # the Triton backend takes FP8 from this capability on
+        capability = classmethod(lambda cls, device_id=0: DeviceCapability(8, 9))
+        monkeypatch.setattr(type(current_platform), "get_device_capability", capability)
+    request = tokens(14, "fp8")
+    with start(kv_cache_dtype="fp8") as engine:
+        engine.register("p", request[:11])
+        right = engine.assert_exact_hit(request, 11, max_tokens=2)
+        assert "fp8" in stored(engine.store, "p")[2].fields["kv_cache_dtype"]
+        for kind in ("attention", "recurrent"):
+            with engine.zeroed("p", kind):
+                assert engine.ask(request, max_tokens=1).distance(right) > ROUNDING

@@ -70,24 +70,6 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
         assert engine.blocks_in_use() == 0
 
 
-@pytest.mark.latest
-def test_it_composes_with_another_connector_under_multiconnector(tmp_path):
-    def wrap(ours):
-        other = {"kv_connector": "OtherConnector", "kv_connector_module_path": "other_connector"}
-        both = {"connectors": [ours, other | {"kv_role": "kv_both"}]}
-        return {
-            "kv_connector": "MultiConnector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": both,
-        }
-
-    with Engine("qwen3.5-small", tmp_path, wrap=wrap) as engine:
-        engine.register("p", SHORT)
-        engine.assert_exact_hit([*SHORT, 7, 8], 100)
-        with engine.missing("no_match"):
-            assert engine.ask(tokens(20, 0)).cached == 0
-
-
 @pytest.mark.parametrize(
     "family", [pytest.param("qwen3.5-small", marks=pytest.mark.latest), "llama", "gemma3"]
 )

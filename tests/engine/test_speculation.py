@@ -11,6 +11,7 @@ from engines import FAULT, ROUNDING, Engine, stored, tokens
 from miniatures import miniature
 from prefixstore.identity import weights_identities
 from prefixstore.store.store import Store
+from prefixstore.versions import installed_vllm
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(50, "prefix") * 2
@@ -60,6 +61,18 @@ def test_a_draft_model_is_part_of_the_fingerprint(method, tmp_path):
     check(target, tmp_path, 6, speculative_config=config)
     (weights,) = weights_identities(str(miniature(draft)), None, 2**62)
     assert weights in stored(Store(tmp_path), "p")[2].fields["draft_model"]
+
+
+@pytest.mark.latest
+@pytest.mark.skipif(not installed_vllm().startswith("0.35."), reason="runs on the latest lane")
+@pytest.mark.parametrize("draft", ["dflash", "dflash-window", "dspark"])
+def test_parallel_drafters_on_a_hybrid(draft, tmp_path):
+    method = draft.partition("-")[0]
+    config = {"method": method, "model": str(miniature(draft)), "num_speculative_tokens": 2}
+    check("qwen3.5-small", tmp_path, 3, speculative_config=config)
+    fingerprint = stored(Store(tmp_path), "p")[2]
+    assert fingerprint.fields["draft_model"].startswith(method)
+    assert ("window" in {group.kind for group in fingerprint.groups}) == (draft != "dflash")
 
 
 def apart(call):

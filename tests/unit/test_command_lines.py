@@ -58,8 +58,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("- a", "not a mapping"),
         (BOMB, "too large"),
         ("a: &a [*a]", "not a --config"),
-        ("kv-offloading-size: 4", "--kv-offloading-size"),
-        ("kv_transfer_config: {kv_role: kv_both}", "MultiConnector"),
+        ("kv-offloading-size: lots", "--kv-offloading-size"),
+        ("kv_transfer_config: {kv_role: kv_both}", "kv_connector"),
     ],
     ids=lambda value: value[:20],
 )
@@ -125,3 +125,36 @@ def test_a_dead_engines_own_error_is_shown(tmp_path, monkeypatch):
         "(APIServer pid=1) asyncio.exceptions.CancelledError: later\n"
     )
     assert "index 9 is out of bounds" in str(_failure(tmp_path / "log"))
+
+
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
+
+
+@pytest.mark.parametrize(
+    ("words", "other"),
+    [
+        (["--kv-transfer-config", json.dumps(NIXL | {"engine_id": "x"})], NIXL),
+        ([f"--kv_transfer_config.{key}={value}" for key, value in NIXL.items()], NIXL),
+        (
+            ["--kv-offloading-size", "1.5", "--kv-offloading-backend=native"],
+            {
+                "kv_connector": "OffloadingConnector",
+                "kv_role": "kv_both",
+                "kv_connector_extra_config": {"cpu_bytes_to_use": 3 * 2**29},
+            },
+        ),
+        (
+            ["--kv-offloading-size=4", "--kv-offloading-backend", "lmcache"],
+            {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"},
+        ),
+    ],
+)
+def test_a_recipes_own_connector_runs_beside_ours(tmp_path, words, other):
+    from prefixstore.options import ConnectorOptions
+
+    line = connector_arguments(ConnectorOptions(tmp_path), ["--seed", "1", *words])
+    assert line[:3] == ["--seed", "1", "--kv-transfer-config"]
+    config = json.loads(line[3])
+    assert config["kv_connector_module_path"] == "prefixstore.connector"
+    ours, theirs = config["kv_connector_extra_config"]["connectors"]
+    assert (ours["kv_connector"], theirs) == ("PrefixStoreConnector", other)

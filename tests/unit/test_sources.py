@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 
 import obstore
 import pytest
@@ -253,3 +254,12 @@ def test_config_adds_prefixstore_first_beside_another_connector(cli, store):
         names = [each["kv_connector"] for each in other["kv_connector_extra_config"]["connectors"]]
         assert names == ["PrefixStoreConnector", "NixlConnector"]
     assert cli("config", "--beside", "NixlConnector").refused("JSON", code=2)
+
+
+def test_quoted_arguments_survive_a_launchers_eval(cli):
+    other = {"kv_connector": "X", "kv_connector_extra_config": {"a": ["it's $HOME", "b c"]}}
+    words = ["config", "--args", "--json", "--beside", json.dumps(other)]
+    script = r"""eval "printf '%s\n' $@" """
+    line = ["bash", "-c", script, "launcher", *cli(*words, "--quoted").json()]
+    received = subprocess.run(line, capture_output=True, text=True).stdout.splitlines()
+    assert received == cli(*words).json()

@@ -61,8 +61,9 @@ def main(report: Path) -> int:
             (60, [*pytest, "tests/gpu/test_cuda_transfer.py"]),
             (60, ["scripts/benchmarks/transfer.py", *requests]),
             (60, ["scripts/shapes.py", large, f"{folder}/{large}"]),
-            (200, [__file__, "--compare", f"{folder}/{large}"]),
             (40, ["scripts/shapes.py", small, f"{folder}/{small}"]),
+            (150, [*pytest, "-v", "tests/gpu/test_serving.py"]),
+            (200, [__file__, "--compare", f"{folder}/{large}"]),
             (SECONDS, [*pytest, "-v", "tests/gpu/test_cuda_engine.py"]),
         ]
         where = (

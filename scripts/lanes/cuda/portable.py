@@ -99,6 +99,21 @@ def merge_attention(out, out_lse, first, first_lse, second, second_lse, *rest):
     merge_attn_states(out, first, first_lse, second, second_lse, out_lse, *rest)
 
 
+def top_k(logits, lengths, out, _workspace, k, _width):
+    out.fill_(-1)
+    for row, length in enumerate(lengths.flatten().tolist()[: len(out)]):
+        best = logits[row, :length].topk(min(k, length)).indices.sort().values
+        out[row, : len(best)] = best
+
+
+def store_keys_and_values(key, value, keys, values, slots, *_):
+    kept, size = slots >= 0, keys.shape[1]
+    for rows, cache in ((key, keys), (value, values)):
+        cache[slots[kept] // size, slots[kept] % size] = rows[: len(slots)][kept]
+
+
+ops.persistent_topk = ops.cooperative_topk = top_k
+torch.ops._C_cache_ops.reshape_and_cache_flash = store_keys_and_values
 ops.merge_attn_states = merge_attention
 ops.fused_kimi_k3_mla_kv_concat = join_keys
 ops.fused_kimi_k3_mla_key_concat_kv_cache_insert = kimi_prefill

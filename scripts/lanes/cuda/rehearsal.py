@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+import numpy as np
 import torch
 import triton.language as tl
 import vllm.platforms
@@ -27,7 +28,8 @@ class Rehearsal(NonNvmlCudaPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
+        if config.parallel_config.worker_cls == "auto":
+            config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         super().check_and_update_config(config)
 
 
@@ -35,9 +37,11 @@ vllm.platforms._current_platform = Rehearsal()
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.cuda.get_device_capability = lambda *_: (8, 0)
 torch.cuda.is_current_stream_capturing = lambda: False
+torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda index: -1
 torch.accelerator.device_index = lambda index: contextlib.nullcontext()
 # vLLM's kernels assert that a tensor is on CUDA or XPU.
 torch.Tensor.is_xpu = property(lambda self: "/vllm/" in sys._getframe(1).f_code.co_filename)
+torch.Tensor.is_cuda = property(lambda self: "/qwen4_exp/" in sys._getframe(1).f_code.co_filename)
 
 import vllm.v1.worker.cpu.shm  # noqa: E402, I001  vLLM's own stand-ins for streams and events
 import vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn  # noqa: E402
@@ -80,3 +84,45 @@ for name, module in list(sys.modules.items()):
         for alias in ("exp", "exp2", "log", "log2"):  # the interpreter swaps these at each launch
             if vars(module).get(alias) is getattr(tl, alias):
                 setattr(module, alias, lambda x, alias=alias: getattr(tl, alias)(x))
+
+
+def widened(handle):
+    """The interpreter keeps bfloat16 as 16-bit integers, and would compute with those."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    data = (np.asarray(handle.data).astype(np.uint32) << 16).view(np.float32)
+    return interpreter.TensorHandle(data, tl.float32)
+
+
+def narrowed(handle):
+    values = torch.from_numpy(np.array(handle.data, dtype=np.float32)).bfloat16()
+    return interpreter.TensorHandle(values.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+Builder = interpreter.InterpreterBuilder
+binary_op, create_dot, cast = Builder.binary_op, Builder.create_dot, Builder.cast_impl
+
+
+def binary_op_in_float32(self, left, right, op):
+    result = binary_op(self, widened(left), widened(right), op)
+    if result.data.dtype == bool:  # which it would go on to treat as the operands' type
+        return interpreter.TensorHandle(result.data, tl.int1)
+    return narrowed(result) if left.dtype.scalar == tl.bfloat16 else result
+
+
+def cast_through_float32(self, source, kind):
+    if kind.scalar == tl.bfloat16:
+        return narrowed(widened(source))
+    return cast(self, widened(source), kind)
+
+
+Builder.binary_op, Builder.cast_impl = binary_op_in_float32, cast_through_float32
+Builder.create_dot = lambda self, a, b, *rest: create_dot(self, widened(a), widened(b), *rest)
+Builder.get_bf16 = lambda self, value: narrowed(self.get_fp32(value))
+
+convert_argument = interpreter._implicit_cvt
+interpreter._implicit_cvt = lambda value: (  # by itself it takes a bool for a 32-bit integer
+    tl.tensor(interpreter.TensorHandle(np.array([value]), tl.int1), tl.int1)
+    if isinstance(value, bool)
+    else convert_argument(value)
+)

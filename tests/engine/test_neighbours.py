@@ -1,0 +1,84 @@
+"""Beside a connector that really saves and loads."""
+
+import pytest
+
+from engines import FAULT, Engine, connector_log, tokens
+from prefixstore.launch.vllm_flags import transfer_config
+from prefixstore.options import ConnectorOptions
+
+pytestmark = [pytest.mark.engine, pytest.mark.latest]
+OTHER = {
+    "kv_connector": "OtherConnector",
+    "kv_connector_module_path": "other_connector",
+    "kv_role": "kv_both",
+}
+CONVERSATION = tokens(700, "conversation")
+ONE = {"max_tokens": 1}
+
+
+def as_printed(ours):
+    return transfer_config(ConnectorOptions.parse(ours["kv_connector_extra_config"]), OTHER)
+
+
+def as_first_released(ours):
+    return {k: v for k, v in as_printed(ours).items() if k != "kv_connector_module_path"}
+
+
+@pytest.fixture
+def other():
+    import other_connector
+
+    yield other_connector
+    other_connector.SAVED.clear()
+    other_connector.TO_SAVE.clear()
+    other_connector.SETTINGS["is_async"] = False
+
+
+def offload(engine, other, prompt):
+    other.TO_SAVE.add(tuple(prompt))
+    engine.ask(prompt, **ONE)
+    engine.forget()
+    assert tuple(prompt) in other.SAVED
+
+
+def remote_prefill(engine, prompt):
+    return engine.ask(prompt, extra_args={"kv_transfer_params": {"do_remote_prefill": True}}, **ONE)
+
+
+def test_the_longest_offer_wins_whoever_makes_it(tmp_path, other):
+    with Engine("qwen3.5-small", tmp_path, wrap=as_printed, learn=True) as engine:
+        offload(engine, other, CONVERSATION[:40])
+        offload(engine, other, CONVERSATION[:200])
+        engine.register("p", CONVERSATION[:100])
+        short, long = [*CONVERSATION[:100], 7, 8], [*CONVERSATION[:200], 7, 8]
+        right = engine.cold(long, 40, **ONE), engine.cold(long, **ONE)
+        engine.learner.builder_until = float("inf")
+        for is_async in (False, True):
+            other.SETTINGS["is_async"] = is_async
+            hit = engine.assert_exact_hit(short, 100, **ONE)
+            with engine.missing("other_connector"):
+                theirs = engine.ask(long, **ONE)
+            assert theirs.cached == 200
+            assert min(map(theirs.distance, right)) < FAULT / 2
+            assert engine.ask([*CONVERSATION[:40], 7], **ONE).cached == 40
+            with engine.missing("other_connector"):
+                assert remote_prefill(engine, short).cached == 40
+        assert engine.learner.orders.empty()
+        with engine.zeroed("p", "recurrent"):
+            assert engine.ask(short, **ONE).distance(hit) > FAULT
+        assert engine.blocks_in_use() == 0
+
+
+def test_the_first_releases_arguments_displace_no_longer_offer(tmp_path, other):
+    with (
+        connector_log() as log,
+        Engine("qwen3.5-small", tmp_path, wrap=as_first_released) as engine,
+    ):
+        length = engine.block + 10
+        offload(engine, other, CONVERSATION[:length])
+        engine.register("p", CONVERSATION[:100])
+        engine.assert_exact_hit([*CONVERSATION[:100], 7, 8], 100, **ONE)
+        with engine.missing("other_connector", times=2):
+            assert engine.ask([*CONVERSATION[:length], 7], **ONE).cached == length
+            assert remote_prefill(engine, [*CONVERSATION[:100], 7]).cached == 0
+    assert sum("takes the first offer" in line for line in log) == 1

@@ -1,0 +1,80 @@
+"""What `prefixstore serve --learn` gives an engine: vLLM's default memory, our worker class, CUDA
+graphs, a learned hit and a kept one. On the cuda lane with no GPU, it is rehearsed."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from engines import FAULT, ROUNDING, USUAL, Engine, tokens
+from prefixstore.building.keeping import list_learned, prompts_to_keep
+from prefixstore.control.channel import sockets_on
+
+ARGS = {
+    "kv_cache_memory_bytes": USUAL,
+    "gpu_memory_utilization": USUAL,
+    "enforce_eager": False,
+    "max_num_seqs": 32,
+}
+IS_REHEARSAL = False
+if os.environ.get("LANE_CUDA"):  # which compiles nothing
+    import portable
+
+    IS_REHEARSAL = portable.REHEARSAL
+    decode_only = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 8]}
+    ARGS |= portable.ENGINE_ARGS
+    ARGS["compilation_config"] = ARGS["compilation_config"] | decode_only
+
+pytestmark = [pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+if not IS_REHEARSAL:
+    pytestmark.append(pytest.mark.gpu)
+
+
+@pytest.fixture
+def rehearsed(monkeypatch):
+    """Without a GPU there are no graphs, no profile of its memory, and no tier by default."""
+    if not IS_REHEARSAL:
+        return {}, {}
+    from prefixstore.transfer.kernel import KernelCopier
+
+    monkeypatch.setattr("prefixstore.connector.worker.make_copier", KernelCopier)
+    profile = "vllm.v1.worker.cpu_worker.CPUWorker.determine_available_memory"
+    monkeypatch.setattr(profile, lambda _: 2**24)
+    small = {"enforce_eager": True, "gpu_memory_utilization": 0.05, "max_model_len": 512}
+    return {"device_budget": 2**20}, small | {
+        "max_num_seqs": 4,
+        "enable_extensible_kv_cache": False,
+    }
+
+
+def test_a_learned_hit_and_a_kept_one_come_from_the_device(tmp_path, rehearsed):
+    from shapes import make_model
+
+    budgets, changes = rehearsed
+    model = os.environ.get("PREFIXSTORE_TEST_MODEL", "Qwen/Qwen3.5-0.8B")
+    if IS_REHEARSAL:
+        model = make_model("tiny", tmp_path / "model")
+    length, wrong_by = (24, ROUNDING) if IS_REHEARSAL else (455, FAULT)
+    request, worker = tokens(length + 1, "serving"), "prefixstore.compat.worker.Worker"
+    store, options = tmp_path / "store", ARGS | changes
+    with Engine(model, store, budgets, learn=True, worker_cls=worker, **options) as engine:
+
+        def assert_hits_from_the_device(name):
+            before = engine.metric("hits", "prompt")
+            hit = engine.ask(request)  # one new token, so a full graph runs it
+            assert (hit.cached, engine.metric("hits", "prompt") - before) == (length, {name: 1})
+            assert hit.distance(cold) < ROUNDING
+            assert engine.metric("bytes", "tier")["device"] >= learned.bytes
+
+        cold = engine.cold(request)
+        engine.learn(request[:length])
+        engine.finish()
+        engines = sockets_on(engine.store.folder)
+        (learned,) = list_learned(engines)
+        assert_hits_from_the_device("(learned)")
+
+        (kept,) = prompts_to_keep(engine.store, engines, [learned.id], "kept", common=False)
+        engine.api.register(engine.llm, kept.request(), name=kept.name)  # as the keeper would
+        assert_hits_from_the_device("kept")
+        with engine.zeroed("kept", "recurrent"):
+            assert engine.ask(request).distance(cold) > wrong_by
