@@ -1,7 +1,7 @@
 """A second connector that really saves and loads. Those that vLLM ships need a GPU.
 
 It saves the state after each prompt in `TO_SAVE`, and offers it to any request that goes on from
-there. Both of its halves must be in one process.
+there, whatever its salt. Both of its halves must be in one process.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-TO_SAVE, SAVED, SETTINGS = set(), {}, {"is_async": False}
+TO_SAVE, SAVED, SETTINGS = set(), {}, {"is_async": False, "before_reuse": lambda: None}
 
 
 @dataclass
@@ -51,7 +51,7 @@ class OtherConnector(KVConnectorBase_V1, SupportsHMA):
         tokens = tuple(request.prompt_token_ids)
         starts = [each for each in SAVED if tokens[:-1][: len(each)] == each]
         longest = max(starts, key=len, default=())
-        if request.cache_salt or len(longest) <= num_computed_tokens:
+        if len(longest) <= num_computed_tokens:
             return 0, False
         self._offers[request.request_id] = (longest, num_computed_tokens)
         return len(longest) - num_computed_tokens, SETTINGS["is_async"]
@@ -76,6 +76,10 @@ class OtherConnector(KVConnectorBase_V1, SupportsHMA):
         return False, None
 
     # The worker's half
+
+    def handle_preemptions(self, kv_connector_metadata):
+        """This is when vLLM's offloading connector saves blocks that are about to be reused."""
+        SETTINGS["before_reuse"]()
 
     def register_kv_caches(self, kv_caches):
         from prefixstore.compat.fingerprint import cache_layers

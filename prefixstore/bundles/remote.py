@@ -163,9 +163,11 @@ class Remote:
 
 def _has_http_endpoint(scheme: str) -> bool:
     """Writing http:// in the endpoint is consent enough."""
+    if scheme == "gs":
+        return False
     start = "AWS_ENDPOINT" if scheme == "s3" else "AZURE_STORAGE_ENDPOINT"
-    endpoints = (value for name, value in os.environ.items() if name.startswith(start))
-    return scheme != "gs" and any(each.lower().startswith("http://") for each in endpoints)
+    endpoints = [value for name, value in os.environ.items() if name.startswith(start)]
+    return any(each.lower().startswith("http://") for each in endpoints)
 
 
 def _create_without_link(path: Path, data: bytes) -> bool:

@@ -23,7 +23,13 @@ def is_remote_prefill(request: Any) -> bool:
     return isinstance(given, dict) and bool(given.get("do_remote_prefill"))
 
 
-def beats_others_unseen(connector: Any) -> bool:
-    """Whether vLLM takes its offer ahead of another's, however long that is. Ask in a worker."""
+def is_ahead_of_a_cache(connector: Any) -> bool:
+    """Whether vLLM takes its offer ahead of another cache's, however long that is. Ask in a worker.
+
+    NIXL does not count, as it offers only to remote prefills.
+    """
     outer = offered("vllm.distributed.kv_transfer", "get_kv_transfer_group", lambda: None)()
-    return connector in children(outer)[:-1] and not hasattr(outer, "takes_longest_offer")
+    if connector not in (every := children(outer)) or hasattr(outer, "takes_longest_offer"):
+        return False
+    later = every[every.index(connector) + 1 :]
+    return any(not type(each).__name__.startswith("Nixl") for each in later)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from prefixstore.compat import interfaces
-from prefixstore.compat.neighbours import beats_others_unseen
+from prefixstore.compat.neighbours import is_ahead_of_a_cache
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.positions import contain_position_delta
 from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
@@ -118,7 +118,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
         if self._worker is None:
             self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
-        return replace(self._worker.handshake, beats_others_unseen=beats_others_unseen(self))
+        return replace(self._worker.handshake, is_ahead_of_a_cache=is_ahead_of_a_cache(self))
 
     def handle_preemptions(self, kv_connector_metadata: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(kv_connector_metadata, ToWorkers):

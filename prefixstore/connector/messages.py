@@ -13,7 +13,7 @@ class Handshake(HandshakeBase):
     """A file that appears as soon as the worker's weights are replaced."""
     fault: str = ""
     """Why the worker has stood down, if it has."""
-    beats_others_unseen: bool = False
+    is_ahead_of_a_cache: bool = False
     """Only a worker can see the MultiConnector that it is in."""
 
 

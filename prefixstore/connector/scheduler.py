@@ -26,6 +26,7 @@ from prefixstore.store.store import Store
 from prefixstore.transfer.orders import TIERS, Orders
 from prefixstore.versions import is_tested
 
+# An offer that is longer than ours by so little would save less than its load takes.
 _NEGLIGIBLE_TOKENS = 32
 
 
@@ -78,13 +79,14 @@ class SchedulerHalf:
         self._sharing_paused_for: set[str] = set()
         self._local_is_rounded = bool(own.unit)
         self._allocated: dict[str, Any] = {}
-        self._unseen_block = 0
-        if handshakes[0].beats_others_unseen:
-            self._unseen_block = fingerprint.block_size
+        self._others_block = 0
+        if handshakes[0].is_ahead_of_a_cache:
+            self._others_block = fingerprint.block_size
             log.warning(
                 "prefixstore: vLLM's MultiConnector takes the first offer, so requests that "
-                "another connector might serve better miss here. To let the longest offer win, "
-                "print the arguments again with `prefixstore config --args --beside`."
+                "another connector might serve better miss here, and a build could spoil "
+                "blocks that it has yet to save. To mend both, print the arguments again with "
+                "`prefixstore config --args --beside`."
             )
 
     @property
@@ -105,9 +107,10 @@ class SchedulerHalf:
             self.runtime.stop_hits()
         name = request.request_id
         elsewhere = local + rival if rival else 0
-        if self._unseen_block:  # another connector may hold all of the request's whole blocks
+        if self._others_block and not (request.cache_salt or "").startswith(SALT_PREFIX):
+            # We cannot see the others' offers, so each whole block of the request may be one.
             last = request.num_tokens - 1
-            elsewhere = last - last % self._unseen_block - _NEGLIGIBLE_TOKENS
+            elsewhere = max(0, last - last % self._others_block - _NEGLIGIBLE_TOKENS)
         asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter(name))
         verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
         if verdict is Wait.FLUSH:

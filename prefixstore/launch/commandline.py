@@ -73,10 +73,11 @@ def launchable(model: str, words: Sequence[str], folder: Path) -> list[str]:
     line, config = [model], {}
     for option in arguments.options(arguments.without(expanded(words), "--model")):
         flag = option.words[0]
-        if isinstance(flag, _FromFile) and (
-            flag.value is False or not arguments.without_secrets(option.words)
-        ):
+        has_secret = not arguments.without_secrets(option.words)
+        if isinstance(flag, _FromFile) and (flag.value is False or has_secret):
             config[flag.key] = flag.value
+        elif flag == "--kv-transfer-config" and has_secret:  # which we have put together anew
+            config["kv-transfer-config"] = option.values[0]
         else:
             line += option.words
     if config:

@@ -19,9 +19,14 @@ _CONFIG, _SIZE, _BACKEND = FLAGS = (
 def other_connectors(vllm_args: Sequence[str]) -> dict[str, Any] | None:
     """As the --kv-transfer-config that vLLM would make of these arguments."""
     config = _transfer_config(vllm_args)
-    if (size := arguments.value(vllm_args, _SIZE)) is None:
+    if _SIZE not in arguments.flags(vllm_args):
         return config
-    # vLLM puts the offloading connector in the place of any other, and keeps the other keys.
+    if config and config.get("kv_connector") not in (None, "OffloadingConnector"):
+        raise UsageError(
+            f"{_SIZE} would replace the connector that {_CONFIG} names. Leave out one of them, or "
+            "list both connectors in a MultiConnector."
+        )
+    size = arguments.value(vllm_args, _SIZE) or ""
     config = (config or {}) | {"kv_role": "kv_both"}
     backend = arguments.value(vllm_args, _BACKEND) or "native"
     if backend == "lmcache":

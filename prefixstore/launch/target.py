@@ -145,7 +145,10 @@ class _Temporary:
         with private_folder() as path:
             (scratch := Folder(path / "store")).create()
             options = ConnectorOptions(scratch.path, host_budget=0)  # it serves nothing
-            with own_server(self.settings, options, self.progress) as engine:
+            # Another connector would only take ports and memory.
+            alone = arguments.without(expanded(self.settings.vllm_args), *neighbours.FLAGS)
+            settings = replace(self.settings, vllm_args=tuple(alone))
+            with own_server(settings, options, self.progress) as engine:
                 yield engine
 
 

@@ -55,9 +55,9 @@ def transfer_config(
         return ours
     return {
         "kv_role": "kv_both",
+        "kv_connector_module_path": ours["kv_connector_module_path"],  # unless they have their own
         **outer,
         "kv_connector": "MultiConnector",
-        "kv_connector_module_path": ours["kv_connector_module_path"],
         "kv_connector_extra_config": {**(extra or {}), "connectors": [ours, *others]},
     }
 

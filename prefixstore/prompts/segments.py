@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 
 MIN_CHARACTERS = 256
 MAX_BYTES = 60 * 2**20
+_LONGEST_PIECE = 1_000_000
 # What Python needs for an id in a list, and for an entry besides its texts and ids.
 _ID_BYTES, _ENTRY_BYTES = 40, 250
 _MAX_SIGHTINGS = 2**16
@@ -70,14 +71,14 @@ class Segments:
             if (ids := self._known.get(key)) is not None:
                 self._known.move_to_end(key)
                 return ids
-            if hash(key) not in self._sightings or _cost(key, []) > MAX_BYTES // 64:
+            if hash(key) not in self._sightings or len(piece) > _LONGEST_PIECE:
                 if len(self._sightings) >= _MAX_SIGHTINGS:
                     self._sightings.clear()
                 self._sightings.add(hash(key))
                 return []
         ids = self._encode(piece)
         with self._lock:
-            if key not in self._known:
+            if key not in self._known and _cost(key, ids) <= MAX_BYTES // 3:
                 self._known[key] = ids
                 self._bytes += _cost(key, ids)
             while self._bytes > MAX_BYTES:

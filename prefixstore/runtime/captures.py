@@ -71,6 +71,9 @@ class Captures:
         for request, job in list(self._jobs.items()):
             if job.is_ordered or request not in step.tokens:
                 continue
+            if not job.is_warm and request in step.admitted and step.admitted[request].computed:
+                self._spoil(request, "Another connector served the build, which must be cold.")
+                continue
             tables, length = step.tables(request), len(job.ticket.tokens) // TOKEN_BYTES
             if not job.is_warm:
                 # New blocks still hold other requests' data, and only whole pages can be copied.

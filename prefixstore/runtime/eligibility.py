@@ -127,7 +127,7 @@ class Request(msgspec.Struct, frozen=True):
     reach: Callable[[], int] | None = None
     """Under --prefix-match-unit, what that cache could supply, parts of blocks included."""
     elsewhere: int = 0
-    """Tokens that it can have through another connector."""
+    """The length of the prefix that another connector would give it, `local` included."""
 
 
 def bar(traits: Traits) -> Miss | None:

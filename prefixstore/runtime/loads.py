@@ -204,19 +204,22 @@ class Loads:
         self._orders.discard.append(revision)
 
     def _fail(self, failure: Loaded) -> None:
-        revision = failure.revision
-        now, delay = self._clock(), RETRY_SECONDS
-        cause = f"{printable(failure.error).rstrip('.')}. {ADVICE[Miss.DAMAGED]}"
-        if failure.outcome is Outcome.SUPERSEDED:
-            if now < self._superseded.setdefault(revision, now) + _LONGEST_CATCH_UP_SECONDS:
-                self._retry_at[revision] = now + _CATCH_UP_SECONDS  # the catalog will say by what
-                self._failed.discard(revision)
-                return
-            delay = _PULL_SECONDS
-            cause = "a worker's store lacks it. On several nodes, pull it into each node's store."
-        else:
+        revision, now = failure.revision, self._clock()
+        if failure.outcome is not Outcome.SUPERSEDED:
             self._superseded.pop(revision, None)
-        self._retry_at[revision] = now + delay
+            cause = f"{printable(failure.error).rstrip('.')}. {ADVICE[Miss.DAMAGED]}"
+            self._give_up(revision, RETRY_SECONDS, cause)
+            return
+        since = self._superseded.setdefault(revision, now)
+        if now < since + _LONGEST_CATCH_UP_SECONDS:  # the catalog is about to say what replaced it
+            self._retry_at[revision] = now + _CATCH_UP_SECONDS
+            self._failed.discard(revision)
+        else:
+            cause = "a worker's store lacks it. On several nodes, pull it into each node's store."
+            self._give_up(revision, _PULL_SECONDS, cause)
+
+    def _give_up(self, revision: str, seconds: float, cause: str) -> None:
+        self._retry_at[revision] = self._clock() + seconds
         self._failed.add(revision)
         if (entry := self._catalog.entry(revision)) is not None and revision not in self._reported:
             self._reported.add(revision)

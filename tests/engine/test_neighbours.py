@@ -5,6 +5,7 @@ import pytest
 from engines import FAULT, Engine, connector_log, tokens
 from prefixstore.launch.vllm_flags import transfer_config
 from prefixstore.options import ConnectorOptions
+from prefixstore.transfer.layout import CacheLayout
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 OTHER = {
@@ -67,6 +68,15 @@ def test_the_longest_offer_wins_whoever_makes_it(tmp_path, other):
         with engine.zeroed("p", "recurrent"):
             assert engine.ask(short, **ONE).distance(hit) > FAULT
         assert engine.blocks_in_use() == 0
+
+
+def test_the_neighbour_can_save_a_block_before_a_build_zeroes_it(tmp_path, other, monkeypatch):
+    events = []
+    monkeypatch.setitem(other.SETTINGS, "before_reuse", lambda: events.append("saves"))
+    monkeypatch.setattr(CacheLayout, "zero", lambda self, pages: events.append("zeroes"))
+    with Engine("llama", tmp_path, wrap=as_printed) as engine:
+        engine.register("p", CONVERSATION[:20])
+    assert events[:2] == ["saves", "zeroes"]
 
 
 def test_the_first_releases_arguments_displace_no_longer_offer(tmp_path, other):

@@ -59,6 +59,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         (BOMB, "too large"),
         ("a: &a [*a]", "not a --config"),
         ("kv-offloading-size: lots", "--kv-offloading-size"),
+        ("kv-offloading-size: 4\nkv-transfer-config: {kv_connector: X}", "would replace"),
         ("kv_transfer_config: {kv_role: kv_both}", "kv_connector"),
     ],
     ids=lambda value: value[:20],
@@ -158,3 +159,12 @@ def test_a_recipes_own_connector_runs_beside_ours(tmp_path, words, other):
     assert config["kv_connector_module_path"] == "prefixstore.connector"
     ours, theirs = config["kv_connector_extra_config"]["connectors"]
     assert (ours["kv_connector"], theirs) == ("PrefixStoreConnector", other)
+
+
+def test_another_connectors_password_stays_off_the_command_line(config, tmp_path):
+    from prefixstore.options import ConnectorOptions
+
+    words = config("kv-transfer-config: {kv_connector: X, extra: {password: PW}}")
+    line = launchable("m", connector_arguments(ConnectorOptions(tmp_path), words), tmp_path)
+    assert "PW" not in " ".join(line)
+    assert "PW" in (tmp_path / "vllm.yaml").read_text()
