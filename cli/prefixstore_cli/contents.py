@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -10,10 +9,9 @@ from typer import Argument, Option
 
 from prefixstore.arguments import json_object
 from prefixstore.control import learned
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.messages import GetIdentity, Identity
+from prefixstore.control.channel import identities_on, sockets_on
 from prefixstore.display import count, format_size
-from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.errors import UsageError
 from prefixstore.launch.vllm_flags import launch_arguments, transfer_config, uses_rust
 from prefixstore.model_files import load_tokenizer
 from prefixstore.store import summary
@@ -97,9 +95,7 @@ def _show_here(store: Store, name: str) -> summary.Shown:
     shown = learned.show(store, engines, name)
     if not (tokens := shown.source.get("prompt_token_ids")):
         return shown
-    model = store.settings().model
-    with suppress(PrefixStoreError):
-        model = engines[0].ask(GetIdentity(), Identity).model if engines else model
+    model = next((each.model for each in identities_on(store.folder)), store.settings().model)
     try:
         return replace(shown, text=load_tokenizer(model).decode(tokens, skip_special_tokens=False))
     except Exception:

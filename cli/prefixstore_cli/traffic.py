@@ -105,6 +105,7 @@ def suggest(
     Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
     """
     from prefixstore import arguments
+    from prefixstore.control.channel import identities_on
     from prefixstore.launch.commandline import expanded
     from prefixstore.launch.models import require_model
     from prefixstore.launch.target import Target
@@ -113,18 +114,28 @@ def suggest(
     from prefixstore.suggest.ranking import rank
     from prefixstore.suggest.template import Template
 
-    with open_store(store).read() as txn:
-        remembered = txn.settings()
-        settings = Target(model=model).settings(remembered.without_secrets())
-        built = txn.fingerprints().get(remembered.fingerprint)
+    opened = open_store(store)
+    with opened.read() as txn:
+        remembered, stored = txn.settings(), txn.fingerprints()
+    running = identities_on(opened.folder)
+    model = model or next((each.model for each in running), None)
+    settings = Target(model=model).settings(remembered.without_secrets())
+    engines = [each.facts.fingerprint for each in running]
+    engines += sorted(stored.values(), key=lambda each: each.id != remembered.fingerprint)
     report.require_empty(Path(output))
     require_model(settings.model, settings.vllm_args)
-    costs = model_costs(settings.model, built if settings.model == remembered.model else None)
+    costs = model_costs(settings.model, engines)
     vllm_args = expanded(settings.vllm_args)
     template, adapters = Template(settings.model, vllm_args), arguments.adapters(vllm_args)
     scanned = scan.Scanner(template, costs.count_text, adapters, common).scan(log)
     if scanned.ignored_fields:
-        warn(f"Taken for the log's own fields: {', '.join(sorted(scanned.ignored_fields))[:400]}")
+        warn(f"Ignored these fields: {', '.join(sorted(scanned.ignored_fields))[:400]}")
+    if scanned.reordered_tools:
+        warn(
+            f"The order of the tools varies: {count(scanned.reordered_tools, 'request')} had an "
+            "earlier one's tools or their keys in another order. Send them in one order, or use "
+            "`prefixstore serve --learn`, which serves each order that recurs."
+        )
     for obstacle, number in scanned.left_out.items():
         warn(f"Left out {count(number, 'input')} that could not hit, with {obstacle}.")
     if scanned.skipped:

@@ -58,10 +58,16 @@ def build_shared(
         if (length := fingerprint.fitted(node.end // TOKEN_BYTES)) >= MIN_TOKENS:
             candidates.append(Candidate(node, length, shard_bytes(fingerprint.groups, length)))
     # Requests that run in one step share nothing through vLLM's cache, so its blocks do not count.
-    chosen = choose(tree, candidates, 0, MAX_BATCH_STATES, 2, MIN_DEEPER)
+    chosen = choose(tree, candidates, 0, MAX_BATCH_STATES + 1, 2, MIN_DEEPER)
+    chosen = [each for each in chosen if each.saved > each.tokens]
+    if len(chosen) > MAX_BATCH_STATES:
+        progress.warn(
+            f"The batch shares over {MAX_BATCH_STATES} prefixes, and only the most worthwhile "
+            f"{MAX_BATCH_STATES} are built. Split it by prefix, and prepare each part in turn."
+        )
     engine.ask(messages.Release("(batch "))
     lengths: list[int] = []
-    for best in (each for each in chosen if each.saved > each.tokens):
+    for best in chosen[:MAX_BATCH_STATES]:
         to = ToMemory(f"(batch {len(lengths) + 1})")
         try:
             _build(engine, to, best.node.data()[: best.tokens * TOKEN_BYTES], adapter)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from prefixstore.control.messages import Message
+from prefixstore.control.messages import GetIdentity, Identity, Message
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log, to_report
 from prefixstore.store.folder import DRAFT_PREFIX, RUN, Folder
@@ -83,6 +83,15 @@ def sockets_on(folder: Folder) -> list[Address]:
         listed = Path("/proc/net/unix").read_text(errors="replace")
         names += re.findall(rf"{_ABSTRACT}{_abstract_start(folder)}\w+$", listed, re.MULTILINE)
     return [Address(name) for name in sorted(set(names))]
+
+
+def identities_on(folder: Folder) -> list[Identity]:
+    """Of the engines on a store that answer."""
+    found = []
+    for address in sockets_on(folder):
+        with suppress(PrefixStoreError):
+            found.append(address.ask(GetIdentity(), Identity))
+    return found
 
 
 class Listener:

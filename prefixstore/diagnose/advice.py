@@ -1,8 +1,10 @@
 """Why a request leaves a prompt's prefix, found by changing one thing and rendering it again."""
 
+import json
+
 from prefixstore.errors import RefusedError
 from prefixstore.frontends.frontend import Frontend
-from prefixstore.prompts.passages import passages, turns_field
+from prefixstore.prompts.passages import Passage, passages, turns_field
 from prefixstore.prompts.placeholders import first_placeholders
 from prefixstore.prompts.prompt import MARKER, Prompt
 from prefixstore.prompts.routes import (
@@ -10,16 +12,20 @@ from prefixstore.prompts.routes import (
     TEXT_FIELDS,
     TRUNCATING_FIELDS,
     Body,
+    objects_in,
     route_of,
 )
 from prefixstore.prompts.starts import common_length
 
 _START_CHARACTERS = 60
 _TOOLS = ["tools", "tool_choice"]
+_REGISTER = f"Register this request as a .json file, with {MARKER} for what varies."
 
 
-def advise(frontend: Frontend, prompt: Prompt, prefix: list[int], body: Body, at: int) -> str:
-    """`at` tokens agree. Empty if the texts simply differ."""
+def advise(
+    frontend: Frontend, prompt: Prompt, prefix: list[int], body: Body, at: int, hits: bool
+) -> str:
+    """`at` tokens agree, and `hits` says whether a shorter state serves. Empty if nothing helps."""
 
     def helps(changed: Body) -> bool:
         try:
@@ -34,21 +40,74 @@ def advise(frontend: Frontend, prompt: Prompt, prefix: list[int], body: Body, at
             f"The request is too long for its {fields}, which cuts the fixed text. Shorten the "
             'rest, or keep the start with "truncation_side": "right".'
         )
+    if prompt.is_token_ids:
+        return ""
     fixed = prompt.request()
     options = [name for name in LEADING_FIELDS[route_of(body)] if name not in TEXT_FIELDS]
-    differing = [name for name in options if body.get(name) != fixed.get(name)]
+    # As text, because a template writes keys in the order that it is given them.
+    differing = [n for n in options if json.dumps(body.get(n)) != json.dumps(fixed.get(n))]
     singly = [_TOOLS if name == "tools" else [name] for name in differing]
     together = [differing] if len(differing) > 1 else []
     for names in singly + together:
         rest = {name: value for name, value in body.items() if name not in names}
         if helps(rest | {name: fixed[name] for name in names if name in fixed}):
-            what = "other tools than" if "tools" in names else f"another {' and '.join(names)} than"
-            kind = "them" if "tools" in names else "that option"
-            return (
-                f"The request has {what} the prompt, and the chat template writes {kind} into the "
-                f"prefix. Register this request as a .json file, with {MARKER} for what varies."
-            )
+            return _about_options(names, fixed, body, hits)
     return _about_text(fixed, body)
+
+
+def _about_options(names: list[str], fixed: Body, body: Body, hits: bool) -> str:
+    if "documents" in names:  # which differ in every request, so that registering them is no use
+        advice = (
+            "The chat template writes the request's documents ahead of the fixed text. Put them "
+            "in the user's message instead."
+        )
+        return "" if hits else advice
+    if "tools" in names:
+        return _about_tools(objects_in(fixed.get("tools")), objects_in(body.get("tools")))
+    return (
+        f"The request has another {' and '.join(names)} than the prompt, and the chat template "
+        f"writes that option into the prefix. {_REGISTER}"
+    )
+
+
+def _about_tools(ours: list[Body], theirs: list[Body]) -> str:
+    if ours == theirs and ours and json.dumps(ours) != json.dumps(theirs):
+        return (
+            "The tools are the same, but they differ in key order, and the chat template writes "
+            f"them as they are sent. Send the keys in the registered order. Or: {_REGISTER}"
+        )
+    added = [each for each in theirs if each not in ours]
+    missing = [each for each in ours if each not in theirs]
+    if ours and added and not missing:
+        what = f"A tool was added ({_names(added)})"
+    elif missing and not added:
+        what = f"A tool was left out ({_names(missing)})"
+    elif not added and ours != theirs:
+        what = "The request lists the tools in another order"
+    else:
+        what = "The request has other tools than the prompt"
+    return (
+        f"{what}, and the chat template writes the tools into the prefix. {_REGISTER} If the tools "
+        "keep changing, `prefixstore serve --learn` serves those that requests share."
+    )
+
+
+def _names(tools: list[Body]) -> str:
+    functions = (each.get("function") for each in tools)
+    inner = (f if isinstance(f, dict) else t for f, t in zip(functions, tools, strict=True))
+    return ", ".join(str(each.get("name")) for each in inner)[:200]
+
+
+def _about_role(theirs: Passage) -> str:
+    if theirs.role == "prompt":
+        return "The request sends the text as a completion's prompt. Register it with --raw."
+    if theirs.role == "system":
+        return "The request sends the text as a system text. Register it as a plain text file."
+    example = json.dumps({"messages": [{"role": theirs.role, "content": f"TEXT{MARKER}"}]})
+    return (
+        f"The text is sent as a {theirs.role} turn, and was not registered as one. Register it in "
+        f"a .json file, like this: {example}"
+    )
 
 
 def _about_text(fixed: Body, body: Body) -> str:
@@ -56,6 +115,8 @@ def _about_text(fixed: Body, body: Body) -> str:
     for ours, theirs in zip(passages(fixed), sent, strict=False):
         text = ours.text.partition(MARKER)[0].rstrip()
         same = common_length(text, theirs.text)
+        if ours.role != theirs.role and same >= min(len(text), _START_CHARACTERS) > 0:
+            return _about_role(theirs)
         for found in first_placeholders(text):
             if found.shown and found.at - 1 <= same <= found.at + len(found.shown):
                 return (
@@ -77,7 +138,10 @@ def _about_text(fixed: Body, body: Body) -> str:
                 "More text follows the prompt's. Register the prompt again if `prefixstore show` "
                 "lists no stop at the end of its text. If what follows is fixed too, add it."
             )
-    if sum(each.role == "user" for each in sent) > 1 and len(body[turns_field(body)]) > 2:
+    is_later_turn = (
+        sum(each.role == "user" for each in sent) > 1 and len(body[turns_field(body)]) > 2
+    )
+    if is_later_turn and passages(fixed):
         return (
             "The text is the same, but the chat template renders it differently in a longer "
             "conversation. Use a template that keeps it at the start."

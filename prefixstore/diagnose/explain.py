@@ -23,6 +23,7 @@ from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
 from prefixstore.runtime.catalog import NEAR_TOKENS, Entry
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits, bar, refusal
+from prefixstore.runtime.learner import MIN_TOKENS
 from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
@@ -30,6 +31,10 @@ from prefixstore.store.transaction import Transaction
 CONTEXT_TOKENS = 8
 MAX_INPUTS = 1000
 _STALE_NAMES = 5
+_NOT_LEARNED = (
+    "The server has learned no start of this request yet. It learns one of at least "
+    f"{MIN_TOKENS} tokens when two different requests begin with it."
+)
 
 
 @dataclass(frozen=True)
@@ -85,14 +90,13 @@ def explain(
         or bool(facts and facts.pools_every_token)
         or str(body.get("task")).startswith("token_"),
     )
-    learned = []
-    if not bar(traits):
-        learned = _learned(store, traits, str(body.get("model"))) + _prepared(store, traits)
+    learned = _learned(store, traits, str(body.get("model")))
+    in_memory = [] if bar(traits) else [*(learned or ()), *_prepared(store, traits)]
     found: list[list[Entry] | Miss] = []
     for _, tokens, media in rendered:
         hits = view.catalog.lookup(tokens, len(tokens), replace(traits, first_media_token=media))
         start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
-        more = [each for each in learned if start.startswith(each.tokens)]
+        more = [each for each in in_memory if start.startswith(each.tokens)]
         both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)
         found.append(both or hits)
     if _is_distrusted(store):
@@ -102,8 +106,13 @@ def explain(
     stock = 0
     if view.fingerprint is not None and _caches_prefixes(store, facts):
         stock = sum(map(view.fingerprint.stock_tokens, lengths))
+    result = _explain_one(store, frontend, view, found[first], *rendered[first])
+    if learned is not None and result.reason == Miss.NO_STATES:
+        result = replace(result, reason=Miss.NO_MATCH.value, fix=_NOT_LEARNED)
+    elif learned is not None and result.reason == Miss.NO_MATCH:
+        result = replace(result, fix=f"{result.fix} {_NOT_LEARNED}")
     return replace(
-        _explain_one(store, frontend, view, found[first], *rendered[first]),
+        result,
         request_tokens=sum(len(tokens) for _, tokens, _ in rendered),
         tokens_saved=sum(lengths) - stock,
         stock_tokens=stock,
@@ -137,7 +146,7 @@ def _explain_one(
         difference = Difference(at, *(frontend.decode(p[:CONTEXT_TOKENS]) for p in pieces))
         with store.read() as txn:
             prompt = txn.intact_prompt(nearest.name)
-        fix = prompt and advise(frontend, prompt, prefix, body, at)
+        fix = prompt and advise(frontend, prompt, prefix, body, at, result.hit)
         if result.prompt != nearest.name:
             fix = f"The request is more like {nearest.name!r}. {fix}".strip()
         result = replace(result, difference=difference, fix=fix or result.fix)
@@ -157,16 +166,17 @@ def _is_distrusted(store: Store) -> bool:
     return False
 
 
-def _learned(store: Store, traits: Traits, model: str) -> list[Entry]:
+def _learned(store: Store, traits: Traits, model: str) -> list[Entry] | None:
+    """None if no server learns."""
     salt = digest(traits.salt.encode(errors="replace")) if traits.salt else ""
     adapter = "" if traits.adapter is Adapter.NONE else model
-    with suppress(PrefixStoreError):  # no server learns
+    with suppress(PrefixStoreError):
         return [
             Entry("", f"(learned) {s.id}", s.tokens, len(s.tokens) // TOKEN_BYTES, s.size)
             for s in learned_states(sockets_on(store.folder))
             if (s.salt, s.adapter) == (salt, adapter)
         ]
-    return []
+    return None
 
 
 def _prepared(store: Store, traits: Traits) -> list[Entry]:

@@ -52,7 +52,7 @@ class Changes:
 def read_inputs(path: str, progress: Progress) -> list[Body]:
     inputs: list[Body] = []
     problems: list[PrefixStoreError] = []
-    for each in logged_requests(path, set()):
+    for each in logged_requests(path):
         if isinstance(each, PrefixStoreError):
             problems.append(each)
         else:

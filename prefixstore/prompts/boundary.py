@@ -4,6 +4,7 @@ That takes in the template's tokens after the fixed text and stays clear of toke
 """
 
 import datetime
+import json
 from collections.abc import Callable
 
 from prefixstore.errors import PrefixStoreError
@@ -46,13 +47,17 @@ def with_input(body: Body, text: str) -> Body:
     """The request that a client would send to ask about `text`."""
     marked, filled = _is_marked(body), edited(body, lambda each: each.replace(MARKER, text))
     route = route_of(body)
+    for name in ("documents", "tools", "chat_template_kwargs"):
+        if MARKER in (written := json.dumps(filled.get(name))):
+            filled = filled | {name: json.loads(written.replace(MARKER, json.dumps(text)[1:-1]))}
     if route is Route.SCORE:
         return {"documents": [text]} | filled
     if route in (Route.COMPLETION, Route.INPUT):
         (only,) = passages(body)
         return filled if marked else dict(replaced(body, only.path, only.text + text))
     turns = filled[name := turns_field(body)]
-    if marked and turns and turns[-1].get("role") == "user":
+    roles = [turn.get("role") for turn in turns if turn.get("role") != "system"]
+    if marked and roles[-1:] == ["user"]:
         return filled
     return filled | {name: [*turns, {"role": "user", "content": text}]}
 
@@ -70,6 +75,11 @@ def holds_date(rendered: str, prompt: Prompt) -> bool:
     return any(date in rendered and date not in prompt.body for date in dates)
 
 
+def is_captured(body: Body) -> bool:
+    """Cache marks show a request as its client really sends it, and not a text that was typed."""
+    return any(passage.cached for passage in passages(body))
+
+
 def _is_marked(body: Body) -> bool:
     return any(MARKER in passage.text for passage in passages(body))
 
@@ -77,6 +87,8 @@ def _is_marked(body: Body) -> bool:
 def _spellings(body: Body) -> list[Body]:
     """The ways a client may send one file: with LF for CRLF, without the final newline, and as
     content parts."""
+    if is_captured(body):
+        return [body]
     changes: list[Callable[[str], str]] = [
         lambda text: text,
         lambda text: text.rstrip("\r\n"),

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple, TextIO
 import ijson
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.requests import unwrap
+from prefixstore.prompts.requests import read_request
 from prefixstore.prompts.routes import (
-    LEADING_FIELDS,
     Body,
     is_request,
-    not_understood,
     objects_in,
-    unknown_fields,
 )
 from prefixstore.prompts.text import (
     MAX_FILE_BYTES,
@@ -29,9 +26,6 @@ from prefixstore.prompts.text import (
 _START_CHARACTERS = 4096
 _ARRAY = re.compile(r'\s*\[\s*(?:[{"\]]|\[\s*[{"\d])')
 _INDENTED_OBJECT = re.compile(r"\s*\{\s*[\r\n]")
-# A log's own field is ignored, unless its name or contents suggest that it was part of the request.
-_REQUEST_LIKE = re.compile("system|prompt|tool|function|template|instruct|prefix|context|histor")
-_LEADING = {name for names in LEADING_FIELDS.values() for name in names}
 
 
 class Record(NamedTuple):
@@ -61,8 +55,8 @@ class NotJson(PrefixStoreError):
     """A line that was never meant as JSON, such as a title."""
 
 
-def logged_requests(path: str, ignored: set[str]) -> Iterator[Body | PrefixStoreError]:
-    """Each request, or why a record is none. `ignored` gains the names of the log's own fields."""
+def logged_requests(path: str) -> Iterator[Body | PrefixStoreError]:
+    """Each request, or why a record is none."""
     for where, value in records(path):
         page = value.get("data") if isinstance(value, dict) and not is_request(value) else None
         many = page or value
@@ -70,21 +64,13 @@ def logged_requests(path: str, ignored: set[str]) -> Iterator[Body | PrefixStore
             try:
                 if isinstance(each, PrefixStoreError):
                     raise each
-                yield logged_request(each, where, ignored)
+                yield logged_request(each, where)
             except PrefixStoreError as error:
                 yield error
 
 
-def logged_request(value: Any, where: str, ignored: set[str]) -> Body:
-    body = unwrap(_from_envelope(value, where) if isinstance(value, dict) else value, where)
-    for name in unknown_fields(body, where):
-        field = body.pop(name)
-        nested = isinstance(field, dict) and not _LEADING.isdisjoint(field)
-        if nested or (_REQUEST_LIKE.search(name.lower()) and isinstance(field, str | list | dict)):
-            raise not_understood(name, body, where)
-        if len(ignored) < 20:
-            ignored.add(name)
-    return body
+def logged_request(value: Any, where: str) -> Body:
+    return read_request(_from_envelope(value, where) if isinstance(value, dict) else value, where)
 
 
 def _from_envelope(record: Body, where: str) -> Any:

@@ -10,7 +10,7 @@ from blake3 import blake3
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.passages import first_media, passages, replaced, up_to
 from prefixstore.prompts.requests import each_input, read_request, token_ids
-from prefixstore.prompts.routes import LEADING_FIELDS, Body, Route, route_of
+from prefixstore.prompts.routes import LEADING_FIELDS, Body, Route, other_fields, route_of
 from prefixstore.prompts.starts import shared_start
 from prefixstore.prompts.text import parse_json
 
@@ -95,7 +95,9 @@ def fixed_fields(body: Body, where: str) -> Body:
             raise PrefixStoreError(f"The inputs of {where} share no start. Register one at a time.")
         return {"prompt_token_ids": tokens}
     route = route_of(first)
-    fixed = {name: first[name] for name in LEADING_FIELDS[route] if name in first}
+    fixed = {name: first[name] for name in LEADING_FIELDS[route] if name in first} | other_fields(
+        first
+    )
     if route is Route.SCORE and MARKER not in str(fixed.get("documents")):
         fixed.pop("documents", None)
     for number, passage in enumerate(passages(fixed) if others else ()):
@@ -112,5 +114,17 @@ def _up_to_cache_mark(body: Body) -> Body:
         if passage.cached and not any(MARKER in each.text for each in found[: number + 1]):
             goes_on = any(each.role == passage.role for each in found[number + 1 :][:1])
             ending = MARKER if goes_on or passage.role == "user" else ""
-            return up_to(replaced(body, passage.path, passage.text + ending), passage.path)
+            body = up_to(replaced(body, passage.path, passage.text + ending), passage.path)
+            return _without_question(body) if passage.role == "system" else body
+    return body
+
+
+def _without_question(body: Body) -> Body:
+    """An agent may add system turns after its user's question, and mark the last of them.
+
+    The question varies all the same, unless it has a mark of its own.
+    """
+    others = [each for each in passages(body) if each.role != "system"]
+    if others and others[-1].role == "user" and not others[-1].cached:
+        return dict(replaced(body, others[-1].path, MARKER))
     return body

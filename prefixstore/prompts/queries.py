@@ -91,7 +91,7 @@ def _queries_in(record: Any, column: str | None, where: str) -> list[str]:
         )
         is_more = fields.keys() & {"messages", "documents", "type"} or not isinstance(text, str)
         if column is None and is_more and is_request(fields) and not _is_parts(text):
-            return [_last_text(each) for each in each_input(logged_request(record, where, set()))]
+            return [_last_text(each) for each in each_input(logged_request(record, where))]
         record = text
     if _is_parts(record):
         return ["\n".join(part["text"] for part in record)]

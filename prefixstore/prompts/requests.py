@@ -15,6 +15,7 @@ from prefixstore.prompts.routes import (
     check_fields,
     is_request,
     objects_in,
+    other_fields,
     route_of,
 )
 
@@ -23,13 +24,6 @@ MAX_TOKEN_ID = 2**31 - 1
 
 def read_request(value: Any, where: str) -> Body:
     """A checked body, from itself, a list of its messages, or a line of OpenAI's batch format."""
-    body = unwrap(value, where)
-    check_fields(body, where)
-    return body
-
-
-def unwrap(value: Any, where: str) -> Body:
-    """As `read_request`, but unknown fields are let through."""
     url = ""
     if isinstance(value, dict) and isinstance(value.get("body"), dict):
         url, value = str(value.get("url")), value["body"]
@@ -54,6 +48,7 @@ def unwrap(value: Any, where: str) -> Body:
         _check_pairs(body, where)
     elif "prompt_embeds" not in body:
         _check_texts(body, where)
+    check_fields(body, where)
     return body
 
 
@@ -87,9 +82,9 @@ def wants_prompt_logprobs(body: Body) -> bool:
 
 
 def rendered_fields(body: Body) -> Body:
-    """Those that decide one input's tokens. The answer's length does only if the input is cut."""
+    """Those that may decide one input's tokens. The answer's length does if the input is cut."""
     names = (*LEADING_FIELDS[route_of(body)], *TRUNCATING_FIELDS, *ENDING_FIELDS)
-    kept = {name: value for name, value in body.items() if name in names}
+    kept = {name: value for name, value in body.items() if name in names} | other_fields(body)
     if kept.get("truncation") == "disabled":
         del kept["truncation"]
     if not kept.keys().isdisjoint(TRUNCATING_FIELDS):

@@ -49,6 +49,7 @@ TRUNCATING_FIELDS = (
 )
 ENDING_FIELDS = ("add_generation_prompt", "continue_final_message")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# These decide only the answer, so a prompt does not store them. A test checks them with vLLM.
 _INERT_FIELDS = """
     allowed_token_ids audio background bad_words best_of cache_control cache_salt dimensions
     ec_transfer_params echo embed_dtype enable_response_messages encoding_format endianness
@@ -72,15 +73,9 @@ _REMARK = re.compile(
     r"labels?|author|owner|created|date|time|timestamp|ts",
     re.IGNORECASE | re.DOTALL,
 )
-_HISTORY = "Send the conversation itself in its place."
-_UNSUPPORTED = {
-    "chat_template": "Pass the template to vLLM with --chat-template instead.",
-    "previous_response_id": _HISTORY,
-    "previous_input_messages": _HISTORY,
-    "conversation": _HISTORY,
-    "suffix": "Write the model's fill-in-the-middle tokens into the prompt instead.",
-    "padding": "Leave it out.",
-}
+# Gateways put credentials among the fields, and a prompt may be pushed.
+_SECRET = re.compile(r"key\Z|token\Z|secret|password|credential|authorization|header|cookie", re.I)
+_HISTORY_FIELDS = ("previous_response_id", "previous_input_messages")
 _RESPONSES_SIGNS = {"max_output_tokens", "reasoning", "tools", "text", "truncation"}
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "image", "document")
 
@@ -103,36 +98,35 @@ def route_of(body: Body) -> Route:
     return Route.SCORE
 
 
-def unknown_fields(body: Body, where: str) -> list[str]:
-    """Raises for a field that is known to change tokens in a way that cannot be followed."""
-    given = {name: value for name, value in body.items() if value not in (None, "")}
-    for outer in ("chat_template_kwargs", "kv_transfer_params"):
-        if not isinstance(inner := given.get(outer, {}), dict):
-            raise PrefixStoreError(f'"{outer}" in {where} must be a JSON object.')
-        if "chat_template" in inner:
-            given["chat_template"] = True
-        if "prompt_token_ids" in inner:
-            raise PrefixStoreError(f'{where} has its tokens in "{outer}". Give them as "prompt".')
-    for name, remedy in _UNSUPPORTED.items():
-        if name in given:
-            raise PrefixStoreError(
-                f'{where} has "{name}", which changes its tokens in a way that prefixstore cannot '
-                f"follow. {remedy}"
-            )
+def other_fields(body: Body) -> Body:
+    """Those that we know nothing of. They go to the server, which ignores most of them."""
     known = _UNDERSTOOD.union(LEADING_FIELDS[route_of(body)])
-    return [name for name in given if name not in known and not _REMARK.fullmatch(name)]
+    return {
+        name: value
+        for name, value in body.items()
+        if not (name in known or _REMARK.fullmatch(name) or _SECRET.search(name))
+    }
 
 
 def check_fields(body: Body, where: str) -> None:
-    for name in unknown_fields(body, where):
-        raise not_understood(name, body, where)
-
-
-def not_understood(name: str, body: Body, where: str) -> PrefixStoreError:
-    return PrefixStoreError(
-        f"{where} has the field {name[:80]!r}, which could change its tokens, and which "
-        f"prefixstore does not know in a request for {route_of(body)}. Correct or remove it."
-    )
+    """Refuse a field that takes the request's tokens from somewhere else."""
+    has_template = bool(body.get("chat_template"))
+    for outer in ("chat_template_kwargs", "kv_transfer_params"):
+        if not isinstance(inner := body.get(outer) or {}, dict):
+            raise PrefixStoreError(f'"{outer}" in {where} must be a JSON object.')
+        if "prompt_token_ids" in inner:
+            raise PrefixStoreError(f'{where} has its tokens in "{outer}". Give them as "prompt".')
+        has_template = has_template or "chat_template" in inner
+    if has_template:
+        raise PrefixStoreError(
+            f'{where} has its own "chat_template". Pass that to vLLM with --chat-template instead.'
+        )
+    for name in _HISTORY_FIELDS:
+        if body.get(name) and route_of(body) in (Route.RESPONSES, Route.INPUT):
+            raise PrefixStoreError(
+                f'{where} has "{name}", so part of it is only in the server. Send the conversation '
+                "itself in its place."
+            )
 
 
 def objects_in(value: Any) -> list[Body]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from prefixstore.errors import RefusedError
-from prefixstore.prompts.boundary import PROBES, Render, with_input, with_lf
+from prefixstore.prompts.boundary import PROBES, Render, is_captured, with_input, with_lf
 from prefixstore.prompts.files import FRONT_MATTER
 from prefixstore.prompts.passages import (
     Passage,
@@ -30,6 +30,9 @@ MIN_GAIN = 8
 # Or this many, if it has none of the prompt's text, or only adds what a thinking switch changes.
 _LARGE_GAIN = 32
 _MAX_SYSTEM_STOPS = 3
+_WITH_THINKING = ", with thinking"
+_MAX_STATES_OF_CAPTURED = 6
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _FOLLOWERS = ("a", " x", "\n\nx", ")")
 # A tokenizer splits text between words first, so only the last word can merge with what follows.
 _LAST_WORD = re.compile(r"(?:\w{1,12}|[^\w\s]{1,12})\Z")
@@ -72,6 +75,8 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
         for cut in _cuts(variant):
             with suppress(RefusedError):
                 tokens, requests = _measure(variant, cut, render)
+                if requests[0] == requests[1]:  # the server strips this text
+                    continue
                 has_text = len(cut.text.split()) > 1 or len(cut.text) > 2 * MIN_GAIN
                 gain = MIN_GAIN if has_text else _LARGE_GAIN
                 candidates.append((Found(tokens, cut.kind + switch), requests, gain))
@@ -92,6 +97,14 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
         for candidate in sorted(candidates, key=lambda each: len(each[0].tokens)):
             consider(*candidate)
 
+    if is_captured(body):
+        stops.found = sorted(stops.found, key=_usefulness)[: _MAX_STATES_OF_CAPTURED - len(wholes)]
+    elif efforts := _efforts_that_miss(body, [*wholes, *(s.tokens for s in stops.found)], render):
+        stops.warnings.append(
+            "The chat template writes the reasoning effort ahead of the text, so requests with the "
+            f"effort {', '.join(efforts)} will miss. Register a .json request for each effort that "
+            "clients send, or serve with --learn."
+        )
     length, placeholder = min(early, default=(len(written), ""))
     if len(written) - length > max(length, _LARGE_GAIN):
         stops.warnings.append(
@@ -111,11 +124,36 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
     return stops
 
 
+def _usefulness(stop: Found) -> tuple[bool, bool, int]:
+    """The least is kept first: thinking as it was sent, then system text, then the longest."""
+    return _WITH_THINKING in stop.kind, "system text" not in stop.kind, -len(stop.tokens)
+
+
+def _efforts_that_miss(body: Body, states: Sequence[list[int]], render: Render) -> list[str]:
+    """Those with which a request gets under half of the prompt. The whole one is `states[0]`."""
+    route, missing = route_of(body), []
+    for effort in _EFFORTS:
+        options: dict[Route, Body] = {
+            Route.CHAT: {"reasoning_effort": effort},
+            Route.RESPONSES: {"reasoning": {"effort": effort}},
+            Route.MESSAGES: {"output_config": {"effort": effort}},
+        }
+        if route not in options:
+            break
+        with suppress(RefusedError):  # no client can send that one
+            tokens = render(with_input(body | options[route], PROBES[0]))
+            hit = max((len(each) for each in states if tokens[: len(each)] == each), default=0)
+            if 2 * hit < len(states[0]):
+                missing.append(effort)
+    return missing
+
+
 def _variants(body: Body, whole: list[int], render: Render) -> Iterator[tuple[str, Body]]:
     """The ways of sending a prompt that differ before its end, each with a word on its thinking."""
     texts = [body]
-    for change in (with_lf, lambda text: FRONT_MATTER.sub("", text).lstrip("\r\n")):
-        texts += [new for each in texts if (new := edited(each, change)) not in texts]
+    if not is_captured(body):
+        for change in (with_lf, lambda text: FRONT_MATTER.sub("", text).lstrip("\r\n")):
+            texts += [new for each in texts if (new := edited(each, change)) not in texts]
     yield from (("", each) for each in texts)
     seen = [whole]
     for switch, options in _thinking_switches(body):
@@ -136,8 +174,8 @@ def _thinking_switches(body: Body) -> Iterator[tuple[str, Body]]:
     if route in no_effort:
         for word, on in (("off", False), ("on", True)):
             options = {"chat_template_kwargs": given | {"enable_thinking": on, "thinking": on}}
-            yield f", with thinking {word}", options
-        yield ", with thinking off", no_effort[route]
+            yield f"{_WITH_THINKING} {word}", options
+        yield f"{_WITH_THINKING} off", no_effort[route]
 
 
 def _cuts(body: Body) -> Iterator[_Cut]:
@@ -170,13 +208,14 @@ def _cuts(body: Body) -> Iterator[_Cut]:
 def _measure(body: Body, cut: _Cut, render: Render) -> tuple[list[int], list[list[int]]]:
     """The tokens that hold whatever follows the cut, and some requests in which something does."""
 
-    def request(text: str) -> list[int]:
-        return render(with_input(replaced(body, cut.passage.path, text), PROBES[0]))
+    def request(text: str, probe: str = PROBES[0]) -> list[int]:
+        return render(with_input(replaced(body, cut.passage.path, text), probe))
 
     text = cut.text.rstrip()
     shorter = text[:-12] + _LAST_WORD.sub("", text[-12:])
     requests = [request(text + follower) for follower in _FOLLOWERS]
-    return shared_start([*requests, request(shorter.rstrip() + " 7")]), requests
+    # With another input too, in case the template writes the input ahead of this text.
+    return shared_start([*requests, request(shorter.rstrip() + " 7", PROBES[1])]), requests
 
 
 def _shared_with_later_turn(body: Body, first_turn: list[int], render: Render) -> int:

@@ -1,7 +1,7 @@
 """What a prefix costs and saves on a model, found without torch or vLLM."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,11 +38,17 @@ class Costs:
         return shard_bytes(self.engine.groups, tokens) * self.engine.ranks
 
 
-def model_costs(model: str, built: Fingerprint | None) -> Costs:
-    """Exact page sizes if the store has built for this model, and else what a GPU would use."""
+def model_costs(model: str, known: Iterable[Fingerprint]) -> Costs:
+    """With the page sizes of the first known engine that has this model's shape.
+
+    If there is none, they are those that a GPU would use.
+    """
     try:
         tokenizer = load_tokenizer(model)
-        engine = built or _estimate(json.loads(Path(model_file(model, "config.json")).read_bytes()))
+        config = json.loads(Path(model_file(model, "config.json")).read_bytes())
+        config = config.get("text_config") or config
+        engine = next((each for each in known if _has_shape(each, config)), None)
+        engine = engine or _estimate(config)
     except Exception as error:  # tokenizers raises bare Exception
         raise PrefixStoreError(
             f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. It "
@@ -51,9 +57,18 @@ def model_costs(model: str, built: Fingerprint | None) -> Costs:
     return Costs(engine, lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
 
 
+def _has_shape(engine: Fingerprint, config: dict[str, Any]) -> bool:
+    """A model has many names, such as its name on the hub and its folder."""
+
+    def its(name: str) -> str | None:
+        return engine.fields.get(f"config.text_config.{name}", engine.fields.get(f"config.{name}"))
+
+    shape = ("model_type", "hidden_size", "num_hidden_layers", "num_key_value_heads")
+    return all(its(name) == json.dumps(config[name]) for name in shape if name in config)
+
+
 def _estimate(config: dict[str, Any]) -> Fingerprint:
     """vLLM grows the block until one layer's attention page holds one layer's recurrent state."""
-    config = config.get("text_config") or config
     layers, state = config["num_hidden_layers"], _recurrent_bytes(config)
     kinds = config.get("layer_types") or config.get("hybrid_override_pattern")
     heads = config.get("num_attention_heads", 0) * (not config["model_type"].startswith("mamba"))

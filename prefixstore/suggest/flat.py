@@ -6,6 +6,7 @@ the system text are a message with no role. A completion's prompt is a message w
 """
 
 import json
+import re
 from collections.abc import Iterator
 
 from prefixstore.prompts.passages import is_text_part, text_before_media
@@ -18,6 +19,7 @@ TURN, CONTENT, PART = "\0", "\1", "\2"
 _STOPS = (TURN, CONTENT, PART, MARKER)
 # Logs add ids and times to messages, which no template sees.
 _RENDERED_FIELDS = ("role", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
+# vLLM strips this line, which differs in every request, from the start of a system text.
 _BILLING = "x-anthropic-billing-header"
 MAX_CHARACTERS = 400_000
 
@@ -68,6 +70,15 @@ def settle(flat: str) -> str:
     if not end and json.loads(fields).get("role") != "system":
         return head + TURN
     return head + TURN + fields + CONTENT + text[:end]
+
+
+def system_part(flat: str) -> str:
+    """Up to where the first message that is not the application's own begins its text."""
+    for turn in re.finditer(f"{TURN}([^{TURN}{CONTENT}]*){CONTENT}", flat):
+        fields = json.loads(turn[1])
+        if fields.get("role") not in ("system", "developer") and "options" not in fields:
+            return flat[: turn.end()]
+    return flat
 
 
 def is_in_system_text(flat: str) -> bool:
@@ -139,7 +150,17 @@ def _messages(body: Body, route: Route) -> Iterator[Body]:
     for turn in body["input" if route is Route.RESPONSES else "messages"]:
         if "role" not in turn:
             return
-        yield turn
+        yield _without_billing(turn) if turn["role"] == "system" else turn
+
+
+def _without_billing(turn: Body) -> Body:
+    content = turn.get("content") or ""
+    parts = [content] if isinstance(content, str) else content
+    if not all(isinstance(part, str) or is_text_part(part) for part in parts):
+        return turn
+    texts = [part if isinstance(part, str) else part["text"] for part in parts]
+    stripped = (text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
+    return turn | {"content": [*filter(None, stripped)]}
 
 
 def _joined(pieces: list[str]) -> bytes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prefixstore.prompts.routes import Body
 from prefixstore.runtime.branches import Candidate, Node, Tree, choose
 from prefixstore.suggest.costs import Costs
-from prefixstore.suggest.flat import CONTENT, TURN, is_in_system_text, settle, unflatten
+from prefixstore.suggest.flat import TURN, is_in_system_text, settle, system_part, unflatten
 
 # A prefix is a candidate only if it is this much longer than the candidate that it extends.
 MIN_CHARACTERS = 64
@@ -42,12 +42,27 @@ def _shared_starts(tree: Tree, min_requests: int) -> Iterator[tuple[Node, str]]:
     while stack:
         node, data, reach = stack.pop()
         text = (data := data + node.edge).decode(errors="ignore")
-        # A leaf is a whole request, repeated, and only its last message can be said to vary.
-        flat = settle(text if node.children else text[: text.rfind(CONTENT) + 1])
+        # What one conversation or a repeated request has beyond its system text is not fixed.
+        is_turns_end = node.ended and TURN.encode() in node.children
+        is_private = is_turns_end or not _has_ways(node, min_requests)
+        flat = settle(system_part(text) if is_private else text)
         # Where some requests end the system text, its stop serves those that go on.
         if TURN.encode() in node.children and is_in_system_text(text):
             flat = text + TURN
         if len(flat) >= reach + MIN_CHARACTERS:
             yield node, flat
             reach = len(flat)
-        stack += ((n, data, reach) for n in node.children.values() if n.weight >= min_requests)
+        for key, child in node.children.items():
+            is_next_turn = is_turns_end and key == TURN.encode()
+            if child.weight >= min_requests and not is_next_turn:
+                stack.append((child, data, reach))
+
+
+def _has_ways(node: Node, enough: int) -> bool:
+    """Whether requests go on from here in that many different ways."""
+    ways, waiting = 1, [node]
+    while waiting and ways < enough:
+        children = waiting.pop().children
+        ways += max(len(children) - 1, 0)
+        waiting += children.values()
+    return ways >= enough

@@ -1,5 +1,6 @@
 """Streaming a log into a tree of the starts that its requests share."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.logs import logged_requests
 from prefixstore.prompts.passages import passages
 from prefixstore.prompts.requests import each_input, token_ids, wants_prompt_logprobs
-from prefixstore.prompts.routes import Body
+from prefixstore.prompts.routes import Body, objects_in, other_fields
 from prefixstore.prompts.text import label
 from prefixstore.runtime.branches import Tree
 from prefixstore.suggest.costs import TOKENS_PER_TURN
@@ -17,6 +18,7 @@ from prefixstore.suggest.template import Template
 
 # A file whose first lines hold no request at all is not a log.
 _PATIENCE_LINES = 10_000
+_FIELDS_NAMED, _TOOL_SETS = 20, 10_000
 TREE_BYTES = 256 * 2**20
 
 
@@ -29,6 +31,19 @@ class Scanned:
     ignored_fields: set[str] = field(default_factory=set)
     left_out: Counter[str] = field(default_factory=Counter)
     """Inputs that no prompt could serve, by what they have."""
+    reordered_tools: int = 0
+    """Requests that have an earlier one's tools, in another order."""
+    _tool_orders: dict[int, int] = field(default_factory=dict)
+
+    def note_fields(self, body: Body) -> None:
+        if len(self.ignored_fields) < _FIELDS_NAMED:
+            self.ignored_fields.update(other_fields(body))
+        if tools := objects_in(body.get("tools")):
+            unordered = hash(frozenset(json.dumps(each, sort_keys=True) for each in tools))
+            order = hash(json.dumps(tools))
+            if len(self._tool_orders) >= _TOOL_SETS:
+                self._tool_orders.clear()
+            self.reordered_tools += self._tool_orders.setdefault(unordered, order) != order
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class Scanner:
 
     def scan(self, path: str) -> Scanned:
         scanned = Scanned()
-        for body in logged_requests(path, scanned.ignored_fields):
+        for body in logged_requests(path):
             if isinstance(body, PrefixStoreError):
                 scanned.skipped += 1
                 scanned.first_problem = scanned.first_problem or str(body)
@@ -48,6 +63,7 @@ class Scanner:
                     break
                 continue
             scanned.requests += 1
+            scanned.note_fields(body)
             adapter = str(body["model"]) if str(body.get("model")) in self.adapters else ""
             # One query with many documents is no sign that the query will come again.
             for each in {e.get("query", n): e for n, e in enumerate(each_input(body))}.values():
@@ -58,8 +74,9 @@ class Scanner:
                     scanned.tree.count(scanned.tree.add(None, flat))
         if not scanned.requests:
             raise PrefixStoreError(
-                f"{label(path)} holds no requests. Give JSON Lines or a JSON array of request "
-                f"bodies. {scanned.first_problem}"
+                f"{label(path)} holds no requests in a format that is read. Those are request "
+                "bodies, OpenAI batch lines, and the records of LiteLLM and Langfuse, as JSON "
+                f"Lines or a JSON array. {scanned.first_problem}"
             )
         return scanned
 

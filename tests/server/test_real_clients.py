@@ -224,7 +224,7 @@ def test_after_suggest_and_apply_the_logged_requests_hit(run, server, saved, tmp
     report = run("suggest", CASES / "logs" / log, *words).json()
     assert (len(report["prompts"]), report["skipped"]) == (1, 0)
     assert run("apply", report["manifest"], "--url", server.url).code == 0
-    for body in logged_requests(str(CASES / "logs" / log), set()):
+    for body in logged_requests(str(CASES / "logs" / log)):
         length = "max_output_tokens" if "instructions" in body else "max_tokens"
         assert saved(body | {length: 1}) > 110 * len(each_input(body))
 

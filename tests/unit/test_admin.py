@@ -67,7 +67,7 @@ def test_readiness_waits_for_the_builds_and_ends_with_the_engine(store):
             "surrogate",
         ),
         ("remove", '{"names": ["\\udc00"]}', "surrogate"),
-        ("explain", '{"prompt": "a", "\\ud800": 1, "suffix": "b"}', "suffix"),
+        ("explain", '{"prompt": "a", "\\ud800": 1, "chat_template": "b"}', "chat_template"),
     ],
     ids=lambda value: value[:20],
 )

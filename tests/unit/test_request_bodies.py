@@ -1,7 +1,5 @@
 """The one reader of requests."""
 
-import json
-
 import pytest
 
 from cases import CASES, SHOP, chat, parts, turn
@@ -12,18 +10,27 @@ from prefixstore.prompts.placeholders import first_placeholders
 from prefixstore.prompts.prompt import make_prompt
 from prefixstore.prompts.requests import read_request
 
+LEFT_TO_THE_SERVER = {
+    *("prompt", "chat_template", "suffix", "padding", "conversation", "add_special_tokens"),
+    *routes._HISTORY_FIELDS,
+}
+
 
 def fixed(body):
     return make_prompt("p", body, "It").request()
 
 
-@pytest.mark.parametrize(
-    ("field", "value"),
-    [("sytem", "x"), ("chat_template", "x"), ("previous_response_id", "r"), ("functions", [{}])],
-)
-def test_a_field_that_is_not_understood_is_refused_by_name(field, value):
+@pytest.mark.parametrize("field", ["chat_template", "previous_response_id"])
+def test_a_field_that_takes_the_tokens_from_elsewhere_is_refused_by_name(field):
     with pytest.raises(PrefixStoreError, match=field):
-        read_request(chat(SHOP) | {field: value}, "It")
+        read_request({"instructions": SHOP, field: "x"}, "It")
+
+
+@pytest.mark.parametrize("body", [chat(SHOP), {"prompt": "x"}, {"system": "x"}, {"query": "q"}])
+def test_an_unknown_field_is_kept_for_the_server_but_no_credential_is(body):
+    added = {"context_management": {"edits": []}, "add_special_tokens": False}
+    dropped = {"temperature": 0, "api_key": "k", "extra_headers": {"a": "b"}, "request_id": "1"}
+    assert fixed(body | added | dropped) == fixed(body) | added
 
 
 @pytest.mark.parametrize("mark", ["cache_control", "prompt_cache_breakpoint"])
@@ -66,7 +73,7 @@ def test_a_placeholder_is_found_in_any_usual_spelling(spelling):
 
 
 @pytest.mark.slow
-def test_every_field_of_vllms_requests_is_known():
+def test_no_field_that_only_shapes_vllms_answer_is_stored_in_a_prompt():
     from vllm.entrypoints.pooling.embed.protocol import EmbeddingCompletionRequest
     from vllm.entrypoints.pooling.scoring.protocol import RerankRequest
     from vllm.entrypoints.scale_out.render import serving
@@ -79,5 +86,5 @@ def test_every_field_of_vllms_requests_is_known():
         (EmbeddingCompletionRequest, {"input": "x"}),
         (RerankRequest, {"query": "x"}),
     ):
-        for name in kind.model_fields.keys() - {*routes._UNSUPPORTED, "prompt"}:
-            assert not routes.unknown_fields({name: {}} | body, json.dumps(name)), (kind, name)
+        for name in kind.model_fields.keys() - LEFT_TO_THE_SERVER:
+            assert not routes.other_fields({name: {}} | body), (kind, name)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from cases import SHOP, TOOLS_AFTER, chat, parts, turn
+from cases import CASES, SHOP, TOOLS_AFTER, chat, parts, turn
 from miniatures import miniature
 from prefixstore.prompts.manifest import read_manifest
 from prefixstore.store.records import Settings
@@ -136,3 +136,39 @@ def test_existing_files_are_never_overwritten(cli, tmp_path):
     words = ("suggest", tmp_path / "log.jsonl", "--model", miniature("llama"), "--output")
     assert cli(*words, tmp_path).refused("in the way")
     assert cli(*words, tmp_path / "new").refused("holds no requests", "Line 1")
+
+
+def test_no_customers_message_gets_into_a_suggestion(suggest, tmp_path):
+    rng, bodies = random.Random(0), []
+    for customer in range(12):
+        history = [turn("system", RULES)]
+        for number in range(8):
+            history += [turn("user", f"Customer {customer // 4}: {RULES}{number and query(rng)}")]
+            if customer < 8 or number > 2:  # the log lacks the first turns of some
+                bodies.append({"messages": list(history)})
+            history += [turn("assistant", query(rng) * 9)]
+    _, prompts = suggest(bodies[:64])
+    assert all(each["messages"][0] == turn("system", RULES) for each in prompts)
+    assert not any("assistant" in json.dumps(each) for each in prompts)
+    assert suggest(bodies[64:69], "--output", tmp_path / "alone")[1] == [
+        {"messages": [turn("system", RULES)]}
+    ]
+
+
+def test_the_line_that_vllm_strips_from_a_system_text_hides_no_prompt(suggest):
+    line = "x-anthropic-billing-header: cch={};"
+    forms = [lambda n: parts(line.format(n), SHOP), lambda n: f"{line.format(n)}\n{SHOP}"]
+    bodies = [chat(form(n), f"{n}?") for n in range(4) for form in forms]
+    assert suggest(bodies)[1] == [{"messages": [turn("system", SHOP)]}]
+
+
+def test_what_agents_logs_are_told(cli, tmp_path):
+    def run(name):
+        words = ["--model", miniature("qwen3.5"), "--output", tmp_path / name]
+        return cli("suggest", CASES / "agents" / f"{name}.jsonl", *words)
+
+    assert run("context-management").code == 0
+    (file,) = (tmp_path / "context-management").glob("*.txt")
+    assert file.read_text().strip() == SHOP
+    assert "order of the tools varies" in (told := run("tool-order").err) and "--learn" in told
+    assert run("otel-spans").refused("LiteLLM", "Langfuse", "batch")
