@@ -118,7 +118,8 @@ def suggest(
     with opened.read() as txn:
         remembered, stored = txn.settings(), txn.fingerprints()
     running = identities_on(opened.folder)
-    model = model or next((each.model for each in running), None)
+    if running and not (model or remembered.model):
+        model = running[0].model
     settings = Target(model=model).settings(remembered.without_secrets())
     engines = [each.facts.fingerprint for each in running]
     engines += sorted(stored.values(), key=lambda each: each.id != remembered.fingerprint)

@@ -1,10 +1,13 @@
 """Why a request leaves a prompt's prefix, found by changing one thing and rendering it again."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 
 from prefixstore.errors import RefusedError
 from prefixstore.frontends.frontend import Frontend
-from prefixstore.prompts.passages import Passage, passages, turns_field
+from prefixstore.prompts.boundary import PROBES, with_input
+from prefixstore.prompts.passages import CACHE_MARKS, Passage, passages, up_to
 from prefixstore.prompts.placeholders import first_placeholders
 from prefixstore.prompts.prompt import MARKER, Prompt
 from prefixstore.prompts.routes import (
@@ -52,7 +55,20 @@ def advise(
         rest = {name: value for name, value in body.items() if name not in names}
         if helps(rest | {name: fixed[name] for name in names if name in fixed}):
             return _about_options(names, fixed, body, hits)
-    return _about_text(fixed, body)
+    if route_of(fixed) is not route_of(body) and (names := _in_the_way(frontend, fixed, body, at)):
+        return _about_options(names, fixed, body, hits)
+    return _about_text(fixed, body, frontend.decode(prefix[:at]), helps)
+
+
+def _in_the_way(frontend: Frontend, fixed: Body, body: Body, at: int) -> list[str]:
+    """The prompt's option without which it agrees for longer. Another route cannot be sent it."""
+    sent = frontend.render(body)
+    for name in [each for each in fixed if each not in TEXT_FIELDS]:
+        rest = {key: value for key, value in fixed.items() if key != name}
+        with suppress(RefusedError):
+            if common_length(frontend.render(with_input(rest, PROBES[0])), sent) > at:
+                return [name]
+    return []
 
 
 def _about_options(names: list[str], fixed: Body, body: Body, hits: bool) -> str:
@@ -63,11 +79,19 @@ def _about_options(names: list[str], fixed: Body, body: Body, hits: bool) -> str
         )
         return "" if hits else advice
     if "tools" in names:
-        return _about_tools(objects_in(fixed.get("tools")), objects_in(body.get("tools")))
+        return _about_tools(_tools(fixed), _tools(body))
     return (
         f"The request has another {' and '.join(names)} than the prompt, and the chat template "
         f"writes that option into the prefix. {_REGISTER}"
     )
+
+
+def _tools(body: Body) -> list[Body]:
+    """Without cache marks, which a client moves to whichever tool is last."""
+    return [
+        {name: value for name, value in tool.items() if name not in CACHE_MARKS}
+        for tool in objects_in(body.get("tools"))
+    ]
 
 
 def _about_tools(ours: list[Body], theirs: list[Body]) -> str:
@@ -110,7 +134,8 @@ def _about_role(theirs: Passage) -> str:
     )
 
 
-def _about_text(fixed: Body, body: Body) -> str:
+def _about_text(fixed: Body, body: Body, agreed: str, helps: Callable[[Body], bool]) -> str:
+    """`agreed` is the start of the request, as the server renders it, that matches the prompt."""
     sent = passages(body)
     for ours, theirs in zip(passages(fixed), sent, strict=False):
         text = ours.text.partition(MARKER)[0].rstrip()
@@ -125,7 +150,8 @@ def _about_text(fixed: Body, body: Body) -> str:
                 )
         if same < len(text):
             start = text[:_START_CHARACTERS].strip()
-            if any(each.text.find(start) >= (each is theirs) for each in sent):
+            comes_later = any(each.text.find(start) >= (each is theirs) for each in sent)
+            if comes_later and start not in agreed:
                 return (
                     "Other text comes before the prompt's. Only a request's start can be saved, "
                     "so put what varies after the fixed text."
@@ -138,10 +164,8 @@ def _about_text(fixed: Body, body: Body) -> str:
                 "More text follows the prompt's. Register the prompt again if `prefixstore show` "
                 "lists no stop at the end of its text. If what follows is fixed too, add it."
             )
-    is_later_turn = (
-        sum(each.role == "user" for each in sent) > 1 and len(body[turns_field(body)]) > 2
-    )
-    if is_later_turn and passages(fixed):
+    questions = [each for each in sent if each.role == "user"]
+    if len(questions) > 1 and passages(fixed) and helps(up_to(body, questions[0].path)):
         return (
             "The text is the same, but the chat template renders it differently in a longer "
             "conversation. Use a template that keeps it at the start."

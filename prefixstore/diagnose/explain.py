@@ -107,9 +107,9 @@ def explain(
     if view.fingerprint is not None and _caches_prefixes(store, facts):
         stock = sum(map(view.fingerprint.stock_tokens, lengths))
     result = _explain_one(store, frontend, view, found[first], *rendered[first])
-    if learned is not None and result.reason == Miss.NO_STATES:
+    if learned is not None and result.reason == Miss.NO_STATES and not store.names():
         result = replace(result, reason=Miss.NO_MATCH.value, fix=_NOT_LEARNED)
-    elif learned is not None and result.reason == Miss.NO_MATCH:
+    elif learned is not None and result.reason in (Miss.NO_STATES, Miss.NO_MATCH):
         result = replace(result, fix=f"{result.fix} {_NOT_LEARNED}")
     return replace(
         result,

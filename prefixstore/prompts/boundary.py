@@ -76,7 +76,11 @@ def holds_date(rendered: str, prompt: Prompt) -> bool:
 
 
 def is_captured(body: Body) -> bool:
-    """Cache marks show a request as its client really sends it, and not a text that was typed."""
+    """Cache marks or several system texts show an agent's own request, and not a typed text."""
+    return has_cache_mark(body) or sum(each.role == "system" for each in passages(body)) > 1
+
+
+def has_cache_mark(body: Body) -> bool:
     return any(passage.cached for passage in passages(body))
 
 

@@ -8,7 +8,7 @@ from prefixstore.prompts.routes import Body
 
 Path = tuple[str | int, ...]
 
-_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _STRUCTURE_TYPES = (
     *("tool_use", "tool_result", "tool_reference", "thinking", "redacted_thinking", "refusal"),
@@ -84,7 +84,7 @@ def up_to(body: Body, path: Path) -> Body:
 
 
 def is_cache_marked(value: Any) -> bool:
-    return isinstance(value, dict) and any(value.get(mark) for mark in _CACHE_MARKS)
+    return isinstance(value, dict) and any(value.get(mark) for mark in CACHE_MARKS)
 
 
 def is_text_part(part: Any) -> bool:

@@ -10,7 +10,14 @@ from blake3 import blake3
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.passages import first_media, passages, replaced, up_to
 from prefixstore.prompts.requests import each_input, read_request, token_ids
-from prefixstore.prompts.routes import LEADING_FIELDS, Body, Route, other_fields, route_of
+from prefixstore.prompts.routes import (
+    LEADING_FIELDS,
+    Body,
+    Route,
+    is_plain_option,
+    other_fields,
+    route_of,
+)
 from prefixstore.prompts.starts import shared_start
 from prefixstore.prompts.text import parse_json
 
@@ -95,9 +102,8 @@ def fixed_fields(body: Body, where: str) -> Body:
             raise PrefixStoreError(f"The inputs of {where} share no start. Register one at a time.")
         return {"prompt_token_ids": tokens}
     route = route_of(first)
-    fixed = {name: first[name] for name in LEADING_FIELDS[route] if name in first} | other_fields(
-        first
-    )
+    fixed = {name: first[name] for name in LEADING_FIELDS[route] if name in first}
+    fixed.update(each for each in other_fields(first).items() if is_plain_option(*each))
     if route is Route.SCORE and MARKER not in str(fixed.get("documents")):
         fixed.pop("documents", None)
     for number, passage in enumerate(passages(fixed) if others else ()):

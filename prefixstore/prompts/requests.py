@@ -17,6 +17,7 @@ from prefixstore.prompts.routes import (
     objects_in,
     other_fields,
     route_of,
+    without_other_routes_texts,
 )
 
 MAX_TOKEN_ID = 2**31 - 1
@@ -35,6 +36,7 @@ def read_request(value: Any, where: str) -> Body:
             f'{where} is not a request. Give a JSON object with "messages", "prompt", "input", '
             '"query" or "prompt_token_ids".'
         )
+    body = without_other_routes_texts(body)
     route = route_of(body)
     if route is Route.RESPONSES or (route is Route.INPUT and url.endswith(Route.RESPONSES)):
         given = body.get("input", [])

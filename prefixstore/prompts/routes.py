@@ -73,8 +73,8 @@ _REMARK = re.compile(
     r"labels?|author|owner|created|date|time|timestamp|ts",
     re.IGNORECASE | re.DOTALL,
 )
-# Gateways put credentials among the fields, and a prompt may be pushed.
-_SECRET = re.compile(r"key\Z|token\Z|secret|password|credential|authorization|header|cookie", re.I)
+_SECRET = re.compile(r"keys?\Z|token\Z|secret|passw|credential|auth|header|cookie", re.IGNORECASE)
+_KEYWORD = re.compile(r"[a-z]{1,16}(_[a-z0-9]{1,16})*")
 _HISTORY_FIELDS = ("previous_response_id", "previous_input_messages")
 _RESPONSES_SIGNS = {"max_output_tokens", "reasoning", "tools", "text", "truncation"}
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "image", "document")
@@ -104,8 +104,29 @@ def other_fields(body: Body) -> Body:
     return {
         name: value
         for name, value in body.items()
-        if not (name in known or _REMARK.fullmatch(name) or _SECRET.search(name))
+        if not (name in known or _REMARK.fullmatch(name))
     }
+
+
+def is_plain_option(name: str, value: Any) -> bool:
+    """Whether a field holds only numbers, switches and keywords, under harmless names.
+
+    Gateways add credentials and their users' details to a request, and a prompt may be pushed.
+    """
+    if _SECRET.search(name):
+        return False
+    if isinstance(value, dict):
+        return all(is_plain_option(*each) for each in value.items())
+    if isinstance(value, list):
+        return all(is_plain_option(name, each) for each in value)
+    return not isinstance(value, str) or bool(_KEYWORD.fullmatch(value))
+
+
+def without_other_routes_texts(body: Body) -> Body:
+    """The server ignores a chat request's "query", say, so it must not be read as a text."""
+    texts = {*TEXT_FIELDS, "instruction", *QUERY_FIELDS, *DOCUMENT_FIELDS}
+    ignored = texts.difference(LEADING_FIELDS[route_of(body)])
+    return {name: value for name, value in body.items() if name not in ignored}
 
 
 def check_fields(body: Body, where: str) -> None:

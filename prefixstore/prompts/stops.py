@@ -10,7 +10,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from prefixstore.errors import RefusedError
-from prefixstore.prompts.boundary import PROBES, Render, is_captured, with_input, with_lf
+from prefixstore.prompts.boundary import (
+    PROBES,
+    Render,
+    has_cache_mark,
+    is_captured,
+    with_input,
+    with_lf,
+)
 from prefixstore.prompts.files import FRONT_MATTER
 from prefixstore.prompts.passages import (
     Passage,
@@ -31,7 +38,7 @@ MIN_GAIN = 8
 _LARGE_GAIN = 32
 _MAX_SYSTEM_STOPS = 3
 _WITH_THINKING = ", with thinking"
-_MAX_STATES_OF_CAPTURED = 6
+_MAX_STATES_OF_AN_AGENT = 6
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _FOLLOWERS = ("a", " x", "\n\nx", ")")
 # A tokenizer splits text between words first, so only the last word can merge with what follows.
@@ -97,9 +104,12 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
         for candidate in sorted(candidates, key=lambda each: len(each[0].tokens)):
             consider(*candidate)
 
-    if is_captured(body):
-        stops.found = sorted(stops.found, key=_usefulness)[: _MAX_STATES_OF_CAPTURED - len(wholes)]
-    elif efforts := _efforts_that_miss(body, [*wholes, *(s.tokens for s in stops.found)], render):
+    if is_captured(body) or body.get("tools"):
+        room = max(_MAX_STATES_OF_AN_AGENT - len(wholes), 1)
+        stops.found = sorted(stops.found, key=_usefulness)[:room]
+    states = [*wholes, *(each.tokens for each in stops.found)]
+    # Only a client writes cache marks, so such a request shows the effort that it sends.
+    if not has_cache_mark(body) and (efforts := _efforts_that_miss(body, states, render)):
         stops.warnings.append(
             "The chat template writes the reasoning effort ahead of the text, so requests with the "
             f"effort {', '.join(efforts)} will miss. Register a .json request for each effort that "

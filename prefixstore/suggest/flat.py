@@ -150,15 +150,18 @@ def _messages(body: Body, route: Route) -> Iterator[Body]:
     for turn in body["input" if route is Route.RESPONSES else "messages"]:
         if "role" not in turn:
             return
-        yield _without_billing(turn) if turn["role"] == "system" else turn
+        yield _without_billing(turn, route) if turn["role"] == "system" else turn
 
 
-def _without_billing(turn: Body) -> Body:
+def _without_billing(turn: Body, route: Route) -> Body:
+    """The Messages route drops the whole block, and the others only the line."""
     content = turn.get("content") or ""
     parts = [content] if isinstance(content, str) else content
     if not all(isinstance(part, str) or is_text_part(part) for part in parts):
         return turn
     texts = [part if isinstance(part, str) else part["text"] for part in parts]
+    if route is Route.MESSAGES:
+        texts = [text for text in texts if not text.startswith(_BILLING)]
     stripped = (text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
     return turn | {"content": [*filter(None, stripped)]}
 

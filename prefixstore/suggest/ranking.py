@@ -38,31 +38,36 @@ def rank(tree: Tree, costs: Costs, top: int, min_requests: int) -> list[Chosen]:
 
 def _shared_starts(tree: Tree, min_requests: int) -> Iterator[tuple[Node, str]]:
     """Each place where enough requests part ways, and the fixed text that leads there."""
-    stack = [(tree.root, b"", 0)]
+    stack = [(tree.root, b"", 0, 0)]
     while stack:
-        node, data, reach = stack.pop()
+        node, data, reach, conversations = stack.pop()
         text = (data := data + node.edge).decode(errors="ignore")
-        # What one conversation or a repeated request has beyond its system text is not fixed.
-        is_turns_end = node.ended and TURN.encode() in node.children
-        is_private = is_turns_end or not _has_ways(node, min_requests)
-        flat = settle(system_part(text) if is_private else text)
-        # Where some requests end the system text, its stop serves those that go on.
-        if TURN.encode() in node.children and is_in_system_text(text):
+        is_turns_end = TURN.encode() in node.children
+        if is_turns_end and is_in_system_text(text):
+            # Some requests end the system text here, and its stop serves those that go on.
             flat = text + TURN
+        else:
+            if is_turns_end and node.ended:
+                conversations = max(conversations, _requests_ending_at(node))
+            # A conversation that came this way may part ways with itself, by edits and retries.
+            is_fixed = _has_ways(node, min_requests * (1 + conversations))
+            flat = settle(text if is_fixed else system_part(text))
         if len(flat) >= reach + MIN_CHARACTERS:
             yield node, flat
             reach = len(flat)
-        for key, child in node.children.items():
-            is_next_turn = is_turns_end and key == TURN.encode()
-            if child.weight >= min_requests and not is_next_turn:
-                stack.append((child, data, reach))
+        busy = (each for each in node.children.values() if each.weight >= min_requests)
+        stack += ((each, data, reach, conversations) for each in busy)
+
+
+def _requests_ending_at(node: Node) -> int:
+    return round(node.weight - sum(each.weight for each in node.children.values()))
 
 
 def _has_ways(node: Node, enough: int) -> bool:
-    """Whether requests go on from here in that many different ways."""
+    """Whether requests go on from here in that many different ways before this message ends."""
     ways, waiting = 1, [node]
     while waiting and ways < enough:
-        children = waiting.pop().children
+        children = waiting.pop().children.values()
         ways += max(len(children) - 1, 0)
-        waiting += children.values()
+        waiting += (each for each in children if TURN.encode() not in each.edge)
     return ways >= enough

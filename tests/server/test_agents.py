@@ -215,3 +215,38 @@ def test_a_kept_prompt_is_not_said_to_have_an_unrelated_requests_text(register, 
     request = chat("Write a poem.")
     request["messages"] += [turn("assistant", "Roses."), turn("user", "Another.")]
     assert "The text is the same" not in explain(request)["fix"]
+
+
+def test_an_agents_request_with_no_cache_mark_gets_few_states_too(register, saved):
+    def request(question):
+        rules = [turn("developer", f"Rule {n}: {SHOP[:80]} ${{DIR}} {{name}}\n") for n in range(2)]
+        notes = turn("user", f"# Notes\n{SHOP[:200]}\n")
+        return {"instructions": SHOP + "\n", "input": [*rules, notes, turn("user", question)]}
+
+    result = register(request("{{input}}"))
+    assert len(result["stops"]) <= 6
+    assert saved(request("Fix the tests.")) == result["tokens"]
+
+
+def test_text_that_the_server_strips_is_not_blamed(register, explain):
+    register(SHOP_FILE)
+    system = parts("x-anthropic-billing-header: cch=1;", SHOP.replace("nothing", " nothing"))
+    assert "exactly" in explain({"system": system, "messages": [turn("user", "Hi")]})["fix"]
+
+
+def test_an_option_that_only_the_prompts_route_has_is_named(register, explain, saved):
+    register(with_marker(case("effort-low")))
+    turns = [turn("user", "Hi"), turn("assistant", "Hello."), turn("user", "Monday?")]
+    request = {"system": SHOP, "messages": turns}
+    assert "another reasoning_effort" in explain(request)["fix"]
+    assert register(request | {"messages": [turn("user", "{{input}}")]})["tokens"] == saved(request)
+
+
+def test_a_cache_mark_that_moves_to_an_added_tool_is_no_other_tool(register, explain):
+    def request(*names):
+        tools = [{"name": name, "input_schema": {"type": "object"}} for name in names]
+        tools[-1]["cache_control"] = {"type": "ephemeral"}
+        return {"system": SHOP, "tools": tools, "messages": [turn("user", "{{input}}")]}
+
+    register(request("read", "write"))
+    assert "A tool was added (search)" in explain(request("read", "write", "search"))["fix"]

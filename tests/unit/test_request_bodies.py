@@ -30,7 +30,22 @@ def test_a_field_that_takes_the_tokens_from_elsewhere_is_refused_by_name(field):
 def test_an_unknown_field_is_kept_for_the_server_but_no_credential_is(body):
     added = {"context_management": {"edits": []}, "add_special_tokens": False}
     dropped = {"temperature": 0, "api_key": "k", "extra_headers": {"a": "b"}, "request_id": "1"}
+    dropped |= {"extra_body": {"apiKeys": ["k"]}, "api_base": "https://u:pw@h", "jwt": "eyJh.b.c"}
+    dropped |= {"litellm_metadata": [{"sent": "Bearer k"}], "customer": "ada@example.com"}
     assert fixed(body | added | dropped) == fixed(body) | added
+
+
+@pytest.mark.parametrize("value", ["text", ["a", "b"], {"api-version": "1"}])
+@pytest.mark.parametrize(
+    ("body", "ignored"),
+    [
+        (chat(SHOP), ["prompt", "input", "query", "instruction", "instructions"]),
+        ({"prompt": "x"}, ["input", "query", "instruction", "documents"]),
+        ({"input": "x"}, ["query", "instruction", "items"]),
+    ],
+)
+def test_another_routes_text_is_ignored_as_vllm_ignores_it(body, ignored, value):
+    assert read_request(body | dict.fromkeys(ignored, value), "It") == body
 
 
 @pytest.mark.parametrize("mark", ["cache_control", "prompt_cache_breakpoint"])

@@ -155,6 +155,30 @@ def test_no_customers_message_gets_into_a_suggestion(suggest, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda text, n: [turn("user", text), turn("system", f"{n} is the time")],
+        lambda text, n: [turn("user", f"{text}\n\n{n} is the context")],
+    ],
+    ids=["a reminder", "context"],
+)
+def test_a_conversation_whose_requests_end_in_passing_text_stays_out(suggest, ending):
+    history, bodies = [turn("system", RULES)], []
+    for number in range(8):
+        text = f"I am Ada, and this is message {number}.\n" * 5
+        bodies.append({"messages": history + ending(text, number)})
+        history += [turn("user", text), turn("assistant", f"Answer {number}.")]
+    assert suggest(bodies)[1] == [{"messages": [turn("system", RULES)]}]
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+def test_a_stray_request_that_ends_early_hides_no_examples(suggest, turns):
+    shots = [SHOTS[0], turn("user", RULES), SHOTS[2]]
+    bodies = [{"messages": [*shots, turn("user", f"{number}?")]} for number in range(8)]
+    assert {"messages": shots} in suggest([*bodies, {"messages": shots[:turns]}])[1]
+
+
 def test_the_line_that_vllm_strips_from_a_system_text_hides_no_prompt(suggest):
     line = "x-anthropic-billing-header: cch={};"
     forms = [lambda n: parts(line.format(n), SHOP), lambda n: f"{line.format(n)}\n{SHOP}"]
