@@ -216,7 +216,9 @@ def test_weights_streamed_from_object_storage_are_known_by_their_tags(tmp_path, 
         }
         for name, value in (environment | plain | {"VLLM_ASSETS_CACHE": str(tmp_path)}).items():
             monkeypatch.setenv(name, value)
-        bucket = obstore.store.from_url(url := "s3://test/model")
+        bucket = obstore.store.from_url(
+            url := "s3://test/model", client_options={"allow_http": True}
+        )
         upload("llama")
         with Engine(url, tmp_path / "store", **options) as engine:
             engine.register("p", request[:20])

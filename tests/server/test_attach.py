@@ -41,7 +41,7 @@ def test_attach_waits_builds_follows_learns_and_outlives_a_restart(store, tmp_pa
         with Server(words, tmp_path / "log", {"VLLM_SERVER_DEV_MODE": "1"}, port=port) as server:
             server.wait_for(admin.is_ready)
             assert_hits(FIRST)
-            assert admin.metric("vllm:prefixstore_hits_total", "prompt") == {"p": 1, "(learned)": 1}
+            assert admin.metric("vllm:prefixstore_hits_total", "prompt") == {"p": 1, "(learned)": 2}
             assert admin.metric("vllm:prefixstore_follow_up", "none") == {None: 1}
             an_idle_server_shows_that_a_prompt_was_built(server, store)
             a_forced_reset_succeeds_beside_builds(server, store, tmp_path)

@@ -106,7 +106,7 @@ def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):
         assert hit == pytest.approx(cold, rel=ROUNDING)
         for number in range(3):
             server.post("/classify", input=[*LATER, number])
-        assert server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["(learned)"] == 70
+        assert server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["(learned)"] == 2 * 70
 
 
 @pytest.mark.latest

@@ -105,10 +105,13 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
     def run(*words):
         return cli(*words, "--store", store.path)
 
+    def ask(prompt, **options):
+        told.append(server.ask(prompt, **options).cached)
+
     def converse(number):
         history = tokens(200, number)
         for count in range(4):
-            server.ask(history, max_tokens=1)
+            ask(history, max_tokens=1)
             history += tokens(150, (number, count))
 
     words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS, "--learn"]
@@ -116,17 +119,19 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
         assert "No client" in run("status").out
         assert 'prompt="(learned)"} 0.0' in server.http.get("/metrics").text
         document = tokens(1400, "document")
-        list(pool.map(lambda query: server.chat(SHOP, query), QUERIES * 2))
-        list(pool.map(lambda n: server.ask(document + tokens(20, n)), range(5)))
-        list(pool.map(lambda n: server.ask([*tokens(90, "a"), n], cache_salt="a"), range(5)))
+        told = list(pool.map(lambda query: cached(server.chat(SHOP, query)), QUERIES * 2))
+        list(pool.map(lambda n: ask(document + tokens(20, n)), range(5)))
+        list(pool.map(lambda n: ask([*tokens(90, "a"), n], cache_salt="a"), range(5)))
         list(pool.map(converse, range(3)))
 
         found = run("status", "--json").json()
         vllm = server.metric("vllm:prompt_tokens_by_source_total", "source")
         assert found["computed"] == vllm["local_compute"]
-        assert found["saved_by_prefixstore"] == vllm["external_kv_transfer"] > 0
+        # vLLM also counts what our builds skipped. Status counts clients' requests alone.
+        assert 0 < found["saved_by_prefixstore"] <= vllm["external_kv_transfer"]
         assert 0 < found["saved_by_vllm"] <= vllm["local_cache_hit"]
         saved = found["saved_by_vllm"] + found["saved_by_prefixstore"]
+        assert saved == sum(told)
         assert found["prompt_tokens"] == saved + found["computed"] - found["built"]
         assert found["advice"][0]["flags"][0] == "--prefix-match-unit"
         assert found == cli("status", "--url", server.url, "--store", tmp_path, "--json").json()
