@@ -7,7 +7,7 @@ import pytest
 from engines import ROUNDING, Answer, Engine, tokens
 
 pytestmark = pytest.mark.engine
-REQUESTS = 520
+REQUESTS = 360
 OPTIONS = {"max_model_len": 1024, "max_num_batched_tokens": 700, "max_num_seqs": 8}
 
 

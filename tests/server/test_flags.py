@@ -1,12 +1,14 @@
-"""The rarer flags, on one server: an untested vLLM with two API servers and an adapter."""
+"""The rarer flags, on one server: an untested vLLM with an adapter."""
 
 import json
 
+import psutil
 import pytest
 
 from commands import command
 from engines import make_adapter, tokens, zeroed
 from miniatures import miniature
+from prefixstore.control import presence
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, Server
 
@@ -28,7 +30,7 @@ def run(folder):
 def server(folder):
     """Its model and vLLM arguments come from the manifest that it follows."""
     adapter = make_adapter(folder / "tuned", 1)
-    vllm_args = [*VLLM_ARGS, "--enable-lora", "--max-lora-rank", "8", "--api-server-count", "2"]
+    vllm_args = [*VLLM_ARGS, "--enable-lora", "--max-lora-rank", "8"]
     vllm_args += ["--lora-modules", f"tuned={adapter}"]
     (folder / "p.json").write_text(json.dumps({"prompt_token_ids": REQUEST[:40]}))
     (folder / "prefixstore.toml").write_text(
@@ -37,12 +39,12 @@ def server(folder):
     )
     words = [*SERVE, "--store", folder / "store", "--follow", folder / "prefixstore.toml"]
     words += ["--trust-settings", "--no-learn", "--untested-vllm", "fatal"]
-    env = {"LANE_VLLM_VERSION": "0.32.0+vendor.1", "LANE_FORK": ""}
+    env = {"LANE_VLLM_VERSION": "0.32.0+vendor.1"}
     with Server(words, folder / "log", env) as started:
         yield started
 
 
-def test_two_api_servers_prove_an_untested_vllm_once(server):
+def test_an_untested_vllm_that_passes_its_proof_serves_hits(server):
     assert server.ask(REQUEST).cached == 40
     assert server.log.count("Hits agree with cold prefills") == 1
 
@@ -65,3 +67,11 @@ def test_tolerance_decides_what_verify_lets_pass(server, run, folder):
     with zeroed(Store(folder / "store"), "p", "recurrent"):
         assert run("verify", "--answers").code == 1
         assert run("verify", "--answers", "--tolerance", "1000").code == 0
+
+
+def test_serve_exits_with_an_error_when_its_engine_dies(server, folder):
+    """It ends the server, so it comes last."""
+    (engine,) = (each for each in presence.servers(Store(folder / "store").folder) if each.facts)
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    next(each for each in family if each.pid == engine.pid).kill()
+    assert server.process.wait(120) == 1

@@ -5,14 +5,12 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
 import cases
 from commands import command
 from engines import FAULT, ROUNDING, SHORTEST, Engine, tokens, zeroed
 from miniatures import miniature
-from prefixstore.control import presence
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, conversation, engine_has_begun
 
@@ -155,15 +153,6 @@ def test_sigterm_while_the_model_loads_leaves_no_process(registered, tmp_path):
     server.wait_for(lambda: engine_has_begun(server.process))
     assert server.stop(signal.SIGTERM) == []
     assert server.process.returncode == 0
-
-
-def test_serve_exits_with_an_error_when_its_engine_dies(store, tmp_path):
-    words = [*SERVE, miniature("llama"), "--store", store.path, *VLLM_ARGS]
-    with Server(words, tmp_path / "log") as server:
-        (engine,) = (each for each in presence.servers(store.folder) if each.facts)
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        next(each for each in family if each.pid == engine.pid).kill()
-        assert server.process.wait(120) == 1
 
 
 def test_plain_vllm_serve_hits_at_once_and_builds_for_register_with_its_key(

@@ -57,7 +57,10 @@ def publish(folder, laptop):
 
 @pytest.fixture(scope="module")
 def replicas(folder, s3, laptop, publish):
-    """One under `serve`. One under a plain `vllm serve`, with TLS, a root path and two servers."""
+    """One under `serve`, and one under a plain `vllm serve`.
+
+    The second has TLS, a root path, two API servers and an untested version.
+    """
     tls = certificates(folder)
     publish(shop=FIRST)
     follow = ["--follow", URL, "--follow-interval", "0.5"]
@@ -66,6 +69,7 @@ def replicas(folder, s3, laptop, publish):
     plain += ["--api-server-count", "2", "--root-path", "/llm", "--api-key", API_KEY]
     plain += ["--ssl-keyfile", "server.key", "--ssl-certfile", "server.pem"]
     env = s3 | {"PREFIXSTORE_ADMIN_KEY": ADMIN_KEY, "LANE_FORK": ""}
+    env |= {"LANE_VLLM_VERSION": "0.32.0+vendor.1"}
     words = [*SERVE, *model, "--store", "one", *follow]
     with (
         Server(words, folder / "one.log", s3, cwd=folder) as one,
@@ -148,8 +152,12 @@ def test_a_machine_with_only_the_key_does_everything(replicas, laptop, folder):
     assert not (folder / "none").exists()
 
 
+def test_two_api_servers_prove_an_untested_vllm_once(replicas):
+    assert replicas[1].log.count("Hits agree with cold prefills") == 1
+
+
 def test_a_plain_server_learns(replicas):
-    assert [replicas[1].ask([*range(100, 160), n]).cached for n in range(3)] == [0, 0, 60]
+    assert [replicas[1].ask([*range(100, 160), n]).cached for n in range(3)] == [0, 60, 60]
 
 
 def test_text_stored_beside_a_server_is_built_by_it(replicas, laptop):

@@ -1,5 +1,7 @@
 """What the test lanes change in every Python process. None of it is part of the product."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import sys
@@ -19,6 +21,11 @@ if os.environ.get("LANE_FORK"):
     # it can fork, as it does on CUDA, and a server starts in two thirds of the time.
     get_context = multiprocessing.get_context
     multiprocessing.get_context = lambda method=None: get_context(method and "fork")
+
+if os.environ.get("LANE_RARE_GC"):
+    # Importing vLLM makes millions of objects, and walking them slows every start and every exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 if version := os.environ.get("LANE_VLLM_VERSION"):
     sys.modules["vllm._version"] = SimpleNamespace(__version__=version, __version_tuple__=(0, 1))
