@@ -92,8 +92,10 @@ def objects_identity(url: str, loaded_after_ns: int) -> str:
     import obstore
     from obstore.exceptions import BaseError
 
+    from prefixstore.buckets import open_bucket
+
     try:
-        listed = obstore.list_with_delimiter(obstore.store.from_url(url.rstrip("/")))["objects"]
+        listed = obstore.list_with_delimiter(open_bucket(url.rstrip("/")))["objects"]
     except (BaseError, OSError, ValueError) as error:
         raise UnsupportedError(
             f"Cannot list the weights at {url}: {str(error).splitlines()[0][:300]}. Give the "

@@ -1,6 +1,5 @@
 """A folder or an object store, as a place for bundles."""
 
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +12,9 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
-from obstore.store import LocalStore, from_url
+from obstore.store import LocalStore
 
+from prefixstore.buckets import open_bucket
 from prefixstore.bundles import bundle
 from prefixstore.errors import DamageError, PrefixStoreError, UsageError
 from prefixstore.progress import SILENT, Progress
@@ -53,8 +53,7 @@ class Remote:
         with self._explained():
             if parts is not None and parts.scheme != "file":
                 retries = RETRY if patient else RETRY | {"max_retries": 1}
-                client: Any = {"allow_http": True} if _has_http_endpoint(parts.scheme) else None
-                self._store = from_url(url, retry_config=retries, client_options=client)
+                self._store = open_bucket(url, retries)
                 return
             folder = Path(unquote(parts.path) if parts else url).expanduser()
             if create:
@@ -159,15 +158,6 @@ class Remote:
                 f"Cannot use {self.url}: {cause}. Check the URL, endpoint and credentials, then "
                 "run the command again; it resumes."
             ) from None
-
-
-def _has_http_endpoint(scheme: str) -> bool:
-    """Writing http:// in the endpoint is consent enough."""
-    if scheme == "gs":
-        return False
-    start = "AWS_ENDPOINT" if scheme == "s3" else "AZURE_STORAGE_ENDPOINT"
-    endpoints = [value for name, value in os.environ.items() if name.startswith(start)]
-    return any(each.lower().startswith("http://") for each in endpoints)
 
 
 def _create_without_link(path: Path, data: bytes) -> bool:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from engines import FAULT, Engine, connector_log, stored, tokens
 from miniatures import miniature
+from prefixstore.buckets import open_bucket
 from prefixstore.errors import PrefixStoreError, UnsupportedError, UsageError
 from prefixstore.identity import objects_identity, weights_identities
 from prefixstore.store.store import Store
@@ -216,9 +217,8 @@ def test_weights_streamed_from_object_storage_are_known_by_their_tags(tmp_path, 
         }
         for name, value in (environment | plain | {"VLLM_ASSETS_CACHE": str(tmp_path)}).items():
             monkeypatch.setenv(name, value)
-        bucket = obstore.store.from_url(
-            url := "s3://test/model", client_options={"allow_http": True}
-        )
+        url = "s3://test/model"
+        bucket = open_bucket(url)
         upload("llama")
         with Engine(url, tmp_path / "store", **options) as engine:
             engine.register("p", request[:20])
