@@ -150,13 +150,14 @@ def churn(seed, **options):
     small = {"block": 128, "pages": 90, "learn_budget": 6 * STATE, "device_budget": 3 * STATE}
     rng, engine = random.Random(seed), ModellessEngine(replace(LEARNING, **small | options))
     engine.watch = checker = SlotChecker(engine)
-    engine.register("stored", tokens(50, "everyone"))
+    engine.register("stored", tokens(50, "stored"))
     requests = []
     try:
         for step in range(2500):
             if len(engine.live) < 14:
                 tenant = step // 200 + rng.randrange(3)
-                prompt = tokens(50, "everyone") + tokens(100 + 70 * (tenant % 5), tenant)
+                prompt = tokens(50, "unstored" if tenant % 2 else "stored")
+                prompt += tokens(100 + 70 * (tenant % 5), tenant)
                 prompt += tokens(rng.choice([0, 90]), (tenant, step // 60))
                 prompt += tokens(rng.randrange(1, 60), ("query", step))
                 salt = f"tenant {tenant}" if tenant % 3 else None
