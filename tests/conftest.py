@@ -15,12 +15,15 @@ os.environ.update(
 )
 SHIM = str(Path(__file__).parent.parent / "scripts" / "lanes" / "shim")
 paths = filter(None, [os.environ.get("PYTHONPATH"), SHIM])
-os.environ.update(LANE_FORK="1", LANE_RARE_GC="1", PYTHONPATH=os.pathsep.join(paths))
+os.environ.update(LANE_FORK="1", PYTHONPATH=os.pathsep.join(paths))
 # Hundreds of processes start. They share their bytecode, and take memory in huge pages.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
-if not Path("/dev/nvidiactl").exists():  # even an eager CPU engine compiles for 20 seconds
+if not Path("/dev/nvidiactl").exists():
+    # Even an eager CPU engine would compile for 20 seconds.
     os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+    os.environ["LANE_RARE_GC"] = "1"
+    import rare_gc  # noqa: F401
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 if os.environ.get("LANE_CUDA"):
     import portable  # noqa: F401

@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 import numpy as np
+import quick_interpreter  # noqa: F401
 import torch
 import triton.language as tl
 import vllm.platforms

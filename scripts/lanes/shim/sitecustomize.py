@@ -1,7 +1,5 @@
 """What the test lanes change in every Python process. None of it is part of the product."""
 
-import atexit
-import gc
 import multiprocessing
 import os
 import sys
@@ -15,6 +13,7 @@ if os.environ.get("LANE_CPU_TRITON"):
         driver=SimpleNamespace(is_active=lambda: False),
         compiler=SimpleNamespace(supports_target=lambda target: False),
     )
+    import quick_interpreter  # noqa: F401
 
 if os.environ.get("LANE_FORK"):
     # On CPU vLLM spawns its engine, for OpenMP's sake, and so imports itself again. With one thread
@@ -23,9 +22,7 @@ if os.environ.get("LANE_FORK"):
     multiprocessing.get_context = lambda method=None: get_context(method and "fork")
 
 if os.environ.get("LANE_RARE_GC"):
-    # Importing vLLM makes millions of objects, and walking them slows every start and every exit.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    import rare_gc  # noqa: F401
 
 if version := os.environ.get("LANE_VLLM_VERSION"):
     sys.modules["vllm._version"] = SimpleNamespace(__version__=version, __version_tuple__=(0, 1))
