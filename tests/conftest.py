@@ -16,7 +16,7 @@ os.environ.update(
 SHIM = str(Path(__file__).parent.parent / "scripts" / "lanes" / "shim")
 paths = filter(None, [os.environ.get("PYTHONPATH"), SHIM])
 os.environ.update(LANE_FORK="1", PYTHONPATH=os.pathsep.join(paths))
-# Hundreds of processes start. They share their bytecode, and take memory in huge pages.
+# The tests start hundreds of processes, which start faster with cached bytecode and huge pages.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
 if not Path("/dev/nvidiactl").exists():

@@ -92,6 +92,7 @@ def test_live_commands_work_and_a_route_that_it_lacks_is_no_error(server, run):
     (built,) = run("register", CASES / "prompts/anthropic.json", *key).json()
     assert cached(server.chat(SHOP, "Hi")) == built["tokens"] > 100
     assert run("explain", json.dumps(chat(SHOP)), *key).json()["tokens_saved"] == built["tokens"]
-    run("remove", "ids", "registered")  # each answer takes long with Triton interpreted
+    # `verify` asks about every prompt, which is slow with Triton interpreted. So it gets fewer.
+    run("remove", "ids", "registered")
     checked = {each["name"]: each for each in run("verify", "--answers", *key).json()["answers"]}
     assert checked["anthropic"]["cached_tokens"] == built["tokens"]

@@ -1,14 +1,15 @@
-"""Importing this spares Triton's interpreter work that changes no result."""
+"""Importing this makes Triton's interpreter faster, by skipping work that changes no result."""
 
 import dataclasses
 
 from triton.runtime import interpreter
 
-# It computes each overflow check, and outside debug mode drops the verdict.
+# The interpreter checks integer arithmetic for overflow, but uses the result only in debug mode.
 builder = interpreter.interpreter_builder
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 # It patches triton.language for a launch, and again for every function that the kernel calls.
+# Within one launch, once for each module is enough.
 launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
 patched_for = set()
 

@@ -23,6 +23,8 @@ def collect_what_is_new(generation=2):
 
 
 gc.collect = collect_what_is_new
-gc.freeze = gc.unfreeze = lambda: None  # an engine would freeze itself, and later thaw everything
+# vLLM freezes the heap when an engine has started, and unfreezes all of it when the engine ends.
+# That would hand the modules back to the collector, so both calls do nothing here.
+gc.freeze = gc.unfreeze = lambda: None
 gc.set_threshold(200_000)
 atexit.register(freeze)
