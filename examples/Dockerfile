@@ -1,7 +1,7 @@
 # prefixstore on the official vLLM image. From the repository's root:
 #   docker build -f examples/Dockerfile -t prefixstore .
 # This file has not been built. See docs/deployment.md for what was checked.
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 COPY pyproject.toml README.md LICENSE /tmp/source/
 COPY prefixstore /tmp/source/prefixstore

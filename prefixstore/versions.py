@@ -5,7 +5,7 @@ from importlib import metadata, util
 
 from prefixstore.errors import PrefixStoreError
 
-OLDEST, NEWEST = 30, 35
+OLDEST, NEWEST = 30, 36
 RANGE = f"0.{OLDEST} to 0.{NEWEST}"
 # A release, or a build of one for a kind of device. Nightlies and vendors' builds have other marks.
 _RELEASE = re.compile(r"0\.(\d+)\.\d+(?:\.post\d+)?(?:\+(?:cpu|cu\d+|rocm[\d.]*))?")

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging.version import Version
+
 from miniatures import miniature
 from prefixstore import PrefixStore
 from prefixstore.store.records import unpack_tokens
@@ -42,6 +44,10 @@ SHORTEST = (
 )
 
 _ids = itertools.count()
+
+
+def vllm_is_before(minor):
+    return not find_spec("vllm") or Version(installed_vllm()) < Version(f"0.{minor}")
 
 
 def tokens(length, seed):

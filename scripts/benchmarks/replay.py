@@ -1,6 +1,6 @@
 """Replay a trace through vLLM's real scheduler, with no model, and count the tokens computed.
 
-    .lanes/0.35.0/python scripts/benchmarks/replay.py TRACE --block 576 --block 2112
+    .lanes/latest/python scripts/benchmarks/replay.py TRACE --block 576 --block 2112
 
 A trace is JSON Lines of {"conversation", "prompt", "reply", "salt"}, in token ids, or - for
 standard input. Requests of one conversation are sent one after another.
@@ -98,8 +98,8 @@ def run(options: argparse.Namespace) -> None:
         from modelless import MAX_TOKENS, Setup
     except ImportError:
         raise PrefixStoreError(
-            "The replay needs vLLM 0.35. Run `scripts/setup 0.35.0`, then this with "
-            ".lanes/0.35.0/python."
+            "The replay needs vLLM 0.35 or later. Run `scripts/setup latest`, then this with "
+            ".lanes/latest/python."
         ) from None
     logging.disable(logging.WARNING)
     conversations = read_trace(options.trace, MAX_TOKENS)

@@ -1,6 +1,6 @@
 """The CPU time of vLLM's scheduler thread for one request, with no model.
 
-    .lanes/0.35.0/python scripts/benchmarks/scheduler_time.py [--profile]
+    .lanes/latest/python scripts/benchmarks/scheduler_time.py [--profile]
 
 Each figure is a multiple of the time for a request with no prompt and no connector. The arms take
 turns, in bursts of 256 requests of 24 new tokens.

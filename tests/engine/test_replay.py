@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from engines import tokens
-from prefixstore.versions import installed_vllm
+from engines import tokens, vllm_is_before
 
-if not (installed_vllm() or "").startswith("0.35."):
-    pytest.skip("the replay needs vLLM 0.35", allow_module_level=True)
+if vllm_is_before(35):
+    pytest.skip("the replay needs vLLM 0.35 or later", allow_module_level=True)
 
 import replay
 from modelless import PAGE_BYTES, ModellessEngine, Setup

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from engines import FAULT, ROUNDING, Engine, stored, tokens
+from engines import FAULT, ROUNDING, Engine, stored, tokens, vllm_is_before
 from miniatures import miniature
 from prefixstore.identity import weights_identities
 from prefixstore.store.store import Store
-from prefixstore.versions import installed_vllm
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(50, "prefix") * 2
@@ -64,7 +63,7 @@ def test_a_draft_model_is_part_of_the_fingerprint(method, tmp_path):
 
 
 @pytest.mark.latest
-@pytest.mark.skipif(not installed_vllm().startswith("0.35."), reason="runs on the latest lane")
+@pytest.mark.skipif(vllm_is_before(35), reason="needs vLLM 0.35 or later")
 @pytest.mark.parametrize("draft", ["dflash", "dflash-window", "dspark"])
 def test_parallel_drafters_on_a_hybrid(draft, tmp_path):
     method = draft.partition("-")[0]

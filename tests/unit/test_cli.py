@@ -176,10 +176,10 @@ def test_the_public_python_names():
 
 
 def test_only_releases_in_the_range_count_as_tested():
-    assert all(map(is_tested, ["0.30.0", "0.32.0+cpu", "0.35.1", "0.35.0.post1+cu129"]))
+    assert all(map(is_tested, ["0.30.0", "0.32.0+cpu", "0.36.1", "0.35.0.post1+cu129"]))
     untested = [
         "0.29.0",
-        "0.36.0",
+        "0.37.0",
         "0.35.1rc1",
         "0.35.1.dev9+gabc",
         "0.32.0+rhaiv.13",
