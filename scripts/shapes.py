@@ -15,6 +15,7 @@ _FIELDS = (
     *("linear_num_key_heads", "linear_num_value_heads"),
     *("linear_key_head_dim", "linear_value_head_dim"),
 )
+_VOCABULARY = 248_320
 SHAPES = {
     "tiny": (128, 128, 2, 2, 2, 1, 64, 1, 1, 64, 32),
     "0.8B": (1024, 3584, 24, 4, 8, 2, 256, 16, 16, 128, 128),
@@ -23,7 +24,7 @@ SHAPES = {
 
 
 def make_model(shape: str, folder: Path) -> Path:
-    """All but the vocabulary, which is a fifth of the real one's size, and the vision tower."""
+    """All but the vision tower. The tokenizer has a fifth of the real vocabulary."""
     import torch
     from safetensors.torch import save_file
     from transformers import AutoTokenizer, Qwen3_5ForCausalLM, Qwen3_5TextConfig
@@ -34,7 +35,7 @@ def make_model(shape: str, folder: Path) -> Path:
     config = Qwen3_5TextConfig(
         **dict(zip(_FIELDS, SHAPES[shape], strict=True)),
         initializer_range=0.1 if shape == "tiny" else 0.02,
-        vocab_size=len(tokenizer),
+        vocab_size=len(tokenizer) if shape == "tiny" else _VOCABULARY,
         mamba_ssm_dtype="float32",
         mtp_num_hidden_layers=1,
         architectures=["Qwen3_5ForCausalLM"],
@@ -51,6 +52,7 @@ def make_model(shape: str, folder: Path) -> Path:
             weight *= 6
         elif name == "lm_head.weight" and shape != "tiny":
             weight *= 4  # or all tokens are so alike that no fault moves one far
+            weight[len(tokenizer) :] = 0  # so that no answer is a token without text
     weights |= draft_head(weights, SHAPES[shape][3] - 1)
     folder.mkdir(parents=True, exist_ok=True)
     save_file({k: v.bfloat16().cpu() for k, v in weights.items()}, folder / "model.safetensors")

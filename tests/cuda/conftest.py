@@ -1,4 +1,4 @@
-"""vLLM's CUDA platform on portable kernels: on a GPU, or rehearsed on CPU tensors."""
+"""vLLM's CUDA platform, rehearsed on CPU tensors."""
 
 import os
 from contextlib import contextmanager
@@ -20,8 +20,8 @@ def start(tmp_path_factory):
 
     @contextmanager
     def engine(connector=None, model=tiny, **options):
-        if portable.REHEARSAL:  # the CUDA worker does this, and the CPU worker does not
-            init_workspace_manager(portable.torch.device("cpu"))
+        # The CUDA worker does this, and the CPU worker does not.
+        init_workspace_manager(portable.torch.device("cpu"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("prefixstore.connector.worker.make_copier", KernelCopier)
             store = tmp_path_factory.mktemp("store")

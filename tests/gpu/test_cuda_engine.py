@@ -9,14 +9,8 @@ from engines import FAULT, ROUNDING, Engine, stored, tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 MODEL = os.environ.get("PREFIXSTORE_TEST_MODEL", "Qwen/Qwen3.5-0.8B")
-GPU = {"max_model_len": 4096, "kv_cache_memory_bytes": 2**31, "gpu_memory_utilization": 0.5}
+GPU = {"max_model_len": 4096, "kv_cache_memory_bytes": 2**31, "gpu_memory_utilization": 0.1}
 GRAPHS = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}}
-if PORTABLE := bool(os.environ.get("LANE_CUDA")):  # which compiles nothing
-    from portable import ENGINE_ARGS
-
-    GPU |= ENGINE_ARGS | {"max_num_seqs": 32}
-    decode_only = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 8]}
-    GRAPHS["compilation_config"] = ENGINE_ARGS["compilation_config"] | decode_only
 SETUPS = {
     "eager": {"async_scheduling": False},
     "async": {"async_scheduling": True},
@@ -55,7 +49,6 @@ def test_hits_agree_with_cold_prefills(tmp_path, setup, device_budget):
                 assert engine.ask(requests[3][0]).distance(cold[3]) > FAULT
 
 
-@pytest.mark.skipif(PORTABLE, reason="sleep needs vLLM's compiled allocator")
 def test_a_state_is_the_same_after_other_traffic_and_survives_sleep(tmp_path):
     request = tokens(479, "sleep")
     with Engine(

@@ -4,11 +4,14 @@ import pytest
 import torch
 
 from copies import ORDERS, check_copier
+from prefixstore.control.spool import open_spool
+from prefixstore.control.tickets import cold_salt
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
 from prefixstore.transfer.loader import Loader
-from prefixstore.transfer.orders import Fetch, Orders, PageCopy, Slot
+from prefixstore.transfer.orders import Capture, Fetch, Orders, PageCopy, Slot
 from prefixstore.transfer.pages import shard_bytes
+from prefixstore.transfer.saver import Saver
 from prefixstore.transfer.tiers import Tiers
 from stores import engine, made_up, put
 
@@ -50,3 +53,22 @@ def test_a_load_into_a_slot_waits_for_the_queued_copy_out_of_it(store, tier, fet
     assert [bytes(page.cpu().numpy()) for page in cache[1:]] == expected
     loader.close()
     tiers.close()
+
+
+@pytest.mark.parametrize(("staging", "waits"), [(4 * SIZE, False), (0, True)])
+def test_a_capture_does_not_wait_for_the_device_unless_it_finds_no_pinned_room(
+    store, monkeypatch, staging, waits
+):
+    monkeypatch.setattr("prefixstore.transfer.saver.STAGING_BYTES", staging)
+    cache = torch.randint(256, (3, 1, 1, SIZE), dtype=torch.uint8, device="cuda")
+    store.folder.create()
+    saver, salts = Saver(store.folder, CacheLayout([[Layer(cache)]]), 0), [cold_salt(), cold_salt()]
+    with open_spool(store.folder) as spool:
+        torch.cuda._sleep(2 * 10**9)  # a forward pass that is still running
+        for block, salt in enumerate(salts, 1):
+            saver.start(Capture("request", salt, [(0, block)], spool.name), spool.name)
+        assert torch.cuda.current_stream().query() == waits
+        assert [each.error for each in saver.finished(None)] == ["", ""]
+        saved = [b"".join(spool.chunks(salt, 0)) for salt in salts]
+    assert saved == [bytes(page.cpu().numpy()) for page in cache[1:]]
+    saver.close()

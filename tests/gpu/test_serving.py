@@ -1,5 +1,5 @@
 """What `prefixstore serve --learn` gives an engine: vLLM's default memory, our worker class, CUDA
-graphs, a learned hit and a kept one. On the cuda lane with no GPU, it is rehearsed."""
+graphs, a learned hit and a kept one. On the cuda lane, it is rehearsed."""
 
 import os
 from importlib.util import find_spec
@@ -16,14 +16,10 @@ ARGS = {
     "enforce_eager": False,
     "max_num_seqs": 32,
 }
-IS_REHEARSAL = False
-if os.environ.get("LANE_CUDA"):  # which compiles nothing
-    import portable
+if IS_REHEARSAL := bool(os.environ.get("LANE_CUDA")):
+    from portable import ENGINE_ARGS
 
-    IS_REHEARSAL = portable.REHEARSAL
-    decode_only = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 8]}
-    ARGS |= portable.ENGINE_ARGS
-    ARGS["compilation_config"] = ARGS["compilation_config"] | decode_only
+    ARGS |= ENGINE_ARGS
 
 pytestmark = [pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 if not IS_REHEARSAL:

@@ -1,7 +1,6 @@
-"""Official vLLM's CUDA platform on Triton and PyTorch kernels, with none of its compiled code.
+"""Official vLLM's CUDA platform, rehearsed on CPU tensors with Triton interpreted.
 
-Import it before vLLM. With no GPU it rehearses: the same CUDA branches on CPU tensors, with Triton
-interpreted.
+Import it before vLLM. Triton and PyTorch kernels stand in for all of vLLM's compiled ones.
 """
 
 import itertools
@@ -11,7 +10,6 @@ import types
 
 import torch
 
-REHEARSAL = not torch.cuda.is_available()
 ENGINE_ARGS = {
     "attention_backend": "TRITON_ATTN",
     "gdn_prefill_backend": "triton",
@@ -19,32 +17,18 @@ ENGINE_ARGS = {
     "ir_op_priority": {
         op: ["native"] for op in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")
     },
-} | ({"dtype": "float16"} if REHEARSAL else {})
+    "dtype": "float16",
+}
 
 os.environ.setdefault("VLLM_KIMI_K3_GEMM_AR", "0")
 os.environ.setdefault("VLLM_GDN_DECODE_KERNEL", "triton")
 os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
-if REHEARSAL:  # with no driver, vLLM keeps Triton on only if the list of devices is empty
-    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+# With no driver, vLLM keeps Triton on only if the list of devices is empty.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 def never_called(*args, **kwargs):
     raise NotImplementedError("vLLM called a compiled kernel. Choose a Triton or native path.")
-
-
-def cuda_view(host):
-    """Pinned memory has the same address on the device. This has never run."""
-
-    class Memory:
-        owner = host
-        __cuda_array_interface__ = {  # noqa: RUF012
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (host.nbytes,),
-            "data": (host.data_ptr(), False),
-        }
-
-    return torch.as_tensor(Memory(), device="cuda").view(host.dtype).view(host.shape)
 
 
 for name in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C"):
@@ -52,13 +36,11 @@ for name in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C"):
 # A drafter imports the compiler's passes, which look up compiled kernels. Nothing runs them here.
 passes = sys.modules["vllm.compilation.passes.pass_manager"] = types.ModuleType("pass_manager")
 passes.PostGradPassManager = never_called
-if not hasattr(torch.accelerator, "empty_host_cache"):  # torch 2.11
-    torch.accelerator.empty_host_cache = lambda: None
 
 ops = torch.ops._C
 ops.silu_and_mul = never_called
 ops.weak_ref_tensor = lambda tensor: tensor
-ops.get_cuda_view_from_cpu_tensor = (lambda host: host) if REHEARSAL else cuda_view
+ops.get_cuda_view_from_cpu_tensor = lambda host: host
 for name in ("fp4", "fp8", "block_fp8"):
     setattr(ops, f"cutlass_scaled_mm_supports_{name}", lambda capability: False)
 ops.cutlass_group_gemm_supported = lambda capability: False
@@ -129,5 +111,4 @@ MLA_ARGS = ENGINE_ARGS | {
 import vllm  # noqa: E402
 
 vllm._C_stable_libtorch = sys.modules["vllm._C_stable_libtorch"]
-if REHEARSAL:
-    import rehearsal  # noqa: F401
+import rehearsal  # noqa: E402, F401
