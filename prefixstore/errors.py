@@ -29,13 +29,14 @@ class RefusedError(PrefixStoreError):
     """vLLM would not take a request, though it may take others."""
 
     def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(f"vLLM refused the request ({status}): {message[:400]}")
         self.cause, self.status = message, status
+        how = "is too busy, and refused" if self.is_passing else "refused"
+        super().__init__(f"vLLM {how} the request ({status}): {message[:400]}")
 
     @property
     def is_passing(self) -> bool:
         """The server is too busy, and has nothing against the request."""
-        return self.status in (408, 429)
+        return self.status in (408, 429, 502, 503, 504)
 
     @property
     def is_for_want_of_a_tool_parser(self) -> bool:

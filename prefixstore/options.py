@@ -12,6 +12,9 @@ from prefixstore.errors import UsageError
 STORE_VARIABLE = "PREFIXSTORE_STORE"
 ADMIN_VARIABLE = "PREFIXSTORE_ADMIN_KEY"
 CONNECTOR = "PrefixStoreConnector"
+# vLLM asks a connector for hits in any role. For the two that load, it also lets clients send what
+# only a prefill node should, so ours is the third.
+ROLE, LOADING_ROLES = "kv_producer", ("kv_consumer", "kv_both")
 LOAD_TIMEOUT = 2.0
 FOLLOW_INTERVAL = 10.0
 _EXTRA = "kv_connector_extra_config"
@@ -82,6 +85,6 @@ class ConnectorOptions:
         return {
             "kv_connector": CONNECTOR,
             "kv_connector_module_path": "prefixstore.connector",
-            "kv_role": "kv_both",
+            "kv_role": ROLE,
             _EXTRA: extra,
         }

@@ -175,19 +175,27 @@ class Engine:
             answers |= self.step()
         return answers
 
-    def cold(self, prompt, split=0, salt=None, **options):
-        """The oracle: a prefill from nothing, which pauses after `split` tokens."""
+    def cold(self, prompt, split=0, salt=None, as_built=False, **options):
+        """The oracle: a prefill from nothing, which pauses after `split` tokens.
+
+        Where vLLM keeps states from inside a pass, a build runs past a block's end, and a prefill
+        that is to pause would stop there. `as_built` has it run on too.
+        """
         name = self.submit(prompt, salt=salt or f"prefixstore-cold-{next(_ids)}", **options)
-        (request,) = (r for key, r in self.scheduler.requests.items() if key.startswith(name))
-        budget = self.scheduler.max_num_scheduled_tokens
-        self.scheduler.scheduler_config.enable_chunked_prefill = True  # off for MLA on CPU
+        scheduler = self.scheduler
+        (request,) = (r for key, r in scheduler.requests.items() if key.startswith(name))
+        budget, stops = scheduler.max_num_scheduled_tokens, scheduler.need_mamba_block_aligned_split
+        scheduler.scheduler_config.enable_chunked_prefill = True  # off for MLA on CPU
+        if as_built and getattr(scheduler, "mamba_prefill_checkpoint_alignment", None):
+            scheduler.need_mamba_block_aligned_split = False
         try:
             while request.num_computed_tokens < split:
                 left = split - request.num_computed_tokens
-                self.scheduler.max_num_scheduled_tokens = min(budget, left)
+                scheduler.max_num_scheduled_tokens = min(budget, left)
                 self.steps.step()
         finally:
-            self.scheduler.max_num_scheduled_tokens = budget
+            scheduler.max_num_scheduled_tokens = budget
+            scheduler.need_mamba_block_aligned_split = stops
         answer = self.finish()[name]
         assert answer.cached == 0
         return answer
@@ -195,7 +203,7 @@ class Engine:
     def assert_exact_hit(self, prompt, length, **options):
         hit = self.ask(prompt, **options)
         assert hit.cached == length
-        assert hit.same(self.cold(prompt, length, **options))
+        assert hit.same(self.cold(prompt, length, as_built=True, **options))
         return hit
 
     @property

@@ -12,7 +12,7 @@ from prefixstore.control import learned
 from prefixstore.control.channel import identities_on, sockets_on
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
-from prefixstore.launch.vllm_flags import launch_arguments, transfer_config, uses_rust
+from prefixstore.launch.vllm_flags import launch_arguments, rust_setting, transfer_config
 from prefixstore.model_files import load_tokenizer
 from prefixstore.store import summary
 from prefixstore.store.store import Store
@@ -159,8 +159,10 @@ def config(
             warn("To follow or learn, run `prefixstore attach` beside the server, or add --args.")
         print(json.dumps(value))
     else:
-        if uses_rust():
+        if rust_setting() == "on":
             warn("The Rust front end takes no middleware, so run `prefixstore attach` beside it.")
+        elif rust_setting() == "auto":
+            warn("With the middleware among these arguments, vLLM chooses its Python front end.")
         words = launch_arguments(value)
         if not as_json:
             print(shlex.join(words))

@@ -54,7 +54,8 @@ def _capture_wave(
     try:
         answers = engine.prefill(tickets, [each.adapter_name for each in wave])
     except PrefixStoreError as error:
-        if isinstance(error, RefusedError) and len(wave) > 1:  # alone, the others may be taken
+        is_about_one = isinstance(error, RefusedError) and not error.is_passing
+        if is_about_one and len(wave) > 1:  # alone, the others may be taken
             return [_capture_wave(engine, spool, [each], attempts)[0] for each in wave]
         return [error] * len(wave)
     outcomes: list[Outcome] = []

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, starmap
 
-from prefixstore.display import format_size
+from prefixstore.display import count, format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend, renderer_digest
@@ -16,6 +16,7 @@ from prefixstore.prompts.stops import find_stops
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.store.bindings import Engine
 from prefixstore.store.records import MAX_STATES, Binding, Stop, pack_tokens, state_id
+from prefixstore.store.transaction import Transaction
 from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
 
@@ -38,6 +39,7 @@ class Planner:
         self.live, self._frontend = live, live.frontend
         self._fingerprint = live.facts.fingerprint
         self._max_model_len = live.facts.max_model_len
+        self._caching = live.facts.caching
         self._adapters: dict[str, str] = {}
         self.room = live.facts.room
         self.renderer = renderer_digest(self._frontend)
@@ -47,6 +49,13 @@ class Planner:
         if name not in self._adapters:
             self._adapters[name] = self.live.adapter_digest(name)
         return self._adapters[name]
+
+    def lacks_grid_states(self, txn: Transaction, binding: Binding) -> bool:
+        """Whether it was built without the --prefix-match-unit that this engine has."""
+        if not self._caching.unit or len(binding.states) == MAX_STATES:
+            return False
+        lengths = {state.length for each in binding.states if (state := txn.state(each))}
+        return any(start and start not in lengths for start in map(self._caching.on_grid, lengths))
 
     def plan(self, prompt: Prompt) -> Plan:
         body = prompt.request()
@@ -97,13 +106,17 @@ class Planner:
         kinds = {tuple(self._fitted(wholes[0])): "the whole prompt"}
         for each in wholes[1:]:
             kinds.setdefault(tuple(self._fitted(each)), "the whole prompt, spelt another way")
-        if prompt.is_token_ids:
-            return kinds, []
-        stops = find_stops(prompt.request(), wholes, self._frontend.render)
-        for tokens, kind in stops.found:
-            with suppress(PrefixStoreError):  # too long, with another option
-                kinds.setdefault(tuple(self._fitted(tokens)), kind)
-        return dict(islice(kinds.items(), MAX_STATES)), stops.warnings
+        warnings: list[str] = []
+        if not prompt.is_token_ids:
+            stops = find_stops(prompt.request(), wholes, self._frontend.render)
+            warnings = stops.warnings
+            for tokens, kind in stops.found:
+                with suppress(PrefixStoreError):  # too long with another option, or too short
+                    kinds.setdefault(tuple(self._fitted(tokens)), kind)
+        for prefix in list(kinds):
+            if start := self._caching.on_grid(len(prefix)):
+                kinds.setdefault(prefix[:start], "on the grid of --prefix-match-unit")
+        return dict(islice(kinds.items(), MAX_STATES)), warnings
 
     def _stop(self, tokens: tuple[int, ...], kind: str) -> Stop:
         return Stop(kind, self._frontend.decode([*tokens[-_ENDING_TOKENS:]])[-60:])
@@ -126,7 +139,13 @@ class Planner:
                 "It has one fixed token, and on this CPU a prompt of one token can stop vLLM. It "
                 "would save next to nothing, so leave it out."
             )
-        return prefix[: self._fingerprint.fitted(len(prefix))]
+        if not (length := self._fingerprint.fitted(len(prefix))):
+            raise PrefixStoreError(
+                f"It has {count(len(prefix), 'fixed token')}. Under VLLM_BATCH_INVARIANT a state "
+                f"must end on a multiple of {self._fingerprint.chunk_alignment} tokens, inside a "
+                "block. Leave it out, or serve without that variable."
+            )
+        return prefix[:length]
 
     def _too_long(self) -> PrefixStoreError:
         return PrefixStoreError(

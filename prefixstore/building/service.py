@@ -203,6 +203,9 @@ def _is_served(store: Store, planner: Planner) -> Callable[[Prompt, Binding | No
     def is_served(prompt: Prompt, binding: Binding | None) -> bool:
         if binding is None or lacks_stops(prompt, binding):
             return False
+        with store.read() as txn:
+            if planner.lacks_grid_states(txn, binding):
+                return False
         try:
             adapter = planner.adapter_digest(prompt.adapter)
         except PrefixStoreError:  # its build fails likewise, and says why

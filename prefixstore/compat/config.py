@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 
 from prefixstore import arguments
+from prefixstore.control.caching import Caching
 from prefixstore.control.messages import Identity, Ranks
 from prefixstore.control.tickets import EngineFacts
 from prefixstore.options import CONNECTOR, ConnectorOptions
@@ -53,12 +54,13 @@ def takes_all_memory(vllm_config: Any) -> bool:
     return not cache.kv_cache_memory_bytes and cache.gpu_memory_utilization in (None, 1)
 
 
-def engine_facts(vllm_config: Any, fingerprint: Fingerprint, room: int) -> EngineFacts:
+def engine_facts(
+    vllm_config: Any, fingerprint: Fingerprint, room: int, caching: Caching
+) -> EngineFacts:
     model = vllm_config.model_config
     step = vllm_config.scheduler_config.max_num_batched_tokens
-    caches = bool(vllm_config.cache_config.enable_prefix_caching)
     return EngineFacts(
-        fingerprint, model.max_model_len, step, pools_every_token(model), room, caches
+        fingerprint, model.max_model_len, step, pools_every_token(model), room, caching
     )
 
 

@@ -1,15 +1,14 @@
 """An engine's cache types, requests, block pool and modules."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as worker_rank
-from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
+from prefixstore.control.caching import Caching
 from prefixstore.errors import UnsupportedError
-from prefixstore.runtime.own_cache import Caching
 from prefixstore.store.records import Kind
 from prefixstore.transfer.plan import Admitted, Step
 
@@ -29,6 +28,9 @@ _KIND_BY_SPEC: dict[str, Kind] = {
 _KIND_BY_SPEC_AND_MANAGER: dict[tuple[str, str], Kind] = {
     ("AttentionSpec", "FullAttentionManager"): "attention",
     ("MLAAttentionSpec", "FullAttentionManager"): "attention",
+    ("NVFP4AttentionSpec", "FullAttentionManager"): "attention",
+    ("NVFP4AttentionSpec", "SlidingWindowManager"): "window",
+    ("NVFP4AttentionSpec", "DFlashSlidingWindowManager"): "window",
     ("AttentionSpec", "SlidingWindowManager"): "window",
     ("AttentionSpec", "DFlashSlidingWindowManager"): "window",
     ("MambaSpec", "MambaManager"): "recurrent",
@@ -45,6 +47,9 @@ class CacheGroup:
     skips_block_ends: bool
     """Whether a prefill may run past the end of the block it began in, and leave the state from
     its start there to be cached. Since 0.35, vLLM remembers such blocks and does not cache them."""
+    checkpoint_alignment: int
+    chunk_alignment: int
+    """Both as in `Caching`."""
 
     @property
     def is_ring(self) -> bool:
@@ -88,21 +93,43 @@ def _cache_group(group: Any) -> CacheGroup:
         )
     window = policy.sliding_window + policy.extra_retained_tokens if kind == "window" else 0
     size = _ENDLESS_BLOCK if manager == _RING else size
-    return CacheGroup(kind, size, window, dict(specs), skips_block_ends)
+    checkpoints = getattr(policy, "prefill_checkpoint_alignment", None) or 0
+    chunks = getattr(policy, "prefill_chunk_alignment", 1)
+    return CacheGroup(kind, size, window, dict(specs), skips_block_ends, checkpoints, chunks)
+
+
+def chunk_alignment(groups: Sequence[CacheGroup]) -> int:
+    return max(group.chunk_alignment for group in groups)
 
 
 def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int) -> Caching:
-    cache, speculative = vllm_config.cache_config, vllm_config.speculative_config
+    cache = vllm_config.cache_config
     if not cache.enable_prefix_caching:
-        return Caching()
+        return Caching(chunk_alignment=chunk_alignment(groups))
     is_plain_hybrid = {group.kind for group in groups} == {"attention", "recurrent"}
+    alignments = [
+        group.checkpoint_alignment
+        for group in groups
+        if group.kind == "recurrent" and not group.is_ring
+    ]
     return Caching(
         block,
         cache.prefix_match_unit or 0,
-        drafts=speculative is not None and speculative.method in DRAFT_METHODS,
+        _withheld(vllm_config, block),
         could_take_unit=is_plain_hybrid and not any(group.skips_block_ends for group in groups),
         can_checkpoint_branches=hasattr(cache, "enable_mamba_shared_prefix_checkpoint"),
+        checkpoint_alignment=math.lcm(*alignments) if alignments else 0,
+        chunk_alignment=chunk_alignment(groups),
     )
+
+
+def _withheld(vllm_config: Any, block: int) -> int:
+    """A drafter's cache depends on the tokens after it. Since 0.35 a block's hash covers those,
+    and before that vLLM gave up the last block."""
+    if hasattr(vllm_config, "num_hash_lookahead_tokens"):
+        return int(vllm_config.num_hash_lookahead_tokens)
+    speculative = vllm_config.speculative_config
+    return block if speculative is not None and speculative.method in DRAFT_METHODS else 0
 
 
 def skips_cache(request: Any) -> bool:
@@ -154,20 +181,14 @@ class OwnCache:
         _, attention, _, diverged = self._for_connector(request)
         return bool(diverged and attention >= tokens and self.reach(request) < tokens)
 
+    def lacks_recurrent_state(self, request: Any, local: int) -> bool:
+        """Whether the `local` tokens that it counts as held may be attention alone."""
+        _, attention, _, diverged = self._for_connector(request)
+        return bool(diverged or (local and attention != local))
+
     def forget(self) -> None:
         """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks."""
         self._evict({block.block_id for block in self._pool.blocks if block.block_hash is not None})
-
-
-def loaded_modules(vllm_config: Any) -> list[torch.nn.Module]:
-    """Every module of this engine's models. A connector is not handed the model, but vLLM lists
-    modules for reloading, and the model is the one that holds this engine's cache layers."""
-    layers = {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
-    found: dict[int, torch.nn.Module] = {}
-    for module in list(LAYERWISE_INFO):
-        if id(module) not in found and any(id(each) in layers for each in module.modules()):
-            found |= {id(each): each for each in module.modules()}
-    return list(found.values())
 
 
 def started_ns(vllm_config: Any) -> int:

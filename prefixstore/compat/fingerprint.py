@@ -73,6 +73,8 @@ def make_fingerprint(
     }
     if config.lora_config is not None and config.lora_config.lora_dtype != model.dtype:
         fields["lora_dtype"] = config.lora_config.lora_dtype
+    if (alignment := compat.chunk_alignment(groups)) > 1:
+        fields["chunk_alignment"] = alignment
     fields.update(_flatten("config", model.hf_config.to_dict()))
     return Fingerprint(
         {name: str(value) for name, value in fields.items()},

@@ -5,7 +5,7 @@ from contextlib import suppress
 import vllm
 
 from prefixstore.compat.lookup import offered
-from prefixstore.versions import is_tested
+from prefixstore.compat.renderers import register_renderers
 
 
 def vllm_version() -> str:
@@ -17,11 +17,5 @@ def plug_in(connector: str) -> None:
     factory = offered("vllm.distributed.kv_transfer.kv_connector.factory", "KVConnectorFactory")
     with suppress(AttributeError, TypeError):
         factory.register_connector(connector, "prefixstore.connector", connector)
-    if is_tested(vllm_version()):
-        registry = offered("vllm.renderers.registry", "RENDERER_REGISTRY")
-        if registry.renderers.get("hf") == (
-            "vllm.renderers.hf",
-            "HfRenderer",
-        ):  # and not a plug-in's
-            del registry.renderers["hf"]
-            registry.register("hf", "prefixstore.compat.tokenizing", "ReusingRenderer")
+    with suppress(AttributeError, TypeError):
+        register_renderers()

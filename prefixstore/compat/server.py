@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefixstore.compat.config import connector_options
-from prefixstore.options import CONNECTOR, ConnectorOptions
+from prefixstore.options import ConnectorOptions
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class ServerFacts:
     api_keys: list[str | None]
     is_first: bool
     """Of this server's API processes."""
+    has_local_engines: bool
 
 
 def read_server(state: Any) -> ServerFacts:
@@ -24,15 +25,5 @@ def read_server(state: Any) -> ServerFacts:
         state.args.model,
         state.args.api_key or [os.environ.get("VLLM_API_KEY")],
         config.parallel_config._api_process_rank <= 0,
+        config.parallel_config.data_parallel_size_local > 0,
     )
-
-
-def refuse_unasked_embeddings(state: Any) -> None:
-    """For a connector that may load, vLLM turns on --enable-mm-embeds, which lets any client send
-    tensors that stop the engine. Ours has no use for them."""
-    config = state.vllm_config
-    media, transfer = config.model_config.multimodal_config, config.kv_transfer_config
-    is_alone = transfer and transfer.kv_connector == CONNECTOR and not config.ec_transfer_config
-    if is_alone and getattr(media, "allow_missing_mm_embeddings", False):
-        media.allow_missing_mm_embeddings = False
-        media.enable_mm_embeds = state.args.enable_mm_embeds

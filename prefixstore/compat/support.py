@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from prefixstore.compat.engine import DRAFT_METHODS, CacheGroup
 from prefixstore.errors import UnsupportedError
-from prefixstore.options import CONNECTOR
+from prefixstore.options import CONNECTOR, ROLE
 
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", *DRAFT_METHODS)
 # Loaders that read the weights from the files that the fingerprint identifies.
@@ -92,5 +92,5 @@ def _conflicts(config: Any) -> Iterator[tuple[str, str]]:
     if model.is_diffusion or config.attention_config.use_non_causal or not causal:
         yield "non-causal attention", "a prefix's state would depend on what follows it"
     transfer = config.kv_transfer_config
-    if transfer.kv_connector == CONNECTOR and transfer.kv_role != "kv_both":
-        yield f"kv_role {transfer.kv_role}", "it needs kv_both"
+    if transfer.kv_connector == CONNECTOR and transfer.kv_role == "kv_consumer":
+        yield "kv_role kv_consumer", f"it needs {ROLE}"

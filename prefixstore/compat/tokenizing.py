@@ -1,7 +1,4 @@
-"""vLLM's Hugging Face renderer, but reusing the tokens of text that recurs.
-
-vLLM makes its renderer before it loads the model, so settings are also refused here.
-"""
+"""vLLM's Hugging Face renderer, but reusing the tokens of text that recurs."""
 
 from contextlib import suppress
 from contextvars import ContextVar
@@ -11,9 +8,7 @@ import tokenizers
 from vllm.renderers.hf import HfRenderer
 
 from prefixstore.compat.config import connector_options
-from prefixstore.compat.support import check_supported
 from prefixstore.prompts.segments import Segments
-from prefixstore.store.folder import Folder
 
 # vLLM adds the salt to a prompt only after tokenising. Where it is not known, nothing is reused.
 _SALT: ContextVar[str | None] = ContextVar("prefixstore_salt", default=None)
@@ -62,12 +57,8 @@ class Reuse:
 
 class ReusingRenderer(HfRenderer):
     def __init__(self, config: Any, tokenizer: Any) -> None:
-        if (options := connector_options(config)) is not None:
-            check_supported(config)
-            if not options.fills_itself:
-                Folder(options.store).require()
         super().__init__(config, tokenizer)
-        self._reuse = Reuse(self.tokenizer if options else None)
+        self._reuse = Reuse(self.tokenizer if connector_options(config) else None)
 
     def render_chat(self, *args: Any, **kwargs: Any) -> Any:
         with _Salted(kwargs):

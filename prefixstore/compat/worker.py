@@ -12,11 +12,13 @@ from vllm.platforms import current_platform
 
 from prefixstore.compat.config import connector_options, workers_here
 from prefixstore.compat.lookup import offered
+from prefixstore.compat.plugging import vllm_version
 from prefixstore.display import format_size
 from prefixstore.errors import UsageError
 from prefixstore.log import log
 from prefixstore.runtime import sizing
 from prefixstore.transfer import tiers
+from prefixstore.versions import is_tested
 
 _USUAL = {
     "cpu": ("vllm.v1.worker.cpu_worker", "CPUWorker"),
@@ -40,7 +42,7 @@ def _worker_class() -> type:
             # for the tier, just as a measured one does not.
             is_sized_by_user = bool(self.vllm_config.cache_config.kv_cache_memory_bytes)
             available: int = super().determine_available_memory(*args, **kwargs)
-            if is_sized_by_user:
+            if is_sized_by_user or not is_tested(vllm_version()):
                 return available
             try:
                 return available - _reserve(self, available)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from prefixstore.compat import interfaces
-from prefixstore.compat.neighbours import is_ahead_of_a_cache
+from prefixstore.compat import doors, interfaces
+from prefixstore.compat.neighbours import is_ahead_of_a_cache, other_roles
 from prefixstore.compat.plugging import vllm_version
-from prefixstore.compat.positions import contain_position_delta
+from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
 from prefixstore.display import printable
@@ -73,6 +73,10 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         self._kv_caches: dict[str, Any] = {}
         self._worker: WorkerHalf | None = None
         self._scheduler: SchedulerHalf | None = None
+        self._is_alone = False
+        """Whether the handshake has shown that the engine has no other connector."""
+        self.is_asked_last = False
+        """Set by our MultiConnector, which asks through `offer` once the others have answered."""
         self._check(kv_cache_config)
 
     @_or_else()
@@ -112,8 +116,12 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
             )
         self._kv_caches = kv_caches
 
-    @_or_else(lambda self: Handshake(None, fault=self._fault))
     def get_handshake_metadata(self) -> Handshake:
+        handshake: Handshake = self._start_worker()
+        return replace(handshake, other_roles=other_roles(self))
+
+    @_or_else(lambda self: Handshake(None, fault=self._fault))
+    def _start_worker(self) -> Handshake:
         from prefixstore.connector.worker import WorkerHalf
 
         if self._worker is None:
@@ -158,7 +166,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     # Scheduler side
 
     @property
-    def _deciding(self) -> "SchedulerHalf":
+    def deciding(self) -> "SchedulerHalf":
         if self._scheduler is None:
             raise UnsupportedError("vLLM never passed on the workers' handshake to prefixstore.")
         return self._scheduler
@@ -168,18 +176,29 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         return False
 
     @property
+    def has_unordered_loads(self) -> bool:
+        """Our copies go on the model's own stream, so no step's output need wait for them."""
+        return False
+
+    @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
         half = self._scheduler
         return half is not None and not self._fault and half.shares_attention_blocks
 
-    @_or_else()
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        handshakes = [metadata[rank] for rank in sorted(metadata)]
+        if handshakes and isinstance(first := handshakes[0], Handshake):
+            self._is_alone = not first.other_roles
+            doors.refuse_embeddings(self._config, first.other_roles)  # for the Rust front end
+        self._start_scheduler(handshakes)
+
+    @_or_else()
+    def _start_scheduler(self, handshakes: list[Any]) -> None:
         from prefixstore.compat import engine, support
         from prefixstore.connector.scheduler import SchedulerHalf
 
         if self._scheduler is not None:
             return  # sent again on waking, when nothing of ours has changed
-        handshakes = [metadata[rank] for rank in sorted(metadata)]
         if not all(isinstance(each, Handshake) for each in handshakes):
             raise UnsupportedError(
                 "This vLLM's MultiConnector passes on only one connector's handshake, and "
@@ -195,40 +214,47 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         )
 
     def on_new_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        contain_position_delta(request)
+        if self._is_alone:
+            doors.drop_transfer_params(request)
+        else:
+            doors.contain_position_delta(request)
         self._on_new_request(request, *args, **kwargs)
 
     @_or_else()
     def _on_new_request(self, request: Any) -> None:
-        self._deciding.on_new_request(request)
+        self.deciding.on_new_request(request)
 
     @_or_else(lambda self: (0, False))
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        if self.is_asked_last:
+            return 0, False
         return self._offer(request, num_computed_tokens, 0)
 
     @_or_else(lambda self: (0, False))
-    def offer(self, request: Any, local: int, rival: int) -> tuple[int | None, bool]:
-        """For our MultiConnector, where another connector offers `rival` tokens beyond `local`."""
-        return self._offer(request, local, rival)
+    def offer(self, request: Any, local: int, elsewhere: int) -> tuple[int | None, bool]:
+        """For our MultiConnector, where the others offer a prefix of `elsewhere` tokens."""
+        return self._offer(request, local, elsewhere)
 
-    def _offer(self, request: Any, local: int, rival: int) -> tuple[int | None, bool]:
-        offer = self._deciding.match(request, local, rival)
+    def _offer(self, request: Any, local: int, elsewhere: int) -> tuple[int | None, bool]:
+        offer = self.deciding.match(request, local, elsewhere)
         if isinstance(offer, Wait):
             return None, False
         if offer and self._may_stand_down:
-            self._may_stand_down = self._deciding.runtime.is_own(request.request_id)
+            self._may_stand_down = self.deciding.runtime.is_own(request.request_id)
         return offer, False
 
     @_or_else()
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._deciding.on_allocated(request, num_external_tokens)
+        self.deciding.on_allocated(request, num_external_tokens)
 
     @_or_else(lambda self: ToWorkers(Orders()))
     def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
-        orders = self._deciding.build_orders(scheduler_output)
+        orders = self.deciding.build_orders(scheduler_output)
         orders.promised = not self._may_stand_down
+        if self._is_alone:
+            spare_overwritten_blocks(scheduler_output, orders.inject)
         return ToWorkers(orders)
 
     @_or_else()
@@ -236,14 +262,14 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         if (message := connector_output.kv_connector_worker_meta) is not None:
             if message.report.fault:
                 raise UnsupportedError(message.report.fault)
-            self._deciding.runtime.report(message.report)
+            self.deciding.runtime.report(message.report)
 
     def request_finished(self, request: Any, block_ids: Any, *args: Any, **kwargs: Any) -> Any:
         return self.request_finished_all_groups(request, [block_ids], *args, **kwargs)
 
     @_or_else(lambda self: (False, None))
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._deciding.on_finished(request)
+        self.deciding.on_finished(request)
         return False, None
 
     @_or_else(lambda self: False)
@@ -252,7 +278,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: True)
     def reset_cache(self) -> bool:
-        self._deciding.runtime.doubt_weights()
+        self.deciding.runtime.doubt_weights()
         return True
 
     @_or_else(lambda self: Stats({"disabled": {"interface": 1, "unproved": 0}}))

@@ -1,54 +1,92 @@
-"""vLLM's MultiConnector, but the longest offer wins, and not the first.
+"""vLLM's MultiConnector, but ours serves a request only if the others offer it no more.
 
-It keeps the name, because vLLM looks inside a connector's settings only under that name.
+The others are asked first, by vLLM's own rule and as they would be without us. It keeps the name,
+because vLLM looks inside a connector's settings only under that name.
 """
 
 from typing import Any
 
 from prefixstore.compat import interfaces
-from prefixstore.compat.neighbours import children, choose_child, is_remote_prefill
+from prefixstore.compat.neighbours import children, choose_child
+from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.front import PrefixStoreConnector
 from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.errors import UsageError
+
+_WAIT = None, False
 
 
 class MultiConnector(interfaces.MultiBase):
     takes_longest_offer = True
 
+    def __init__(
+        self, vllm_config: Any, role: Any, kv_cache_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config, *args, **kwargs)
+        ours = [each for each in children(self) if isinstance(each, PrefixStoreConnector)]
+        if len(ours) != 1:
+            raise UsageError(
+                "prefixstore's MultiConnector must list prefixstore's connector once. Print the "
+                "value with `prefixstore config --beside`."
+            )
+        self._ours = ours[0]
+        self._others = [each for each in children(self) if each is not self._ours]
+        self._ours.is_asked_last = True
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """Ours has no transfer to poll for, and does not mind being asked."""
+        return all(each.supports_transfer_polling for each in self._others)
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """If so, vLLM counts attention blocks as held even where it lacks their recurrent state."""
+        if not self._ours.supports_divergent_local_hybrid_hits:
+            return False
+        return self._others_can_share or self._ours.deciding.has_blocks_to_share
+
+    @property
+    def _others_can_share(self) -> bool:
+        return all(each.supports_divergent_local_hybrid_hits for each in self._others)
+
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int, *args: Any, **kwargs: Any
     ) -> tuple[int | None, bool]:
-        if is_remote_prefill(request):  # we offer it nothing, and the others keep their order
-            answer: tuple[int | None, bool] = super().get_num_new_matched_tokens(
-                request, num_computed_tokens, *args, **kwargs
-            )
-            return answer
-        # Ours is asked last, so that it loads and builds nothing that another would beat.
-        chosen, longest, is_async = None, 0, False
+        local = num_computed_tokens
+        unshared = None
+        if self.supports_divergent_local_hybrid_hits and not self._others_can_share:
+            unshared = self._ours.deciding.held_without_sharing(request, local)
+        start = local if unshared is None else unshared
+        theirs, is_async = super().get_num_new_matched_tokens(request, start, *args, **kwargs)
+        if theirs is None:
+            return _WAIT
         # Some connectors ignore salts, and would serve a build that must be cold.
-        is_for_us_alone = (request.cache_salt or "").startswith(SALT_PREFIX)
-        for child in sorted(children(self), key=_is_ours):
-            is_ours = _is_ours(child)
-            if is_ours:
-                tokens, loads_async = child.offer(request, num_computed_tokens, longest)
-            else:
-                tokens, loads_async = child.get_num_new_matched_tokens(
-                    request, num_computed_tokens, *args, **kwargs
-                )
-            if tokens is None:
-                return None, False
-            wins_tie = is_ours and tokens > 0  # our copy is the quickest
-            is_better = tokens > longest or (tokens == longest and wins_tie)
-            if is_better and (is_ours or not is_for_us_alone):
-                chosen, longest, is_async = child, tokens, loads_async
-        choose_child(self, request, chosen)
-        return longest, is_async
+        if (request.cache_salt or "").startswith(SALT_PREFIX):
+            theirs, is_async = 0, False
+
+        # Ours is asked last, so that it loads and builds nothing that another would beat.
+        their_end = start + theirs if theirs else 0
+        ours, _ = self._ours.offer(request, local, their_end)
+        if ours is None:
+            return _WAIT
+        if ours and local + ours >= their_end:  # in a tie too, as our copy is the quickest
+            choose_child(self, request, self._ours, local, ours)
+            return ours, False
+        if theirs and unshared is not None:  # their offer does not start where vLLM's blocks end
+            self._ours.deciding.pause_sharing(request)
+            return _WAIT
+        return theirs, is_async
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        """Only afterwards is the list of blocks to zero cut. An offloader learns from it which
+        blocks it must save before they are reused."""
+        metadata = super().build_connector_meta(scheduler_output)
+        ours = metadata.metadata[children(self).index(self._ours)]
+        spare_overwritten_blocks(scheduler_output, ours.orders.inject)
+        return metadata
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:
         """Ours runs last. It zeroes a build's blocks, which the others may have still to save."""
         pairs = zip(children(self), kv_connector_metadata.metadata, strict=True)
-        for child, metadata in sorted(pairs, key=lambda pair: _is_ours(pair[0])):
+        for child, metadata in sorted(pairs, key=lambda pair: pair[0] is self._ours):
             child.handle_preemptions(metadata)
-
-
-def _is_ours(connector: Any) -> bool:
-    return isinstance(connector, PrefixStoreConnector)

@@ -52,15 +52,14 @@ class SchedulerHalf:
         self._reader = RequestReader(config, cache)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         self._watcher = Watcher(store, fingerprint, capacity)
-        facts = settings.engine_facts(config, fingerprint, max(capacity.values()))
         own = compat.caching(config, groups, fingerprint.block_size)
+        facts = settings.engine_facts(config, fingerprint, max(capacity.values()), own)
         self.runtime = Scheduler(
             self._watcher.catalog,
             facts,
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
-            caching=own,
             secret=settings.server_id(config),
         )
         if not is_tested(vllm_version()):
@@ -76,6 +75,7 @@ class SchedulerHalf:
         # rest. With several, each may reach a different depth, and we would not be told.
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self._can_share = kinds == ["attention"] and fingerprint.recurrent
+        self._block = fingerprint.block_size
         self._sharing_paused_for: set[str] = set()
         self._local_is_rounded = bool(own.unit)
         self._allocated: dict[str, Any] = {}
@@ -93,6 +93,20 @@ class SchedulerHalf:
     def shares_attention_blocks(self) -> bool:
         return self._can_share and not self._sharing_paused_for
 
+    @property
+    def has_blocks_to_share(self) -> bool:
+        return self.runtime.longest_state > self._block
+
+    def held_without_sharing(self, request: Any, local: int) -> int | None:
+        """What vLLM would give a connector in place of `local`, if sharing has changed that."""
+        if not self._cache.lacks_recurrent_state(request, local):
+            return None
+        return self._cache.reach(request) // self._block * self._block
+
+    def pause_sharing(self, request: Any) -> None:
+        """Until this request is admitted. vLLM asks whether to share before it says for whom."""
+        self._sharing_paused_for.add(request.request_id)
+
     def on_new_request(self, request: Any) -> None:
         salt = request.cache_salt or ""
         if salt.startswith(SALT_PREFIX):
@@ -101,12 +115,12 @@ class SchedulerHalf:
                 request.request_id, salt, tokens, is_text, partial(set_salt, request)
             )
 
-    def match(self, request: Any, local: int, rival: int) -> int | Wait:
-        """Tokens on offer beyond the `local` that vLLM holds. Another connector offers `rival`."""
+    def match(self, request: Any, local: int, elsewhere: int) -> int | Wait:
+        """Tokens on offer beyond the `local` that vLLM holds. Another connector offers a prefix of
+        `elsewhere` tokens."""
         if not self.runtime.step_begun and any(os.access(a, os.F_OK) for a in self._alarms):
             self.runtime.stop_hits()
         name = request.request_id
-        elsewhere = local + rival if rival else 0
         if self._others_block and not (request.cache_salt or "").startswith(SALT_PREFIX):
             # We cannot see the others' offers, so each whole block of the request may be one.
             last = request.num_tokens - 1
@@ -123,7 +137,7 @@ class SchedulerHalf:
         if isinstance(verdict, Miss):
             return 0
         if self._would_lose_prefix(request, verdict, local):
-            self._sharing_paused_for.add(name)
+            self.pause_sharing(request)
             return Wait.SHARING
         return max(verdict.length - local, 0)
 

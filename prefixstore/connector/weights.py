@@ -12,36 +12,43 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from prefixstore.compat.reloading import listen_for_reloads
 from prefixstore.transfer.background import Background
 
-SAMPLE_BYTES = 64
-QUICK_SAMPLES = 16
+SAMPLE_BYTES = 8
+# The thorough sample reads this many places in every matrix, which reaches each expert of a fused
+# one. The quick sample reads fewer, in a few matrices.
+THOROUGH_PLACES, QUICK_PLACES, QUICK_MATRICES = 1024, 64, 16
 # Weights cannot be changed in less time than this.
 _CPU_GAP_SECONDS = 0.002
 _CUDA_SECONDS = 0.25
 
 
 class WeightWatch:
-    """vLLM's reload registers each parameter anew, which torch reports at once. Code that writes
-    into the tensors shows only in their contents, so those are sampled as well."""
+    """A call to vLLM's `reload_weights` is heard at once, and so is a parameter's replacement. Code
+    that writes into the tensors shows only in their contents, so those are sampled as well."""
 
-    def __init__(self, modules: list[torch.nn.Module], device: torch.device, sample: bool) -> None:
+    def __init__(self, models: list[torch.nn.Module], device: torch.device, sample: bool) -> None:
         self.changed = False
         self.alarm = Path(tempfile.gettempdir(), f"prefixstore-{secrets.token_hex(16)}")
-        self._modules = {id(module) for module in modules}
+        modules = {id(module): module for model in models for module in model.modules()}
+        self._modules = set(modules)
+        for model in models:
+            listen_for_reloads(model, self._raise_alarm)
         self._hook = register_module_parameter_registration_hook(self._on_registration)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._thread: Background[None] = Background("weights", device)
         self._sample_at = 0.0
-        weights = [
-            part.view(-1).view(torch.uint8)
-            for module in (modules if sample else ())
+        matrices = [
+            data
+            for module in (modules.values() if sample else ())
             for weight in module.parameters(recurse=False)
             for part in _plain_parts(weight.detach())
-            if weight.ndim >= 2 and part.numel() and part.is_contiguous() and part.device == device
+            if weight.ndim >= 2 and part.device == device and (data := _bytes(part)) is not None
         ]
-        everything = [w[len(w) // 2 :][:SAMPLE_BYTES] for w in weights]
-        some = everything[:: max(1, len(everything) // QUICK_SAMPLES)]
+        everything = [_spread(each, THOROUGH_PLACES) for each in matrices]
+        few = matrices[:: max(1, len(matrices) // QUICK_MATRICES)]
+        some = [_spread(each, QUICK_PLACES) for each in few]
         self._samples = {
             thorough: (views, torch.cat(views).cpu())
             for thorough, views in ((True, everything), (False, some))
@@ -88,6 +95,19 @@ class WeightWatch:
         self._samples = {}  # or the old weights could never be freed
         with suppress(OSError):
             self.alarm.touch()
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor | None:
+    """In the order that they lie in memory, also for a transposed one. None if it has gaps."""
+    ordered = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    if not ordered.is_contiguous() or ordered.nbytes < SAMPLE_BYTES:
+        return None
+    return ordered.view(-1).view(torch.uint8)
+
+
+def _spread(data: torch.Tensor, places: int) -> torch.Tensor:
+    """A view of evenly spaced samples. An odd fraction in the spacing moves them across columns."""
+    return data.unfold(0, SAMPLE_BYTES, max(SAMPLE_BYTES, int(len(data) / (places + 0.618))))
 
 
 def _plain_parts(weight: torch.Tensor) -> Iterator[torch.Tensor]:

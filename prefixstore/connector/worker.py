@@ -8,6 +8,7 @@ from typing import Any
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
+from prefixstore.compat.reloading import loaded_models
 from prefixstore.connector.messages import Handshake
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError
@@ -43,7 +44,7 @@ class WorkerHalf:
         self._layout = CacheLayout(layers)
         fingerprint = make_fingerprint(config, groups, layers, self._layout)
         still = settings.weights_stay_put(config)
-        self._weights = WeightWatch(compat.loaded_modules(config), self._layout.device, still)
+        self._weights = WeightWatch(loaded_models(config), self._layout.device, still)
         self._rank = compat.worker_rank()
         self._tiers = _tiers(
             config, options, self._layout, partial(shard_bytes, fingerprint.groups)

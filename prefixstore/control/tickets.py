@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from prefixstore.control.caching import NO_CACHING, Caching
 from prefixstore.store.records import Fingerprint
 
 # A request whose salt starts like this counts as neither hit nor miss, and is offered a state
@@ -103,5 +104,4 @@ class EngineFacts(msgspec.Struct, frozen=True):
     pools_every_token: bool = False
     room: int = 0
     """The size of its largest tier for stored states, or 0 if it only builds."""
-    caches_prefixes: bool = True
-    """Whether vLLM's own prefix caching is on."""
+    caching: Caching = NO_CACHING

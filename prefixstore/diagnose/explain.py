@@ -7,6 +7,7 @@ from typing import Any
 
 from prefixstore import arguments
 from prefixstore.control import presence
+from prefixstore.control.caching import NO_CACHING
 from prefixstore.control.channel import sockets_on
 from prefixstore.control.learned import learned_states
 from prefixstore.control.messages import GetStatus, ListPrepared, Prepared, Status
@@ -21,7 +22,7 @@ from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import each_input, read_request, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
-from prefixstore.runtime.catalog import NEAR_TOKENS, Entry
+from prefixstore.runtime.catalog import NEAR_TOKENS, Entry, schedulable
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits, bar, refusal
 from prefixstore.runtime.learner import MIN_TOKENS
 from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
@@ -98,7 +99,8 @@ def explain(
         start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
         more = [each for each in in_memory if start.startswith(each.tokens)]
         both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)
-        found.append(both or hits)
+        caching = facts.caching if facts else NO_CACHING
+        found.append(schedulable(both, len(tokens), caching) if both else hits)
     if _is_distrusted(store):
         found = [Miss.UNTESTED_VLLM] * len(found)
     first = next((n for n, each in enumerate(found) if isinstance(each, Miss)), 0)
@@ -193,7 +195,7 @@ def _prepared(store: Store, traits: Traits) -> list[Entry]:
 
 def _caches_prefixes(store: Store, facts: EngineFacts | None) -> bool:
     if facts is not None:
-        return facts.caches_prefixes
+        return bool(facts.caching.block)
     return "--no-enable-prefix-caching" not in arguments.flags(store.settings().vllm_args)
 
 

@@ -67,12 +67,16 @@ class _Proof:
 
     def run(self) -> None:
         facts = self._engine.facts
-        block = max(facts.fingerprint.block_size, 16)
-        short = facts.fingerprint.fitted(min(_SHORT, block - 4, facts.max_model_len - 6))
+        block, step = max(facts.fingerprint.block_size, 16), facts.fingerprint.chunk_alignment
+        fitted = facts.fingerprint.fitted
+        short = fitted(min(max(_SHORT, step), block - 4, facts.max_model_len - 6))
+        if not short:
+            raise _DisproofError("A block is one aligned chunk, so no state can end inside it.")
         self._check("inside a block", short, 3, control=True)
-        if block + 32 <= facts.max_model_len:
-            self._check("across a block's end", block - 5, 9, follower=True)
-            self._check("on more than a block", block + 11, 3)
+        if block + step + 32 <= facts.max_model_len:
+            before_end = fitted(block - 5)
+            self._check("across a block's end", before_end, block - before_end + 4, follower=True)
+            self._check("on more than a block", fitted(block + max(11, step)), 3)
 
     def _check(
         self, where: str, length: int, new: int, control: bool = False, follower: bool = False

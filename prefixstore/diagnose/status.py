@@ -153,8 +153,10 @@ class _Figures:
         flags = ["--prefix-match-unit", str(math.gcd(self.of("setting", "block"), ADVISED_UNIT))]
         why = (
             "Each turn of a conversation computes the last turn's final block again. With the unit "
-            "vLLM keeps that too, at the price of one more pass for many requests."
+            "vLLM keeps that too."
         )
+        if not self.of("setting", "checkpoint_alignment"):
+            why += " On this vLLM, that costs many requests one more pass."
         if self.of("setting", "can_checkpoint_branches"):
             flags.append("--enable-mamba-shared-prefix-checkpoint")
         if not self.of("setting", "learn_budget"):

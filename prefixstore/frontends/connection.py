@@ -3,6 +3,7 @@
 import functools
 import os
 import ssl
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,8 @@ from prefixstore.prompts.routes import Body, Route
 TIMEOUT = httpx.Timeout(1800, connect=10)
 # vLLM closes a connection after 5 idle seconds, and a request sent just then would be lost.
 _LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
+# About half a minute in all.
+_RETRY_DELAYS = (0.05, 0.1, 0.2, 0.4, *[0.5] * 60)
 NOT_SERVED = (403, 404, 405, 501)
 UNIX = "unix:"
 CLASSIFY, EMBED = "/classify", "/v1/embeddings"
@@ -111,16 +114,27 @@ class Connection:
         return self.call("POST", route, {"model": self.model} | body)
 
     def call(self, method: str, route: str, body: Body | None = None) -> Any:
+        """A request that a busy server turns away is sent again, for a while."""
+        for delay in _RETRY_DELAYS:
+            try:
+                return self._call_once(method, route, body)
+            except RefusedError as error:
+                if not error.is_passing:
+                    raise
+            time.sleep(delay)
+        return self._call_once(method, route, body)
+
+    def _call_once(self, method: str, route: str, body: Body | None) -> Any:
         response = self.request(method, route, body)
+        if response.is_server_error and not self._is_healthy():
+            raise PrefixStoreError(
+                f"The engine at {self.shown_url} is down ({response.status_code}). Its log has "
+                "the cause."
+            )
         if response.is_error:
             message = response.text
             with suppress(ValueError, KeyError, TypeError):
                 message = str(response.json()["error"]["message"])
-            if response.status_code in (502, 503, 504) or "EngineCore" in message:
-                raise PrefixStoreError(
-                    f"The engine at {self.shown_url} is down ({response.status_code}). Its log "
-                    "has the cause."
-                )
             raise RefusedError(message, response.status_code)
         try:
             return response.json()
@@ -144,6 +158,13 @@ class Connection:
     @property
     def shown_url(self) -> str:
         return UNIX + self.socket if self.socket else shown_url(self.http)
+
+    def _is_healthy(self) -> bool:
+        """A full queue and a dead engine can answer a request with the same status."""
+        try:
+            return not self.request("GET", "/health").is_server_error
+        except PrefixStoreError:
+            return False
 
     def _cards(self) -> list[Body]:
         try:

@@ -13,7 +13,7 @@ import httpx
 from prometheus_client import REGISTRY
 
 from prefixstore import arguments
-from prefixstore.compat.server import ServerFacts, read_server, refuse_unasked_embeddings
+from prefixstore.compat.server import ServerFacts, read_server
 from prefixstore.diagnose.proof import ProofError
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client
@@ -29,6 +29,15 @@ from prefixstore.threads import in_thread
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
+
+_ENGINE_LOST = (
+    "this server's engine does not answer, so nothing is built. It has died, or it serves as stock "
+    "vLLM would. The engine's own lines in this log have the cause."
+)
+_NO_ENGINE = (
+    "this server's engines are on other nodes, so nothing is built here. Run `prefixstore attach` "
+    "on each of them."
+)
 
 
 class RenderRoute:
@@ -63,8 +72,6 @@ class RenderRoute:
     async def _start(self, app: Any) -> None:
         with _unless_vllm_has_moved("renders through vLLM's own routes"):
             add_render_route(app)
-        with _unless_vllm_has_moved("leaves --enable-mm-embeds as vLLM set it"):
-            refuse_unasked_embeddings(app.state)
 
 
 class BuildBeforeServing(RenderRoute):
@@ -101,11 +108,7 @@ class BuildBeforeServing(RenderRoute):
         keeper = Keeper(roster, self._stopped, model, lambda each: follow_metrics().show(each))
         await asyncio.wrap_future(in_thread(keeper.catch_up))
         if not roster.engines:
-            log.warning(
-                "prefixstore: no engine of this server was found on %s, so nothing is built here. "
-                "For engines on another node, run `prefixstore attach` there.",
-                folder.path,
-            )
+            log.warning("prefixstore: %s", _ENGINE_LOST if server.has_local_engines else _NO_ENGINE)
         in_thread(keeper.run)
 
 

@@ -21,9 +21,11 @@ from prefixstore.frontends.client import Client
 from prefixstore.frontends.connection import TIMEOUT
 from prefixstore.launch.commandline import expanded, launchable
 from prefixstore.launch.guardians import guarded_group, private_folder
-from prefixstore.launch.vllm_flags import RUST_VARIABLE
+from prefixstore.launch.vllm_flags import RUST_VARIABLE, rust_setting
+from prefixstore.options import CONNECTOR
 from prefixstore.store.folder import Folder
 
+_PYTHON = (sys.executable, "-P", "-m")
 _PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 15
 _ERROR_LINE = re.compile(r"(?:^|\] +|\) +)([\w.]*(?:Error|Exception))(?:: (.+)|$)")
@@ -37,6 +39,29 @@ _CONSEQUENCES = (
 _ENGINE_LINE = re.compile(r"\((?:EngineCore|Worker)")
 
 
+def uses_rust(model: str, vllm_args: Sequence[str]) -> bool:
+    """Whether `vllm serve` would have its Rust front end. Under auto, vLLM itself is asked."""
+    if (setting := rust_setting()) != "auto":
+        return setting == "on"
+    with private_folder() as folder:
+        words = ["serve", *launchable(model, vllm_args, folder)]
+        line = [*_PYTHON, "prefixstore.compat.front_end_choice", *words]
+        # If this fails, so will the server, which then says why.
+        asked = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True)
+    return asked.stdout.splitlines()[-1:] == [b"rust"]
+
+
+def _environment(words: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
+    # CPU vLLM keeps one more core back for any connector, which ours has no use for.
+    env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", **given}
+    # vLLM refuses expandable segments with any connector, since some register physical memory. Ours
+    # does not. torch takes the same settings under its newer name, which vLLM does not check.
+    transfer = arguments.json_object(arguments.value(expanded(words), "--kv-transfer-config") or "")
+    if transfer.get("kv_connector") == CONNECTOR and "PYTORCH_CUDA_ALLOC_CONF" in env:
+        env.setdefault("PYTORCH_ALLOC_CONF", env.pop("PYTORCH_CUDA_ALLOC_CONF"))
+    return env
+
+
 @contextmanager
 def vllm_process(
     words: Sequence[str], output: IO[bytes] | None = None, env: Mapping[str, str] = os.environ
@@ -44,12 +69,11 @@ def vllm_process(
     """`vllm WORDS` in a process group of its own, all of which is gone afterwards."""
     prctl = ctypes.CDLL(None).prctl
     child = subprocess.Popen(
-        [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *words],
+        [*_PYTHON, "vllm.entrypoints.cli.main", *words],
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
-        # CPU vLLM keeps one more core back for any connector, which ours has no use for.
-        env={"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", **env},
+        env=_environment(words, env),
         start_new_session=True,
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
     )

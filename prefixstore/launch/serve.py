@@ -20,9 +20,9 @@ from prefixstore.keeper.hosting import beside_server
 from prefixstore.keeper.roster import Roster
 from prefixstore.launch.commandline import launchable
 from prefixstore.launch.guardians import private_folder
-from prefixstore.launch.process import GRACE_SECONDS, vllm_process
+from prefixstore.launch.process import GRACE_SECONDS, uses_rust, vllm_process
 from prefixstore.launch.target import connector_arguments
-from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING, uses_rust, worker_arguments
+from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING, worker_arguments
 from prefixstore.options import ADMIN_VARIABLE, ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.store.folder import Folder
@@ -46,8 +46,14 @@ def serve(
     store, urls = Folder(options.store), local_urls(vllm_args)
     certificate = arguments.located(arguments.value(vllm_args, "--ssl-certfile") or "", Path())
     words = [*connector_arguments(options, vllm_args), *worker_arguments(vllm_args)]
-    if not uses_rust():
+    rust = uses_rust(model, words)
+    if not rust:
         words += BUILD_BEFORE_SERVING
+    elif urls and admin_port is None:
+        progress.note(
+            "vLLM's Rust front end does not serve prefixstore's metrics, readiness or admin "
+            "routes. Add --admin-port PORT for those."
+        )
 
     with private_folder() as folder, ExitStack() as stack:
         words = ["serve", *launchable(model, words, folder)]
@@ -56,12 +62,12 @@ def serve(
             closing(Presence(store, url=url, certificate=certificate, config=config))
         )
         keeping: Future[None] = Future()
-        if urls and (uses_rust() or admin_port is not None):
+        if urls and (rust or admin_port is not None):
             key = _api_keys(vllm_args)[0]
             roster = Roster(store, [connect(each, key, store, certificate) for each in urls])
             where = None if admin_port is None else _admin_port(vllm_args, admin_port)
             name = arguments.located(model, Path.cwd())
-            keeping = stack.enter_context(beside_server(roster, where, uses_rust(), name))
+            keeping = stack.enter_context(beside_server(roster, where, rust, name))
         child = stack.enter_context(vllm_process(words))
         was_stopped = _wait(child, keeping, _seconds_to_stop(vllm_args))
         if keeping.done():
@@ -122,11 +128,6 @@ def _check(
             )
     elif admin_port in _ports(vllm_args):
         raise UsageError(f"vLLM itself listens on port {admin_port}. Give another --admin-port.")
-    elif uses_rust() and admin_port is None:
-        progress.note(
-            "vLLM's Rust front end does not serve prefixstore's metrics, readiness or admin "
-            "routes. Add --admin-port PORT for those."
-        )
 
 
 def _has_only_workers(vllm_args: Sequence[str]) -> bool:

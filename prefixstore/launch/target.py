@@ -20,8 +20,8 @@ from prefixstore.launch import neighbours
 from prefixstore.launch.commandline import expanded, model_in
 from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.models import inputs_digest, require_model
-from prefixstore.launch.process import private_server
-from prefixstore.launch.vllm_flags import RENDER_ROUTE, transfer_config, uses_rust
+from prefixstore.launch.process import private_server, uses_rust
+from prefixstore.launch.vllm_flags import RENDER_ROUTE, rust_setting, transfer_config
 from prefixstore.options import ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.store.folder import Folder
@@ -110,7 +110,7 @@ def own_server(
     require_model(settings.model, settings.vllm_args)
     vllm_args = connector_arguments(options, settings.vllm_args)
     progress.note(f"Loading {settings.model} in vLLM.")
-    rust, folder = uses_rust(), Folder(options.store)
+    rust, folder = uses_rust(settings.model, vllm_args), Folder(options.store)
     words = vllm_args if rust else [*vllm_args, *RENDER_ROUTE]
     with private_server(["serve"], settings.model, words, rust, folder) as client:
         engine = find_engine(folder, client)
@@ -136,8 +136,8 @@ class _Temporary:
     progress: Progress
 
     def inputs(self) -> str:
-        version = f"{self.vllm_version} rust" if uses_rust() else self.vllm_version
-        return inputs_digest(self.settings.without_secrets(), version)
+        front_end = {"off": "", "on": " rust", "auto": " auto"}[rust_setting()]
+        return inputs_digest(self.settings.without_secrets(), self.vllm_version + front_end)
 
     @contextmanager
     def connect(self) -> Iterator[LiveEngine[Client]]:

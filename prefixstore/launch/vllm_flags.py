@@ -4,11 +4,12 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Literal
 
 from prefixstore import arguments
 from prefixstore.errors import UsageError
-from prefixstore.options import CONNECTOR, ConnectorOptions
+from prefixstore.options import CONNECTOR, LOADING_ROLES, ROLE, ConnectorOptions
 from prefixstore.versions import installed_vllm, is_tested
 
 BUILD_BEFORE_SERVING = ("--middleware", "prefixstore.server.middleware.BuildBeforeServing")
@@ -17,18 +18,23 @@ _WORKER = ("--worker-cls", "prefixstore.compat.worker.Worker")
 RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
 
 
-def uses_rust() -> bool:
+def rust_setting() -> Literal["on", "off", "auto"]:
     """Whether a vLLM started from here has its Rust front end, which refuses any middleware."""
-    return os.environ.get(RUST_VARIABLE, "").strip() not in ("", "0")
+    setting = os.environ.get(RUST_VARIABLE, "").strip().lower()
+    if setting == "auto":
+        return "auto"
+    return "off" if setting in ("", "0") else "on"
 
 
 def worker_arguments(vllm_args: Sequence[str]) -> Sequence[str]:
     """Those that take the device tier out of vLLM's cache, where they are sure to do no harm."""
     executor = arguments.value(vllm_args, "--distributed-executor-backend")
-    is_usual = executor in (None, "uni", "mp", "ray") and _WORKER[0] not in arguments.flags(
-        vllm_args
-    )
-    return _WORKER if is_usual and is_tested(installed_vllm()) else ()
+    has_own_worker = _WORKER[0] in arguments.flags(vllm_args)
+    # With no vLLM here, the arguments are for another machine, where the class checks for itself.
+    is_untested = find_spec("vllm") is not None and not is_tested(installed_vllm())
+    if executor not in (None, "uni", "mp", "ray") or has_own_worker or is_untested:
+        return ()
+    return _WORKER
 
 
 def transfer_config(
@@ -53,8 +59,9 @@ def transfer_config(
         outer = {k: beside[k] for k in ("engine_id", "kv_load_failure_policy") if k in beside}
     if not (others := [each for each in others if each.get("kv_connector") != CONNECTOR]):
         return ours
+    loads = any(each.get("kv_role") in LOADING_ROLES for each in others)
     return {
-        "kv_role": "kv_both",
+        "kv_role": "kv_both" if loads else ROLE,  # vLLM before 0.35 goes by this one alone
         "kv_connector_module_path": ours["kv_connector_module_path"],  # unless they have their own
         **outer,
         "kv_connector": "MultiConnector",
@@ -67,8 +74,9 @@ def launch_arguments(config: dict[str, Any]) -> list[str]:
     dotted = [f"--kv-transfer-config.{key}={value}" for key, value in _leaves(config)]
     plain = all(shlex.quote(word) == word for word in dotted)
     words = dotted if plain else ["--kv-transfer-config", json.dumps(config)]
-    middleware = () if uses_rust() else BUILD_BEFORE_SERVING
-    return [*words, *middleware, *_WORKER, "--enable-prompt-tokens-details"]
+    # Under auto, a middleware makes vLLM choose its Python front end.
+    middleware = () if rust_setting() == "on" else BUILD_BEFORE_SERVING
+    return [*words, *middleware, *worker_arguments(()), "--enable-prompt-tokens-details"]
 
 
 def _leaves(config: dict[str, Any]) -> Iterator[tuple[str, str]]:

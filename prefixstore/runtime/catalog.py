@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from prefixstore.control.caching import Caching
 from prefixstore.runtime.eligibility import Miss, Traits, bar, refusal
 from prefixstore.runtime.index import PrefixIndex
 from prefixstore.runtime.listings import Listing, Stored, Update
@@ -61,7 +62,8 @@ class Catalog:
         self._entries: dict[str, Entry] = {}
         self._by_tokens: dict[bytes, tuple[Entry, ...]] = {}
         self._index = PrefixIndex()
-        self._longest = 0
+        self.longest = 0
+        """The length of the longest state that it has ever had."""
         self._standings: Counter[Standing] = Counter()
         self._other_engines: Counter[str] = Counter()
         self._bytes = self._pinned_bytes = self._with_adapters = self._too_large = 0
@@ -195,7 +197,7 @@ class Catalog:
         else:
             self._entries[state], alike = new, (*alike, new)
             self._weigh(new, 1)
-            self._longest = max(self._longest, new.length)
+            self.longest = max(self.longest, new.length)
             if new.pin:
                 self._touched.add(new.revision)
         if alike:
@@ -228,7 +230,7 @@ class Catalog:
 
     def _query(self, tokens: Sequence[int]) -> bytes:
         # Tokens past the longest prefix change nothing, but cutting them off has a cost too.
-        return pack_tokens(tokens[: self._longest] if len(tokens) > 2 * self._longest else tokens)
+        return pack_tokens(tokens[: self.longest] if len(tokens) > 2 * self.longest else tokens)
 
     def _mismatch(self, query: bytes) -> Miss:
         for key in self._index.neighbours(query):
@@ -236,6 +238,20 @@ class Catalog:
             if query.startswith(key[: (length - min(NEAR_TOKENS, length // 4)) * TOKEN_BYTES]):
                 return Miss.NEAR_MISS
         return Miss.NO_MATCH
+
+
+def schedulable(entries: Sequence[Entry], length: int, caching: Caching) -> list[Entry] | Miss:
+    """Of the states that a request of `length` tokens may use, longest first, those that vLLM can
+    go on from without a pass that a shorter one would spare."""
+    usable = [each for each in entries if caching.can_resume(each.length, length)]
+    if not usable:
+        return Miss.UNSCHEDULABLE
+    earlier = caching.quicker_start(usable[0].length, length)
+    if earlier == 0:
+        return Miss.EXTRA_PASS
+    if earlier is not None and any(each.length == earlier for each in usable):
+        return [each for each in usable if each.length <= earlier]
+    return usable
 
 
 def nearest_difference(engine: Fingerprint, others: Iterable[Fingerprint]) -> str:

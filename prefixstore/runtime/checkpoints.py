@@ -6,7 +6,7 @@ prompt before that, and would have to compute all of the document again.
 
 from collections import deque
 
-from prefixstore.runtime.own_cache import Caching
+from prefixstore.control.caching import Caching
 
 _FIRST_GUESS, _LONGEST_TAIL = 128, 1024
 _TAILS_KEPT = 32

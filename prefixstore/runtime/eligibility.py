@@ -27,6 +27,8 @@ class Miss(StrEnum):
     LOAD_TIMEOUT = "load_timeout"
     OTHER_CONNECTOR = "other_connector"
     BLOCKS_EVICTED = "blocks_evicted"
+    EXTRA_PASS = "extra_pass"
+    UNSCHEDULABLE = "unschedulable"
     WEIGHTS_CHANGED = "weights_changed"
     UNTESTED_VLLM = "untested_vllm"
 
@@ -62,6 +64,11 @@ ADVICE = {
     Miss.OTHER_CONNECTOR: "Another connector offers more, or has the request's remote prefill.",
     Miss.BLOCKS_EVICTED: "A learned state needs vLLM's own cache to hold the prefix's first "
     "blocks, and vLLM has evicted them. `prefixstore keep` stores the whole state.",
+    Miss.EXTRA_PASS: "Under --prefix-match-unit, the hit would save less than one unit's tokens, "
+    "and cost a forward pass. Without the unit, such requests hit.",
+    Miss.UNSCHEDULABLE: "vLLM could not schedule the rest of the request after the hit. Under "
+    "VLLM_BATCH_INVARIANT, that is so if the request ends one token past the state, or one token "
+    "past the state's block.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
     Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
     "run `prefixstore attach` beside it, or set untested_vllm to allow.",

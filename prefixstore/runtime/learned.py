@@ -67,6 +67,8 @@ class LearnedStates:
         self.slab = Slab(capacity)
         self.by_id: dict[str, Learned] = {}
         self.evictions = 0
+        self.longest = 0
+        """The length of the longest state that it has ever had."""
         self._least_worth, self._review_at = 0.0, 0
         self._crowded_out: OrderedDict[Node, int] = OrderedDict()
         """The size of each state that a larger budget would hold too, the least recent first."""
@@ -77,6 +79,7 @@ class LearnedStates:
         self.slab.occupy(state.slot)
         self._tree.hold(state.node, state)
         self.by_id[state.id] = state
+        self.longest = max(self.longest, state.entry.length)
         self._crowded_out_bytes -= self._crowded_out.pop(state.node, 0)
 
     def drop(self, state: Learned) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from prefixstore.control.caching import NO_CACHING, Caching
 from prefixstore.control.messages import Build
 from prefixstore.control.tickets import Answer, Ticket, ToMemory
 from prefixstore.runtime.branches import Node, gain
@@ -19,7 +20,6 @@ from prefixstore.runtime.checkpoints import Checkpoints
 from prefixstore.runtime.eligibility import Miss, Request, Wait
 from prefixstore.runtime.learned import Learned, LearnedStates, Stage
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.own_cache import NO_CACHING, Caching
 from prefixstore.runtime.recent import Recent, Scope, scope_of
 from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
@@ -103,7 +103,11 @@ class Learner(OptionalPart):
         for state in reversed(states):
             if state.entry.length < request.elsewhere:
                 return Miss.OTHER_CONNECTOR
-            if state.stage is not Stage.READY:
+            if not self._caching.can_resume(state.entry.length, request.length):
+                why_not = Miss.UNSCHEDULABLE
+            elif self._vllm_is_quicker(state.entry.length, request):
+                return Miss.EXTRA_PASS
+            elif state.stage is not Stage.READY:
                 if self._is_worth_waiting_for(state, request):
                     return Wait.BUILD
             elif request.local >= state.slot.start:
@@ -159,6 +163,14 @@ class Learner(OptionalPart):
     def _is_useful(self, tokens: int, already: int) -> bool:
         saved = gain(tokens, already, self._caching.block)
         return tokens - already >= MIN_DEEPER and saved >= MIN_GAIN
+
+    def _vllm_is_quicker(self, tokens: int, request: Request) -> bool:
+        """Whether its own cache gets the request nearly as far as this state, in one pass fewer.
+
+        Under the unit, a state's build leaves such a start there.
+        """
+        earlier = self._caching.quicker_start(tokens, request.length)
+        return earlier is not None and request.reach is not None and request.reach() >= earlier
 
     def _is_worth_waiting_for(self, state: Learned, request: Request) -> bool:
         """Whether the request would have to compute the same tokens, and no sooner."""
@@ -216,7 +228,9 @@ class Learner(OptionalPart):
     def _order(self, request: Request, node: Node, saving: float, already: int) -> Learned | None:
         scope = Scope(*scope_of(request))
         length = self._fingerprint.fitted(node.end // TOKEN_BYTES)
-        if not self._may_build(scope):
+        if length - already < MIN_DEEPER or not self._may_build(scope):
+            return None
+        if self._vllm_is_quicker(length, request):
             return None
         if request.reach is not None and length - request.reach() < MIN_GAIN:
             return None

@@ -9,6 +9,7 @@ from prefixstore.runtime.optional import OptionalPart, optional
 
 # Warn once when this many requests in a row miss, or when a fifth of this many nearly match.
 WINDOW = 50
+_EXPECTED = (Miss.OPTED_OUT, Miss.UNTESTED_VLLM, Miss.OTHER_CONNECTOR, Miss.EXTRA_PASS)
 _LEARN = " `prefixstore serve --learn` finds the prefixes that requests share by itself."
 
 
@@ -32,7 +33,7 @@ class LogAdvice(OptionalPart):
 
     @optional
     def miss(self, reason: Miss) -> None:
-        is_expected = reason in (Miss.OPTED_OUT, Miss.UNTESTED_VLLM, Miss.OTHER_CONNECTOR)
+        is_expected = reason in _EXPECTED
         is_expected |= self._learns and reason is Miss.NO_MATCH and not self._catalog.census.ready
         if is_expected or self._warned_at_version == self._catalog.version:
             return

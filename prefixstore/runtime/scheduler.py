@@ -12,15 +12,15 @@ import msgspec
 from prefixstore.control.tickets import EngineFacts
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures
-from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.catalog import Catalog, Entry, schedulable
 from prefixstore.runtime.eligibility import ADVICE, Miss, Request, Wait, bar
 from prefixstore.runtime.learned import Learned, LearnedStates
 from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.log_advice import LogAdvice
-from prefixstore.runtime.own_cache import NO_CACHING, Caching
 from prefixstore.runtime.prospects import Prospects
 from prefixstore.runtime.recent import Recent
+from prefixstore.runtime.stalls import Stalls
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.runtime.trials import Trials
@@ -49,11 +49,12 @@ class Scheduler:
         block_sizes: Sequence[int],
         load_timeout: float,
         clock: Callable[[], float] = time.monotonic,
-        caching: Caching = NO_CACHING,
         secret: str = "",
     ) -> None:
         """The learner runs if the workers have memory for it. `secret` goes into its ids."""
         self._catalog, self._ranks = catalog, len(workers)
+        self._caching = caching = engine.caching
+        self._stalls = Stalls(clock)
         self._planner = Planner(engine.fingerprint.groups, block_sizes)
         self.loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, len(workers))
@@ -99,6 +100,12 @@ class Scheduler:
         """Whether steps must go on with no request, so that the workers can report."""
         return self._captures.awaits_workers
 
+    @property
+    def longest_state(self) -> int:
+        """In tokens, of all that have ever been on offer."""
+        learned = 0 if self.learner is None else self.learner.states.longest
+        return max(self._catalog.longest, learned)
+
     def is_own(self, request: str) -> bool:
         return request in self._own
 
@@ -126,18 +133,21 @@ class Scheduler:
         if not self.step_begun:
             self.step_begun = True
             self._between_steps()
+        self._stalls.pass_over()
         verdict = self._decide(request)
+        if isinstance(verdict, Wait):
+            self._verdicts.pop(request.id, None)
+            return verdict
+        if isinstance(verdict, Miss):
+            self._verdicts[request.id] = verdict
+            return verdict
         if isinstance(verdict, Learned):
             offer = _Offer(verdict.entry, request.local, request.length, verdict)
-            self._verdicts[request.id] = offer
-            return verdict.entry
-        if isinstance(verdict, Entry):
-            self._verdicts[request.id] = _Offer(verdict, request.local, request.length)
-        elif isinstance(verdict, Miss):
-            self._verdicts[request.id] = verdict
         else:
-            self._verdicts.pop(request.id, None)
-        return verdict
+            offer = _Offer(verdict, request.local, request.length)
+        self._verdicts[request.id] = offer
+        self._stalls.last_offer = request.id
+        return offer.entry
 
     def checkpoint(self, request: str) -> int:
         """The token at which the engine's own cache should keep a recurrent state, or 0."""
@@ -146,6 +156,7 @@ class Scheduler:
     def admit(self, request: str, external: int, resumed: bool = False) -> None:
         """The engine has given the request blocks, and takes `external` tokens from us."""
         self._captures.admit(request)
+        self._stalls.forget(request)
         verdict = self._verdicts.pop(request, None)
         if isinstance(verdict, _Offer) and external:
             if verdict.local + external != verdict.entry.length:
@@ -159,8 +170,7 @@ class Scheduler:
             self.trials.admit(request, external, verdict if isinstance(verdict, Miss) else None)
         elif isinstance(verdict, _Offer):
             # With no external tokens, vLLM's cache or another connector held the whole prefix.
-            block, start = self._split_block, verdict.entry.length
-            is_split = bool(external and block and start // block < (verdict.length - 1) // block)
+            is_split = bool(external) and self._is_split(verdict.entry.length, verdict.length)
             self.telemetry.hit(verdict.entry.name, external, is_split)
             self.advice.hit(is_split)
             if verdict.learned is not None:
@@ -181,6 +191,7 @@ class Scheduler:
         injections = self._injections(step)
         orders = self.loads.take_orders()
         orders.idle = not step.tokens
+        self._stalls.end_step(orders.idle)
         orders.inject = self._planner.injection(injections) if injections else []
         self._captures.order(step, orders)
         self.trials.order(step)
@@ -205,6 +216,7 @@ class Scheduler:
     def finish(self, request: str) -> None:
         self._verdicts.pop(request, None)
         self._own.discard(request)
+        self._stalls.forget(request)
         self._recent.sightings.pop(request, None)
         self.prospects.finish(request)
         if self.learner is not None:
@@ -222,6 +234,12 @@ class Scheduler:
             log.warning("prefixstore: no more hits. %s", ADVICE[Miss.WEIGHTS_CHANGED])
         self._weights_changed = True
         self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
+
+    def _is_split(self, start: int, length: int) -> bool:
+        """Whether a hit must pause at the end of the block that it starts in."""
+        block = self._split_block
+        crosses = block and start // block < (length - 1) // block
+        return bool(crosses) and not self._caching.is_one_pass(start, length)
 
     def _between_steps(self) -> None:
         self.tickets.expire()
@@ -255,12 +273,13 @@ class Scheduler:
         # vLLM never lets a request that skips caches wait.
         if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
             return Wait.WEIGHTS
+        if request.id in self._stalls.withdrawn:
+            self.loads.release(request.id)
+            return Miss.UNSCHEDULABLE
         return bar(request.traits) or self._look_up(request)
 
     def _look_up(self, request: Request) -> Entry | Learned | Miss | Wait:
         found = self._catalog.lookup(request.tokens, request.length, request.traits)
-        if request.elsewhere and not isinstance(found, Miss):
-            found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
         stored = [] if isinstance(found, Miss) else found
         if stored and self._must_flush(stored):
             return Wait.FLUSH
@@ -273,6 +292,10 @@ class Scheduler:
         if isinstance(learned, Learned | Wait):
             self.loads.release(request.id)
             return learned
+        if stored:
+            found = schedulable(stored, request.length, self._caching)
+        if request.elsewhere and not isinstance(found, Miss):
+            found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
         verdict = found if isinstance(found, Miss) else self.loads.claim(request.id, found)
         if isinstance(verdict, Miss) and verdict in _REMEDIABLE and is_client:
             self.prospects.deny(request, verdict)

@@ -13,7 +13,8 @@ from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
 from prefixstore.store.records import pack_tokens
 from prefixstore.transfer.plan import Step
 
-_PARTNER_SECONDS = 5.0
+# How long a trial waits for its partner, or tries for a pause that vLLM does not schedule.
+_PATIENCE_SECONDS = 5.0
 # The limit applies to every request in the step, and one under this would slow their decoding.
 MIN_CHUNK = 8
 
@@ -54,7 +55,7 @@ class Trials:
         return 0 if (job := self._pausing) is None else job.trial.pause - job.computed
 
     def add(self, request: str, trial: Trial, tokens: Sequence[int], deliver: Deliver) -> None:
-        deadline = self._clock() + _PARTNER_SECONDS
+        deadline = self._clock() + _PATIENCE_SECONDS
         self._jobs[request] = _Job(trial, deliver, pack_tokens(tokens), deadline)
 
     def must_wait(self, request: str) -> bool:
@@ -72,9 +73,12 @@ class Trials:
     def order(self, step: Step) -> None:
         self._pausing = None
         for request, job in self._jobs.items():
-            job.computed += step.tokens.get(request, 0)
+            if request in step.tokens:
+                job.computed += step.tokens[request]
+                job.deadline = self._clock() + _PATIENCE_SECONDS
             job.paused |= 0 < job.computed <= job.trial.pause
-            if job.trial.pause - job.computed >= MIN_CHUNK and self._has_partner(job):
+            is_to_pause = job.trial.pause - job.computed >= MIN_CHUNK and self._has_partner(job)
+            if is_to_pause and self._clock() < job.deadline:
                 self._pausing = self._pausing or job
 
     def finish(self, request: str) -> None:

@@ -136,11 +136,21 @@ class Fingerprint(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     def is_on_cpu(self) -> bool:
         return not self.fields.get("device", "").startswith(("cuda", "rocm"))
 
+    @property
+    def chunk_alignment(self) -> int:
+        """Under VLLM_BATCH_INVARIANT, a prefill can go on only from a multiple of this."""
+        return int(self.fields.get("chunk_alignment", 1))
+
     def fitted(self, tokens: int) -> int:
-        """At a block's end, vLLM may hold the attention blocks without the recurrent state, and
-        then leaves no token for us to supply. One token earlier, it always does."""
+        """The length of the state for a prefix of so many tokens. It may be 0.
+
+        At a block's end, vLLM may hold the attention blocks without the recurrent state, and then
+        leaves no token for us to supply. A little earlier, it always does.
+        """
+        step = self.chunk_alignment
+        tokens -= tokens % step
         at_block_end = any(g.block_size and tokens % g.block_size == 0 for g in self.groups)
-        return tokens - (self.recurrent and at_block_end)
+        return tokens - step if tokens and self.recurrent and at_block_end else tokens
 
     def stock_tokens(self, tokens: int) -> int:
         """How many of a prefix's tokens vLLM's own cache could hold."""

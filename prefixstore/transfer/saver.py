@@ -1,10 +1,12 @@
 """Taking a captured state out of an engine's cache, and writing it to its builder's spool.
 
 The pages are copied in the step that completes them, so no block is held for the write. A held
-block would make `reset_prefix_cache` fail.
+block would make `reset_prefix_cache` fail. On CUDA they go to pinned memory, since a copy to any
+other makes the engine's thread wait for the device.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -15,7 +17,10 @@ from prefixstore.errors import PrefixStoreError
 from prefixstore.store.folder import Folder
 from prefixstore.transfer.background import Background
 from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.orders import Capture, Captured
+from prefixstore.transfer.orders import Capture, Captured, footprint
+
+# As much as one wave of builds takes. A state that finds no room here goes to pageable memory.
+STAGING_BYTES = 256 * 2**20
 
 
 class Saver:
@@ -30,18 +35,36 @@ class Saver:
         self._check = check
         self._folder, self._layout, self._rank = folder, layout, rank
         self._thread: Background[Captured] = Background("capture", layout.device)
-        self.finished, self.close = self._thread.finished, self._thread.close
+        self.close = self._thread.close
+        self._staging = _pinned(STAGING_BYTES if layout.device.type == "cuda" else 0)
+        self._staged_bytes = self._unfinished = 0
+
+    def finished(self, patience: float | None = 0) -> list[Captured]:
+        """The saves that have ended, after waiting up to `patience` seconds for all of them."""
+        done = self._thread.finished(patience)
+        self._unfinished -= len(done)
+        if not self._unfinished:
+            self._staged_bytes = 0
+        return done
 
     def start(self, capture: Capture, spool: str) -> None:
         size = sum(self._layout.page_bytes[group] for group, _ in capture.pages)
+        self._unfinished += 1
         try:
-            shard = torch.empty(size, dtype=torch.uint8, device="cpu")
+            shard = self._room(size)
             self._layout.gather(capture.pages, shard)
         except RuntimeError as error:
             cause = f"The engine has no memory to copy the state into: {error}"
             self._thread.submit(partial(Captured, capture.request, self._rank, error=cause))
         else:
             self._thread.submit(partial(self._save, capture, Spool(self._folder, spool), shard))
+
+    def _room(self, size: int) -> torch.Tensor:
+        start = self._staged_bytes
+        if start + size > len(self._staging):
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._staged_bytes += footprint(size)
+        return self._staging[start : start + size]
 
     def _save(self, capture: Capture, spool: Spool, shard: torch.Tensor) -> Captured:
         self._check()
@@ -53,3 +76,10 @@ class Saver:
         except PrefixStoreError as error:
             return Captured(capture.request, self._rank, error=str(error))
         return Captured(capture.request, self._rank, Saved(checksum))
+
+
+def _pinned(size: int) -> torch.Tensor:
+    """Empty if that much cannot be pinned."""
+    with suppress(RuntimeError):
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size > 0)
+    return torch.empty(0, dtype=torch.uint8, device="cpu")

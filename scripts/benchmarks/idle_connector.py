@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 SETTINGS = {
     "kv_connector": "IdleConnector",
     "kv_connector_module_path": __name__,
-    "kv_role": "kv_both",
+    "kv_role": "kv_producer",
 }
 
 

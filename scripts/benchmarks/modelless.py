@@ -27,7 +27,8 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from prefixstore.connector.messages import FromWorkers, Handshake
+from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
+from prefixstore.launch.vllm_flags import transfer_config
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.runtime.scheduler import Scheduler as Runtime
@@ -56,6 +57,10 @@ class Setup:
     host_budget: int = 4 * 2**30
     device_budget: int = 0
     policy: str = "fcfs"
+    lookahead: int = 0
+    """The tokens after a block that its hash covers, as with a drafter."""
+    chunk_alignment: int = 1
+    """64 under VLLM_BATCH_INVARIANT."""
 
 
 @dataclass
@@ -66,7 +71,8 @@ class _Live:
 
 
 class ModellessEngine:
-    def __init__(self, setup: Setup, other_connector: dict[str, str] | None = None) -> None:
+    def __init__(self, setup: Setup, other_connector: dict[str, Any] | None = None) -> None:
+        """With `setup.connector`, the other one runs beside ours."""
         self.setup, self._folder = setup, tempfile.TemporaryDirectory()
         config = _config(setup, Path(self._folder.name), other_connector)
         layout = _cache_layout(setup, config)
@@ -76,14 +82,15 @@ class ModellessEngine:
         self.scheduler = kind(config, layout, manager, block_size=block, hash_block_size=hashed)
         self._hasher = None
         if setup.caching or config.kv_transfer_config:  # as in vLLM's engine
-            self._hasher = kv_cache_utils.get_request_block_hasher(hashed, _HASH, 0)
+            self._hasher = kv_cache_utils.get_request_block_hasher(hashed, _HASH, setup.lookahead)
         recurrent, attention = (
             Group("recurrent", 0, PAGE_BYTES),
             Group("attention", block, PAGE_BYTES),
         )
         groups = (*[recurrent] * RECURRENT_GROUPS, attention)
-        self.fingerprint = Fingerprint({"device": "cuda"}, groups, 1, block)
-        self.runtime = self._shake_hands() if setup.connector else None
+        fields = {"device": "cuda", "chunk_alignment": str(setup.chunk_alignment)}
+        self.fingerprint = Fingerprint(fields, groups, 1, block)
+        self.runtime = self._shake_hands(other_connector) if setup.connector else None
         self.live: dict[str, _Live] = {}
         self._in_flight: deque[tuple[Any, Any]] = deque()
         self._names = map(str, itertools.count())
@@ -99,10 +106,13 @@ class ModellessEngine:
 
     def register(self, name: str, tokens: Sequence[int], common: bool = False) -> None:
         assert self.runtime is not None
-        packed = pack_tokens(tokens[: self.fingerprint.fitted(len(tokens))])
-        state, size = digest(packed), shard_bytes(self.fingerprint.groups, len(tokens))
-        listing, stored = Listing((state,), common=common), Stored(f"{state}/1", packed, size)
-        self.runtime._catalog.apply(Update({name: listing}, {state: stored}))
+        whole = self.fingerprint.fitted(len(tokens))
+        states: dict[str, Stored | None] = {}
+        for length in filter(None, (whole, self.runtime._caching.on_grid(whole))):
+            packed = pack_tokens(tokens[:length])
+            size = shard_bytes(self.fingerprint.groups, length)
+            states[digest(packed)] = Stored(f"{digest(packed)}/1", packed, size)
+        self.runtime._catalog.apply(Update({name: Listing(tuple(states), common=common)}, states))
 
     def add(
         self,
@@ -142,11 +152,25 @@ class ModellessEngine:
             self._take_output(*self._in_flight.popleft())
         self._send_builds()
 
-    def _shake_hands(self) -> Runtime:
+    def worker_output(self, metadata: Any) -> Any:
+        """What the connector's worker half would report of a step: all that it was told to do."""
+        if not isinstance(metadata, ToWorkers):
+            return None
+        orders = metadata.orders
+        loaded = [Loaded(each.revision) for each in orders.fetch]
+        loaded += [Loaded(each.revision) for each in orders.load]
+        captured = [Captured(each.request, 0) for each in orders.capture]
+        report = FromWorkers(Report(loaded, captured)) if loaded or captured else None
+        return KVConnectorOutput(kv_connector_worker_meta=report)
+
+    def _shake_hands(self, other_connector: dict[str, Any] | None) -> Runtime:
         setup, connector = self.setup, self.scheduler.connector
+        roles = () if other_connector is None else (other_connector["kv_role"],)
+        if other_connector is not None:
+            connector = connector._ours
         capacity: dict[Tier, int] = {"device": setup.device_budget, "host": setup.host_budget}
         capacity["learned"] = setup.learn_budget if setup.learn else 0
-        handshake = Handshake(Started(self.fingerprint, capacity), "/no/alarm")
+        handshake = Handshake(Started(self.fingerprint, capacity), "/no/alarm", other_roles=roles)
         connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
         runtime: Runtime = connector._scheduler.runtime
         if runtime.learner is not None:
@@ -164,7 +188,7 @@ class ModellessEngine:
             place = min(end - prompt, len(live.reply) - 1)
             sampled.append([] if live.request.is_prefill_chunk else [live.reply[place]])
         names = list(scheduled.num_scheduled_tokens)
-        told = None if self.runtime is None else _report(scheduled.kv_connector_metadata.orders)
+        told = self.worker_output(scheduled.kv_connector_metadata)
         return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, kv_connector_output=told)
 
     def _take_output(self, scheduled: Any, output: Any) -> None:
@@ -185,13 +209,6 @@ class ModellessEngine:
             self.add(unpack_tokens(build.tokens), salt=build.salt, priority=build.priority)
 
 
-def _report(orders: Any) -> Any:
-    loaded = [Loaded(each.revision) for each in (*orders.fetch, *orders.load)]
-    captured = [Captured(each.request, 0) for each in orders.capture]
-    report = FromWorkers(Report(loaded, captured)) if loaded or captured else None
-    return KVConnectorOutput(kv_connector_worker_meta=report)
-
-
 @cache
 def _model_config() -> Any:
     """vLLM wants one, though no model is loaded."""
@@ -203,12 +220,12 @@ def _model_config() -> Any:
         return configs.ModelConfig(folder, skip_tokenizer_init=True, enforce_eager=True)
 
 
-def _config(setup: Setup, folder: Path, other_connector: dict[str, str] | None) -> Any:
+def _config(setup: Setup, folder: Path, other_connector: dict[str, Any] | None) -> Any:
     transfer = other_connector and configs.KVTransferConfig(**other_connector)
     if setup.connector:
         Store(folder).folder.create()
         options = ConnectorOptions(folder).changed({"learn": setup.learn})
-        transfer = configs.KVTransferConfig(**options.kv_transfer_config())
+        transfer = configs.KVTransferConfig(**transfer_config(options, other_connector))
     scheduler = configs.SchedulerConfig(
         max_model_len=MAX_TOKENS,
         is_encoder_decoder=False,
@@ -222,6 +239,7 @@ def _config(setup: Setup, folder: Path, other_connector: dict[str, str] | None) 
     )
     # Set afterwards, because vLLM would change them to suit this machine and that model.
     config.scheduler_config.async_scheduling = setup.is_async
+    config.num_hash_lookahead_tokens = setup.lookahead
     cache = config.cache_config
     cache.block_size, cache.num_gpu_blocks = setup.block, setup.pages
     cache.mamba_block_size = setup.block if setup.caching else MAX_TOKENS
@@ -236,6 +254,10 @@ def _cache_layout(setup: Setup, config: Any) -> Any:
             block_size=setup.block, num_kv_heads=1, head_size=8, dtype=torch.bfloat16
         )
     )
+    # Named only where it is wanted, since vLLM 0.35 does not know it.
+    aligned = {}
+    if setup.chunk_alignment > 1:
+        aligned["prefill_chunk_alignment"] = setup.chunk_alignment
     recurrent = MambaManager.layer_config(
         caches.MambaSpec(
             block_size=config.cache_config.mamba_block_size, shapes=((8,),), dtypes=(torch.float32,)
@@ -243,8 +265,17 @@ def _cache_layout(setup: Setup, config: Any) -> Any:
         enable_prefix_caching=setup.caching,
         num_prefill_checkpoint_blocks=1 if setup.caching else 0,
         prefill_checkpoint_alignment=64,
+        **aligned,
     )
     layers = enumerate([*[recurrent] * RECURRENT_GROUPS, attention])
     groups = [caches.KVCacheGroup.from_layers({str(number): each}) for number, each in layers]
     retention = config.cache_config.prefix_cache_retention_interval
-    return caches.KVCacheConfig(setup.pages, [], groups, prefix_cache_retention_interval=retention)
+    layout = caches.KVCacheConfig(
+        setup.pages, [], groups, prefix_cache_retention_interval=retention
+    )
+    layout.needs_kv_cache_zeroing = True
+    if hasattr(caches, "KVCacheStage"):  # from which an offloader sizes itself
+        names = frozenset(name for group in groups for name in group.layer_names)
+        layout.pipeline_stages = (caches.KVCacheStage(PAGE_BYTES, names),)
+        layout.global_kv_cache_groups = tuple(groups)
+    return layout

@@ -36,11 +36,7 @@ def test_one_new_token_is_exact_and_each_kind_of_state_matters(engine):
 @pytest.mark.parametrize(("length", "state"), [(B, B - 1), (B + 1, B + 1)])
 def test_each_side_of_a_blocks_end(engine, length, state):
     assert engine.register("p", PREFIX[:length]) == state
-    request = PREFIX[:length] + tokens(3, 0)
-    hit, cold = engine.ask(request, **ONE), engine.cold(request, state, **ONE)
-    assert hit.cached == state
-    # A build passes a block's end in one pass, which a prefill that is to pause never does.
-    assert hit.same(cold) if state < B else hit.distance(cold) < 0.05
+    engine.assert_exact_hit(PREFIX[:length] + tokens(3, 0), state, **ONE)
     assert engine.metric("split_hits", "prompt")["p"] == 1  # the first case's
 
 

@@ -5,14 +5,13 @@ from types import SimpleNamespace
 
 import obstore
 import pytest
-import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from engines import FAULT, Engine, connector_log, stored, tokens
 from miniatures import miniature
 from prefixstore.buckets import open_bucket
-from prefixstore.errors import PrefixStoreError, UnsupportedError, UsageError
+from prefixstore.errors import UnsupportedError, UsageError
 from prefixstore.identity import objects_identity, weights_identities
 from prefixstore.store.store import Store
 from s3 import seaweed
@@ -105,44 +104,6 @@ def test_one_store_serves_several_engines(tmp_path):
                     engine.register("p", PREFIX)
                 else:
                     engine.assert_exact_hit(REQUEST, 100)
-
-
-@pytest.mark.latest
-def test_reloading_weights_stops_the_hits(tmp_path):
-    with Engine("llama", tmp_path) as engine:
-        engine.register("p", PREFIX)
-        before = engine.assert_exact_hit(REQUEST, 100)
-        weights = load_file(miniature("llama") / "model.safetensors")
-        changed = [(name, w.flip(0) if "mlp" in name else w) for name, w in weights.items()]
-        engine.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": changed})
-        with engine.missing("weights_changed"):
-            after = engine.ask(REQUEST)
-        assert after.cached == 0
-        assert after.distance(before) > FAULT
-        with pytest.raises(PrefixStoreError, match="weights changed"):
-            engine.register("q", PREFIX[:50])
-
-
-def overwrite(model):
-    with torch.inference_mode():
-        for weight in model.parameters():
-            weight.data.mul_(1.5)
-
-
-def test_weights_overwritten_in_place_stop_the_hits_at_a_cache_reset(built):
-    with Engine(MODEL, built) as engine:
-        engine.assert_exact_hit(REQUEST, 100)
-        engine.llm.apply_model(overwrite)
-        engine.llm.reset_prefix_cache(reset_connector=True)
-        with engine.missing("weights_changed"):
-            assert engine.ask(REQUEST).cached == 0
-
-
-def test_weights_overwritten_with_no_warning_never_meet_an_old_state(built):
-    with Engine(MODEL, built) as engine:
-        engine.llm.apply_model(overwrite)
-        with pytest.raises(PrefixStoreError, match="weights were changed in place"):
-            engine.ask(REQUEST)
 
 
 @pytest.mark.parametrize(

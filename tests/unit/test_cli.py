@@ -65,7 +65,7 @@ def test_config_prints_the_connector_setting_alone(filled, cli):
     assert cli("config").json() == {
         "kv_connector": "PrefixStoreConnector",
         "kv_connector_module_path": "prefixstore.connector",
-        "kv_role": "kv_both",
+        "kv_role": "kv_producer",
         "kv_connector_extra_config": {"store": str(filled.path)},
     }
     extra = cli("config", "--device-budget", "2GiB", "--host-budget", "5MB").json()

@@ -130,3 +130,22 @@ def test_a_weight_that_wraps_other_tensors_is_sampled_through_them():
         codes.fill_(1)
         watch.check(thorough=True)
         assert watch.changed
+
+
+@pytest.mark.parametrize(
+    ("shape", "parts", "axis"),
+    [((2560, 256), 10, 0), ((256, 2560), 10, 1), ((512, 16, 64), 512, 0)],
+    ids=["rows", "columns", "experts"],
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_sample_sees_every_part_of_a_fused_matrix(shape, parts, axis, is_transposed):
+    from prefixstore.connector.weights import WeightWatch
+
+    layer, weight = torch.nn.Module(), torch.zeros(shape, dtype=torch.bfloat16)
+    stored = weight.transpose(0, 1) if is_transposed else weight
+    layer.weight = torch.nn.Parameter(stored, requires_grad=False)
+    for part in weight.chunk(parts, axis):
+        with closing(WeightWatch([layer], torch.device("cpu"), sample=True)) as watch:
+            part.add_(1)
+            watch.check(thorough=parts > 16)
+            assert watch.changed

@@ -1,0 +1,72 @@
+"""What we know of vLLM's own prefix cache, and of where its scheduler cuts a prefill."""
+
+import math
+from typing import NamedTuple
+
+
+class Caching(NamedTuple):
+    block: int = 0
+    """The size of the blocks that it caches, or 0 if it caches none."""
+    unit: int = 0
+    """--prefix-match-unit, if that is set."""
+    withheld: int = 0
+    """With a drafter, it gives up this many of the tokens that a request matches."""
+    could_take_unit: bool = False
+    can_checkpoint_branches: bool = False
+    """Whether this vLLM has --enable-mamba-shared-prefix-checkpoint."""
+    checkpoint_alignment: int = 0
+    """It can keep a recurrent state without ending a pass, a multiple of this many tokens after the
+    pass's start. 0 says that it cannot."""
+    chunk_alignment: int = 1
+    """Under VLLM_BATCH_INVARIANT, each chunk of a prefill must start on a multiple of this."""
+
+    def whole_blocks(self, tokens: int) -> int:
+        """How many of a shared prefix's tokens vLLM's blocks can supply."""
+        if not self.block:
+            return 0
+        return max(tokens - self.withheld, 0) // self.block * self.block
+
+    def can_resume(self, start: int, length: int) -> bool:
+        """Whether vLLM can schedule the rest of a request of `length` tokens after a hit.
+
+        Under an alignment it never leaves one token for a last chunk. So it cannot pause at a
+        block's end one token short of the request's, as a hit inside that block would need.
+        """
+        if self.chunk_alignment == 1:
+            return True
+        last = length - 1
+        must_pause_at_last = self.block and last % self.block == 0 and last - start < self.block
+        return start < last and not must_pause_at_last
+
+    def is_one_pass(self, start: int, length: int) -> bool:
+        """Whether vLLM runs on from a hit, past the token where it keeps the request's state."""
+        step = self.unit or self.block
+        checkpoint = (length - max(self.withheld, 1)) // step * step
+        if checkpoint <= start:
+            return True
+        alignment = self.checkpoint_alignment
+        return bool(alignment) and start % step == 0 and (checkpoint - start) % alignment == 0
+
+    def on_grid(self, tokens: int) -> int | None:
+        """Under the unit, the last token up to here from which any prefill takes as few passes as
+        a cold one. None if no start is better than another.
+
+        It is never a block's end, where vLLM may hold all of a state but its recurrent part.
+        """
+        if not (self.unit and self.checkpoint_alignment):
+            return None
+        step = math.lcm(self.unit, self.checkpoint_alignment)
+        if step >= self.block:
+            return None
+        start = tokens // step * step
+        return start - step if start and start % self.block == 0 else start
+
+    def quicker_start(self, start: int, length: int) -> int | None:
+        """An earlier start for this hit, if that would spare the request a pass."""
+        earlier = self.on_grid(start)
+        if earlier is None or self.is_one_pass(start, length):
+            return None
+        return earlier if self.is_one_pass(earlier, length) else None
+
+
+NO_CACHING = Caching()
