@@ -13,8 +13,9 @@ STORE_VARIABLE = "PREFIXSTORE_STORE"
 ADMIN_VARIABLE = "PREFIXSTORE_ADMIN_KEY"
 CONNECTOR = "PrefixStoreConnector"
 # vLLM asks a connector for hits in any role. For the two that load, it also lets clients send what
-# only a prefill node should, so ours is the third.
-ROLE, LOADING_ROLES = "kv_producer", ("kv_consumer", "kv_both")
+# only a prefill node should, so ours is kv_producer.
+ROLE = "kv_producer"
+LOADING_ROLES = ("kv_consumer", "kv_both")
 LOAD_TIMEOUT = 2.0
 FOLLOW_INTERVAL = 10.0
 _EXTRA = "kv_connector_extra_config"

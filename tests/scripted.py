@@ -7,6 +7,7 @@ import threading
 from contextlib import closing
 
 from prefixstore.building import service
+from prefixstore.control.caching import NO_CACHING
 from prefixstore.control.channel import Listener
 from prefixstore.control.messages import Identity
 from prefixstore.control.spool import Spool
@@ -36,11 +37,21 @@ class Scripted:
 
     pools_every_token = is_rust = False
 
-    def __init__(self, store, during=lambda tokens: None, name="a", host=2**20, **identity):
+    def __init__(
+        self,
+        store,
+        during=lambda tokens: None,
+        name="a",
+        host=2**20,
+        caching=NO_CACHING,
+        **identity,
+    ):
         store.folder.create()
         self.folder, self.during, self.waves, self.now = store.folder, during, [], 0.0
         self.adapter_states = {}
-        self.facts = EngineFacts(engine(name), max_model_len=100, step_tokens=64, room=host)
+        self.facts = EngineFacts(
+            engine(name), max_model_len=100, step_tokens=64, room=host, caching=caching
+        )
         fingerprint, capacity = self.facts.fingerprint, {"device": 0, "host": host}
         self.watcher = Watcher(Store(store.path), fingerprint, capacity)
         self.watcher.start()

@@ -1,6 +1,7 @@
 """The quick commands: list, show, remove and config."""
 
 import json
+import os
 import shlex
 from dataclasses import replace
 from typing import Annotated, Any
@@ -154,6 +155,11 @@ def config(
         raise UsageError("--quoted is for the list that --args --json prints. Add those.")
     other = None if beside is None else json_object(beside)
     value = transfer_config(with_source(options, follow, follow_interval), other)
+    if "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") and not other:
+        warn(
+            "vLLM refuses any connector with this PYTORCH_CUDA_ALLOC_CONF. Rename the variable to "
+            "PYTORCH_ALLOC_CONF, which torch reads too."
+        )
     if not args:
         if follow or options.learn:
             warn("To follow or learn, run `prefixstore attach` beside the server, or add --args.")

@@ -55,7 +55,8 @@ class Planner:
         if not self._caching.unit or len(binding.states) == MAX_STATES:
             return False
         lengths = {state.length for each in binding.states if (state := txn.state(each))}
-        return any(start and start not in lengths for start in map(self._caching.on_grid, lengths))
+        starts = {self._caching.on_grid(length) for length in lengths} - {None, 0}
+        return not starts <= lengths
 
     def plan(self, prompt: Prompt) -> Plan:
         body = prompt.request()

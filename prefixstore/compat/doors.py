@@ -6,10 +6,12 @@ Ours needs nothing from a client, so only what another connector needs stays ope
 
 import copy
 import json
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from prefixstore import arguments
 from prefixstore.compat.salts import set_salt
 from prefixstore.log import log
 from prefixstore.options import CONNECTOR, LOADING_ROLES
@@ -37,15 +39,18 @@ def without_our_connector(vllm_config: Any) -> Any:
 
 def refuse_embeddings(vllm_config: Any, other_roles: Iterable[str | None]) -> None:
     """If our kv_role is kv_both, vLLM has turned on --enable-mm-embeds, and with that any client
-    can send tensors that stop the engine. It keeps no record of whether the user gave the flag."""
+    can send tensors that stop the engine. Only the command line shows whether the user asked."""
     media, encoders = vllm_config.model_config.multimodal_config, vllm_config.ec_transfer_config
     is_needed = any(role in LOADING_ROLES for role in other_roles)
     is_needed |= encoders is not None and encoders.is_ec_consumer
-    if getattr(media, "allow_missing_mm_embeddings", False) and not is_needed:
-        media.allow_missing_mm_embeddings = media.enable_mm_embeds = False
+    if is_needed or not getattr(media, "allow_missing_mm_embeddings", False):
+        return
+    media.allow_missing_mm_embeddings = False
+    if "--enable-mm-embeds" not in arguments.flags(sys.argv[1:]):
+        media.enable_mm_embeds = False
         log.warning(
-            "prefixstore: --enable-mm-embeds is off, though vLLM turns it on for the kv_role "
-            "kv_both. If you want it, change that role to kv_producer, and give the flag."
+            "prefixstore: vLLM turns on --enable-mm-embeds for kv_role kv_both, so it has been "
+            "turned off again. To use it, set kv_role to kv_producer and give the flag."
         )
 
 

@@ -14,8 +14,9 @@ class Handshake(HandshakeBase):
     fault: str = ""
     """Why the worker has stood down, if it has."""
     is_ahead_of_a_cache: bool = False
+    """Only a worker can see the MultiConnector that ours is in."""
     other_roles: tuple[str, ...] = ()
-    """Both are about the MultiConnector that ours is in, which only a worker can see."""
+    """The kv_role of each other connector there."""
 
 
 @dataclass

@@ -52,11 +52,14 @@ class MultiConnector(interfaces.MultiBase):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int, *args: Any, **kwargs: Any
     ) -> tuple[int | None, bool]:
-        local = num_computed_tokens
-        unshared = None
-        if self.supports_divergent_local_hybrid_hits and not self._others_can_share:
-            unshared = self._ours.deciding.held_without_sharing(request, local)
-        start = local if unshared is None else unshared
+        local = start = num_computed_tokens
+        others_start_earlier = (
+            self.supports_divergent_local_hybrid_hits
+            and not self._others_can_share
+            and self._ours.deciding.lacks_recurrent_state(request, local)
+        )
+        if others_start_earlier:
+            start = self._ours.deciding.held_without_sharing(request)
         theirs, is_async = super().get_num_new_matched_tokens(request, start, *args, **kwargs)
         if theirs is None:
             return _WAIT
@@ -72,7 +75,7 @@ class MultiConnector(interfaces.MultiBase):
         if ours and local + ours >= their_end:  # in a tie too, as our copy is the quickest
             choose_child(self, request, self._ours, local, ours)
             return ours, False
-        if theirs and unshared is not None:  # their offer does not start where vLLM's blocks end
+        if theirs and others_start_earlier:
             self._ours.deciding.pause_sharing(request)
             return _WAIT
         return theirs, is_async

@@ -97,10 +97,11 @@ class SchedulerHalf:
     def has_blocks_to_share(self) -> bool:
         return self.runtime.longest_state > self._block
 
-    def held_without_sharing(self, request: Any, local: int) -> int | None:
-        """What vLLM would give a connector in place of `local`, if sharing has changed that."""
-        if not self._cache.lacks_recurrent_state(request, local):
-            return None
+    def lacks_recurrent_state(self, request: Any, local: int) -> bool:
+        return self._cache.lacks_recurrent_state(request, local)
+
+    def held_without_sharing(self, request: Any) -> int:
+        """The tokens that vLLM would tell a connector that it holds, if sharing were off."""
         return self._cache.reach(request) // self._block * self._block
 
     def pause_sharing(self, request: Any) -> None:

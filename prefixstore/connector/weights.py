@@ -106,7 +106,8 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _spread(data: torch.Tensor, places: int) -> torch.Tensor:
-    """A view of evenly spaced samples. An odd fraction in the spacing moves them across columns."""
+    """A view of evenly spaced samples. The 0.618 keeps the spacing from being a whole number of
+    rows, so that they fall in different columns."""
     return data.unfold(0, SAMPLE_BYTES, max(SAMPLE_BYTES, int(len(data) / (places + 0.618))))
 
 

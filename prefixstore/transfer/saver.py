@@ -7,7 +7,7 @@ other makes the engine's thread wait for the device.
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -36,8 +36,12 @@ class Saver:
         self._folder, self._layout, self._rank = folder, layout, rank
         self._thread: Background[Captured] = Background("capture", layout.device)
         self.close = self._thread.close
-        self._staging = _pinned(STAGING_BYTES if layout.device.type == "cuda" else 0)
         self._staged_bytes = self._unfinished = 0
+
+    @cached_property
+    def _staging(self) -> torch.Tensor:
+        """Taken at the first build, since many servers never build."""
+        return _pinned(STAGING_BYTES if self._layout.device.type == "cuda" else 0)
 
     def finished(self, patience: float | None = 0) -> list[Captured]:
         """The saves that have ended, after waiting up to `patience` seconds for all of them."""

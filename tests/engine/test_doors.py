@@ -41,11 +41,13 @@ def test_clients_may_do_what_they_could_without_us(store, other):
     assert open_doors(transfer_config(ConnectorOptions(store.path), other)) == without_us
 
 
-def test_embeddings_are_open_only_if_asked_for(store):
+def test_embeddings_are_open_only_if_asked_for(store, monkeypatch):
     store.folder.create()
     ours = ConnectorOptions(store.path).kv_transfer_config()
     assert open_doors(ours, enable_mm_embeds=True) == {"embeddings"}
     assert open_doors(ours | {"kv_role": "kv_both"}) == set()
+    monkeypatch.setattr("sys.argv", ["vllm", "serve", "model", "--enable_mm_embeds"])
+    assert open_doors(ours | {"kv_role": "kv_both"}, enable_mm_embeds=True) == {"embeddings"}
 
 
 def test_every_renderer_is_one_of_ours():

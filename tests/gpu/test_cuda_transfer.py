@@ -63,6 +63,7 @@ def test_a_capture_does_not_wait_for_the_device_unless_it_finds_no_pinned_room(
     cache = torch.randint(256, (3, 1, 1, SIZE), dtype=torch.uint8, device="cuda")
     store.folder.create()
     saver, salts = Saver(store.folder, CacheLayout([[Layer(cache)]]), 0), [cold_salt(), cold_salt()]
+    assert len(saver._staging) == staging
     with open_spool(store.folder) as spool:
         torch.cuda._sleep(2 * 10**9)  # a forward pass that is still running
         for block, salt in enumerate(salts, 1):

@@ -101,7 +101,7 @@ def test_the_connector_alone_hits_and_opens_no_door_even_as_kv_both(store, tmp_p
         assert_hits_at_once(server, store)
         refusal = assert_doors_are_shut(server)
         assert front_end == "rust" or "--enable-mm-embeds" in refusal
-        assert server.log.count("--enable-mm-embeds is off") == 1
+        assert server.log.count("has been turned off again") == 1
 
 
 @pytest.mark.skipif(not HAS_RUST, reason="this build of vLLM has no Rust front end")

@@ -10,6 +10,7 @@ import torch
 
 from prefixstore.building import service
 from prefixstore.building.planning import Planner
+from prefixstore.control.caching import Caching
 from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
 from prefixstore.runtime.eligibility import Adapter
@@ -41,6 +42,17 @@ def test_only_force_or_a_removal_gives_a_prompt_new_bytes(store, monkeypatch, sm
         assert register(store, one, force=force) == [built]
         assert (bound(store)["p"] not in seen) == built
         seen.add(bound(store)["p"])
+
+
+def test_an_engine_with_the_match_unit_adds_a_state_on_its_grid_once(store):
+    register(store, [prompt("p", *[1] * 21)])
+    frontend = Scripted(store, caching=Caching(block=32, unit=8, checkpoint_alignment=8))
+    planner = Planner(frontend.engine)
+    (stale,) = service.unserved(store, planner, ["p"])
+    assert register(store, [stale], frontend) == [True]
+    assert frontend.waves == [[[1] * 16]]
+    assert not service.unserved(store, planner, ["p"])
+    assert (frontend.cached([1] * 21), frontend.cached([1] * 21 + [2] * 9)) == (21, 16)
 
 
 def test_a_rebuild_undoes_no_edit_or_removal_and_goes_on_after_a_failure(store):

@@ -75,6 +75,20 @@ def test_config_prints_the_connector_setting_alone(filled, cli):
     assert cli("config", "--host-budget", "-1").refused("not a size", code=2)
 
 
+def test_config_args_withholds_the_worker_class_on_an_untested_vllm(filled, cli, monkeypatch):
+    assert "--worker-cls" in cli("config", "--args").out
+    monkeypatch.setattr("prefixstore.launch.vllm_flags.installed_vllm", lambda: "9.0.0")
+    assert "--worker-cls" not in cli("config", "--args").out
+
+
+@pytest.mark.parametrize(("setting", "has_middleware"), [("0", True), ("auto", True), ("1", False)])
+def test_config_args_leaves_out_the_middleware_only_for_rust(
+    filled, cli, monkeypatch, setting, has_middleware
+):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", setting)
+    assert ("--middleware" in cli("config", "--args").out) == has_middleware
+
+
 @pytest.mark.parametrize(
     "words", [["list"], ["show", "[red]one"], ["remove", "[red]one"], ["config"], ["--version"]]
 )

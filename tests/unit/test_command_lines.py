@@ -7,7 +7,7 @@ import pytest
 from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError
 from prefixstore.launch.commandline import expanded, launchable, merged
-from prefixstore.launch.process import _failure
+from prefixstore.launch.process import _environment, _failure
 from prefixstore.launch.serve import local_urls
 from prefixstore.launch.target import Target, connector_arguments
 from prefixstore.store.records import Settings
@@ -159,6 +159,23 @@ def test_a_recipes_own_connector_runs_beside_ours(tmp_path, words, other):
     assert config["kv_connector_module_path"] == "prefixstore.connector"
     ours, theirs = config["kv_connector_extra_config"]["connectors"]
     assert (ours["kv_connector"], theirs) == ("PrefixStoreConnector", other)
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ([], "PYTORCH_ALLOC_CONF"),
+        (["--kv-transfer-config", json.dumps(NIXL)], "PYTORCH_CUDA_ALLOC_CONF"),
+    ],
+)
+def test_expandable_segments_pass_vllms_check_only_if_ours_is_alone(tmp_path, words, name):
+    from prefixstore.options import ConnectorOptions
+
+    line = connector_arguments(ConnectorOptions(tmp_path), words)
+    env = _environment(line, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    assert {key: value for key, value in env.items() if "ALLOC" in key} == {
+        name: "expandable_segments:True"
+    }
 
 
 def test_another_connectors_password_stays_off_the_command_line(config, tmp_path):

@@ -14,6 +14,7 @@ from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import MAX_PROMPT_LABELS
 from prefixstore.runtime.slab import Slab
+from prefixstore.runtime.stalls import Stalls
 from prefixstore.transfer.orders import TIERS, Slot, footprint
 from prefixstore.transfer.pages import shard_bytes
 
@@ -92,6 +93,26 @@ def test_both_tiers_stay_whole_as_states_load_move_up_and_go(seed):
         for tier in TIERS:
             check_slab(residency.slabs[tier], residency._slots[tier].values())
     assert min(residency.evictions[tier] for tier in TIERS) > 100
+
+
+def test_stalled_offers_are_all_withdrawn_and_all_forgotten():
+    rng, now = random.Random(0), [0.0]
+    stalls, waiting, withdrawn = Stalls(lambda: now[0]), {}, 0
+    for step in range(20_000):
+        now[0] += 0.1
+        waiting[str(step)] = step
+        for request, arrived in list(waiting.items()):
+            assert step - arrived <= 20
+            stalls.pass_over()
+            if request in stalls.withdrawn or rng.random() < 0.1:
+                withdrawn += request in stalls.withdrawn
+                stalls.forget(request)
+                del waiting[request]
+            else:
+                stalls.last_offer = request
+        stalls.end_step(is_idle=True)
+        assert set(stalls._streaks) | stalls.withdrawn <= set(waiting)
+    assert withdrawn > 1000
 
 
 def learning_engine(**options):
