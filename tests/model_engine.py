@@ -10,9 +10,9 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool
+from prefixstore.learning.learner import NAME
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
-from prefixstore.runtime.learner import NAME
 from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.store.records import Fingerprint, Group, pack_tokens, unpack_tokens

@@ -9,13 +9,13 @@ from prefixstore.control.tickets import Ticket, ToMemory
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.engine import LiveEngine, checked
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.learning.branches import Candidate, Tree, choose
+from prefixstore.learning.learner import MIN_DEEPER, MIN_TOKENS
+from prefixstore.learning.recent import TREE_BYTES
 from prefixstore.progress import Progress
 from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import each_input, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body
-from prefixstore.runtime.branches import Candidate, Tree, choose
-from prefixstore.runtime.learner import MIN_DEEPER, MIN_TOKENS
-from prefixstore.runtime.recent import TREE_BYTES
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.pages import shard_bytes

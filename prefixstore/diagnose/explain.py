@@ -17,6 +17,7 @@ from prefixstore.diagnose.related import Nearby, find_nearby, likeness
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.engine import AdapterInDoubtError, find_engine
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.learning.learner import MIN_TOKENS
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import each_input, read_request, wants_prompt_logprobs
@@ -24,7 +25,6 @@ from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
 from prefixstore.runtime.catalog import NEAR_TOKENS, Entry, schedulable
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits, bar, refusal
-from prefixstore.runtime.learner import MIN_TOKENS
 from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction

@@ -10,16 +10,16 @@ from collections.abc import Callable, Collection, Sequence
 import msgspec
 
 from prefixstore.control.tickets import EngineFacts
+from prefixstore.learning.learned import Learned, LearnedStates
+from prefixstore.learning.learner import Learner
+from prefixstore.learning.log_advice import LogAdvice
+from prefixstore.learning.prospects import Prospects
+from prefixstore.learning.recent import Recent
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog, Entry, schedulable
 from prefixstore.runtime.eligibility import ADVICE, Miss, Request, Wait, bar
-from prefixstore.runtime.learned import Learned, LearnedStates
-from prefixstore.runtime.learner import Learner
 from prefixstore.runtime.loads import Loads
-from prefixstore.runtime.log_advice import LogAdvice
-from prefixstore.runtime.prospects import Prospects
-from prefixstore.runtime.recent import Recent
 from prefixstore.runtime.stalls import Stalls
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.ticket_desk import TicketDesk

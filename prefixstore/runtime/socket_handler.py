@@ -11,8 +11,8 @@ from prefixstore.control.messages import Identity, KeeperReport, Message
 from prefixstore.control.spool import Spool
 from prefixstore.control.tickets import Answer, Ticket, ToMemory, ToProof, ToSpool
 from prefixstore.errors import PrefixStoreError
-from prefixstore.runtime.learned import Stage
-from prefixstore.runtime.learner import Learner
+from prefixstore.learning.learned import Stage
+from prefixstore.learning.learner import Learner
 from prefixstore.runtime.listings import Update
 from prefixstore.runtime.memory_states import MemoryState
 from prefixstore.runtime.scheduler import Scheduler

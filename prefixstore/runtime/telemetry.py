@@ -7,11 +7,11 @@ from typing import Any
 from prefixstore.control.caching import Caching
 from prefixstore.control.messages import Histogram
 from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.learning.learner import NAME, Learner
+from prefixstore.learning.prospects import Prospects
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
-from prefixstore.runtime.learner import NAME, Learner
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
-from prefixstore.runtime.prospects import Prospects
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
     BUCKETS,

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prefixstore.learning.branches import Candidate, Node, Tree, choose
 from prefixstore.prompts.routes import Body
-from prefixstore.runtime.branches import Candidate, Node, Tree, choose
 from prefixstore.suggest.costs import Costs
 from prefixstore.suggest.flat import TURN, is_in_system_text, settle, system_part, unflatten
 

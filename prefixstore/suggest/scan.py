@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from prefixstore.errors import PrefixStoreError
+from prefixstore.learning.branches import Tree
 from prefixstore.prompts.logs import logged_requests
 from prefixstore.prompts.passages import passages
 from prefixstore.prompts.requests import each_input, token_ids, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body, objects_in, other_fields
 from prefixstore.prompts.text import label
-from prefixstore.runtime.branches import Tree
 from prefixstore.suggest.costs import TOKENS_PER_TURN
 from prefixstore.suggest.flat import flatten
 from prefixstore.suggest.template import Template

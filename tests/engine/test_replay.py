@@ -186,7 +186,7 @@ def test_every_offer_is_what_its_slot_holds_under_churn_aborts_and_preemption(op
 
 
 def test_the_checker_sees_a_state_that_is_offered_to_another_tenant(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.recent.scope_of", lambda request: ("", "", ""))
+    monkeypatch.setattr("prefixstore.learning.recent.scope_of", lambda request: ("", "", ""))
     with pytest.raises(AssertionError):
         churn(0)
 

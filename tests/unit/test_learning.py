@@ -7,8 +7,8 @@ import pytest
 from engines import connector_log, tokens
 from model_engine import BLOCK, GROUPS, ModelEngine
 from prefixstore.diagnose.status import savings
-from prefixstore.runtime import learner
-from prefixstore.runtime.branches import Tree
+from prefixstore.learning import learner
+from prefixstore.learning.branches import Tree
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits, Wait
 from prefixstore.transfer.orders import footprint

@@ -7,8 +7,8 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine
-from prefixstore.runtime import branches, log_advice, recent
-from prefixstore.runtime.branches import Tree
+from prefixstore.learning import branches, log_advice, recent
+from prefixstore.learning.branches import Tree
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.runtime.residency import Residency

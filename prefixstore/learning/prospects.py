@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import replace
 
 from prefixstore.control.caching import Caching
+from prefixstore.learning.learned import LearnedStates
+from prefixstore.learning.learner import MIN_DEEPER, MIN_TOKENS
+from prefixstore.learning.recent import Recent
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import Miss, Request
-from prefixstore.runtime.learned import LearnedStates
-from prefixstore.runtime.learner import MIN_DEEPER, MIN_TOKENS
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.recent import Recent
 from prefixstore.runtime.series import MAX_PROMPT_LABELS, OTHER_PROMPTS, REMEDIES
 from prefixstore.store.records import TOKEN_BYTES
 from prefixstore.transfer.plan import Admitted

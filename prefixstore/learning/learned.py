@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from prefixstore.runtime.branches import Node, Tree, gain
+from prefixstore.learning.branches import Node, Tree, gain
+from prefixstore.learning.recent import Scope
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.recent import Scope
 from prefixstore.runtime.slab import Slab
 from prefixstore.transfer.orders import Slot
 

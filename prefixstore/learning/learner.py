@@ -14,13 +14,13 @@ from functools import partial
 from prefixstore.control.caching import NO_CACHING, Caching
 from prefixstore.control.messages import Build
 from prefixstore.control.tickets import Answer, Ticket, ToMemory
-from prefixstore.runtime.branches import Node, gain
+from prefixstore.learning.branches import Node, gain
+from prefixstore.learning.checkpoints import Checkpoints
+from prefixstore.learning.learned import Learned, LearnedStates, Stage
+from prefixstore.learning.recent import Recent, Scope, scope_of
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.checkpoints import Checkpoints
 from prefixstore.runtime.eligibility import Miss, Request, Wait
-from prefixstore.runtime.learned import Learned, LearnedStates, Stage
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.recent import Recent, Scope, scope_of
 from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.orders import Slot

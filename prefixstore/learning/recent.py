@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from prefixstore.runtime.branches import Node, Tree
+from prefixstore.learning.branches import Node, Tree
 from prefixstore.runtime.eligibility import Request
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 
