@@ -131,13 +131,14 @@ def attach(
 
     Example: prefixstore attach --url http://127.0.0.1:8000 --admin-port 8001
     """
+    from prefixstore.admin.protocol import AdminPort
     from prefixstore.frontends.client import connect
-    from prefixstore.keeper import admin, hosting
+    from prefixstore.keeper import hosting
 
     folder = open_store(store).folder
     folder.exists()  # refuses a folder that holds something else
     client = connect(url, api_key, folder)
-    where = None if admin_port is None else admin.AdminPort(host, admin_port, [api_key or ""])
+    where = None if admin_port is None else AdminPort(host, admin_port, [api_key or ""])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         hosting.attach(folder, client, where)

@@ -7,11 +7,11 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 
+from prefixstore.admin.protocol import AdminPort
 from prefixstore.control.presence import Presence
 from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
-from prefixstore.keeper.admin import AdminPort
 from prefixstore.keeper.keeper import TICK_SECONDS, Keeper
 from prefixstore.keeper.roster import Roster
 from prefixstore.log import log
@@ -32,7 +32,7 @@ def beside_server(
         stack.enter_context(_logging_here())
         if admin_port is not None:
             _require_server_packages()
-            from prefixstore.keeper.admin_port import serving
+            from prefixstore.admin.port import serving
 
             stack.enter_context(serving(admin_port, roster))
         stack.callback(stopped.set)

@@ -13,12 +13,12 @@ import httpx
 from prometheus_client import REGISTRY
 
 from prefixstore import arguments
+from prefixstore.admin.routes import add_admin_routes
 from prefixstore.compat.server import ServerFacts, read_server
 from prefixstore.diagnose.proof import ProofError
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client
 from prefixstore.frontends.connection import TIMEOUT, bearer
-from prefixstore.keeper.admin_routes import add_admin_routes
 from prefixstore.keeper.keeper import TICK_SECONDS, Keeper
 from prefixstore.keeper.metrics import FollowMetrics
 from prefixstore.keeper.render_route import add_render_route

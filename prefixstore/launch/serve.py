@@ -11,11 +11,11 @@ from subprocess import Popen
 from types import FrameType
 
 from prefixstore import arguments
+from prefixstore.admin.protocol import AdminPort
 from prefixstore.control.presence import Presence
 from prefixstore.errors import UsageError
 from prefixstore.frontends.client import connect
 from prefixstore.frontends.connection import UNIX
-from prefixstore.keeper.admin import AdminPort
 from prefixstore.keeper.hosting import beside_server
 from prefixstore.keeper.roster import Roster
 from prefixstore.launch.commandline import launchable

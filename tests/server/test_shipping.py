@@ -11,7 +11,7 @@ import pytest
 from cases import CASES, SHOP, chat
 from commands import without_vllm
 from miniatures import miniature
-from prefixstore.keeper import admin
+from prefixstore.admin import protocol
 from prefixstore.store.store import Store
 from s3 import seaweed
 from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, certificates
@@ -172,10 +172,10 @@ def test_text_stored_beside_a_server_is_built_by_it(replicas, laptop):
 
 def test_other_keys_and_bad_bodies_change_nothing(replicas, laptop, folder):
     plain, server = replicas
-    before, route = (folder / "two/data.mdb").read_bytes(), f"{admin.PREFIX}/prompts"
+    before, route = (folder / "two/data.mdb").read_bytes(), f"{protocol.PREFIX}/prompts"
     good = {"prompts": [{"name": "x", "request": chat("Text")}]}
     paths = server.http.get("/openapi.json").json()["paths"]
-    ours = [(verb, p) for p in paths if p.startswith(admin.PREFIX) for verb in paths[p]]
+    ours = [(verb, p) for p in paths if p.startswith(protocol.PREFIX) for verb in paths[p]]
     assert len(ours) >= 5
     for header in ("", "Bearer wrong", f"Bearer {API_KEY}", f"Basic {ADMIN_KEY}", ADMIN_KEY):
         for verb, path in ours:
@@ -195,10 +195,10 @@ def test_other_keys_and_bad_bodies_change_nothing(replicas, laptop, folder):
         {"prompts": [{"name": "x", "file": "shop.txt"}]},
         {"prompts": [{"name": "x", "request": chat("Text", chat_template="x")}]},
         {"prompts": [{"name": "x", "request": chat(image)}]},
-        {"prompts": good["prompts"] * (admin.MAX_PROMPTS + 1)},
+        {"prompts": good["prompts"] * (protocol.MAX_PROMPTS + 1)},
     ):
         assert server.http.post(route, json=body, headers=AS_ADMIN).status_code == 400
-    assert server.answers_unread(route, admin.MAX_BODY_BYTES + 1, ADMIN_KEY) == 413
+    assert server.answers_unread(route, protocol.MAX_BODY_BYTES + 1, ADMIN_KEY) == 413
     assert server.answers_unread(route, 100, "wrong") == 401
     assert (folder / "two/data.mdb").read_bytes() == before
     assert Store(folder / "two").names() == ["shop"]

@@ -10,15 +10,15 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixstore.keeper import admin
-from prefixstore.keeper.admin_port import make_app
-from prefixstore.keeper.admin_routes import add_admin_routes
+from prefixstore.admin import protocol
+from prefixstore.admin.port import make_app
+from prefixstore.admin.routes import add_admin_routes
 from prefixstore.keeper.keeper import Keeper
 from prefixstore.keeper.roster import Roster
 from scripted import Scripted, prompt
 
 KEY = {"Authorization": "Bearer k"}
-PROMPTS = f"{admin.PREFIX}/prompts"
+PROMPTS = f"{protocol.PREFIX}/prompts"
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def test_readiness_waits_for_the_builds_and_ends_with_the_engine(store):
 )
 def test_a_body_that_is_costly_or_broken_is_refused_by_its_cause(store, route, body, cause):
     http, _ = client_of(store, Scripted(store))
-    reply = http.post(f"{admin.PREFIX}/{route}", content=body)
+    reply = http.post(f"{protocol.PREFIX}/{route}", content=body)
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
 
@@ -87,7 +87,7 @@ def test_a_body_with_a_byte_order_mark_is_taken(store):
 
 
 def test_the_queue_and_a_streamed_body_have_limits(store, monkeypatch):
-    monkeypatch.setattr(admin, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(protocol, "MAX_BODY_BYTES", 1000)
     app, refused, go = FastAPI(), FastAPI(), threading.Event()
     roster = Roster(store.folder, [Scripted(store, lambda _: go.wait() and None)])
     add_admin_routes(app, roster, [None])
@@ -109,4 +109,4 @@ def test_the_queue_and_a_streamed_body_have_limits(store, monkeypatch):
         go.set()
         return sorted(each.status_code for each in await asyncio.gather(*sent))
 
-    assert asyncio.run(scenario()) == [200] * admin.MAX_QUEUE + [429] * (12 - admin.MAX_QUEUE)
+    assert asyncio.run(scenario()) == [200] * protocol.MAX_QUEUE + [429] * (12 - protocol.MAX_QUEUE)

@@ -23,14 +23,14 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
+from prefixstore.admin import protocol
+from prefixstore.admin.protocol import Change, Changed, Keeping, Line, Removal
 from prefixstore.building import keeping, manifests, service
 from prefixstore.control import learned
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
 from prefixstore.display import format_size, printable
 from prefixstore.errors import PrefixStoreError
-from prefixstore.keeper import admin
-from prefixstore.keeper.admin import Change, Changed, Keeping, Line, Removal
 from prefixstore.keeper.patience import ADMIN_STORE_SECONDS
 from prefixstore.keeper.roster import Roster
 from prefixstore.log import log
@@ -62,7 +62,9 @@ def add_admin_routes(app: FastAPI, roster: Roster, inference_keys: Sequence[str 
         if not secrets.compare_digest(_hashed(given.credentials if given else ""), expected):
             raise HTTPException(401, "This route needs the admin key.", {"Connection": "close"})
 
-    router = APIRouter(prefix=admin.PREFIX, tags=["prefixstore"], dependencies=[Depends(check_key)])
+    router = APIRouter(
+        prefix=protocol.PREFIX, tags=["prefixstore"], dependencies=[Depends(check_key)]
+    )
     router.get("/prompts")(routes.list_prompts)
     router.get("/prompts/{name:path}")(routes.show_prompt)
     router.post("/prompts", openapi_extra=_takes(Change))(routes.register)
@@ -77,7 +79,7 @@ def add_admin_routes(app: FastAPI, roster: Roster, inference_keys: Sequence[str 
 class _Routes:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._queue = threading.BoundedSemaphore(admin.MAX_QUEUE)
+        self._queue = threading.BoundedSemaphore(protocol.MAX_QUEUE)
         self._one_change = threading.Lock()
 
     async def list_prompts(self) -> Response:
@@ -110,7 +112,7 @@ class _Routes:
         """Say what the request in the body would hit, or why it would miss."""
 
         def job(body: bytes) -> object:
-            sent = admin.parse_request(body, "The request")
+            sent = protocol.parse_request(body, "The request")
             return explain(self._store(), self._roster.first().frontend, sent, "The request")
 
         return _json(await self._run(request, job))
@@ -192,7 +194,7 @@ class _Routes:
 
     def _enter_queue(self) -> None:
         if not self._queue.acquire(blocking=False):
-            message = f"The limit of {admin.MAX_QUEUE} admin requests are under way. Try later."
+            message = f"The limit of {protocol.MAX_QUEUE} admin requests are under way. Try later."
             raise HTTPException(429, message, {"Retry-After": "5"})
 
 
@@ -229,7 +231,7 @@ class _Lines(Progress):
 
 
 async def _read(request: Request) -> bytes:
-    limit, body = admin.MAX_BODY_BYTES, bytearray()
+    limit, body = protocol.MAX_BODY_BYTES, bytearray()
     message = f"The body is over the limit of {format_size(limit)}. Send fewer prompts at a time."
     too_large = HTTPException(413, message, {"Connection": "close"})
     if int(request.headers.get("content-length", 0)) > limit:
@@ -245,10 +247,10 @@ async def _read(request: Request) -> bytes:
 
 
 def _parsed(body: bytes, kind: type[T]) -> T:
-    if sum(map(body.count, b"[{")) > admin.MAX_BRACKETS_IN_BODY:
+    if sum(map(body.count, b"[{")) > protocol.MAX_BRACKETS_IN_BODY:
         raise PrefixStoreError(
-            f"The body has over the limit of {admin.MAX_BRACKETS_IN_BODY:,} opening brackets. Send "
-            "fewer prompts at a time."
+            f"The body has over the limit of {protocol.MAX_BRACKETS_IN_BODY:,} opening brackets. "
+            "Send fewer prompts at a time."
         )
     try:
         return msgspec.json.decode(body, type=kind)

@@ -9,14 +9,14 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from prefixstore.admin import protocol
+from prefixstore.admin.protocol import Change, Changed, Keeping, Line, Removal, Sent
 from prefixstore.building.keeping import LearnedInfo
 from prefixstore.control import presence
 from prefixstore.diagnose.explain import Explanation
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.connection import no_answer, open_http, shown_url
-from prefixstore.keeper import admin
-from prefixstore.keeper.admin import Change, Changed, Keeping, Line, Removal, Sent
 from prefixstore.options import ADMIN_VARIABLE
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
@@ -57,7 +57,7 @@ class Admin:
 
     def is_offered(self) -> bool:
         with suppress(httpx.HTTPError):
-            return self._http.get(f"{admin.PREFIX}/remove").status_code != 404
+            return self._http.get(f"{protocol.PREFIX}/remove").status_code != 404
         return True
 
     def prompts(self) -> list[PromptInfo]:
@@ -105,14 +105,14 @@ class Admin:
         url = shown_url(self._http)
         try:
             content = None if body is None else msgspec.json.encode(body)
-            if len(content or b"") > admin.MAX_BODY_BYTES:
+            if len(content or b"") > protocol.MAX_BODY_BYTES:
                 raise PrefixStoreError(
-                    f"That is over the limit of {format_size(admin.MAX_BODY_BYTES)} for one admin "
-                    "request. Send fewer prompts at a time, or publish a bundle to follow."
+                    f"That is over the limit of {format_size(protocol.MAX_BODY_BYTES)} for one "
+                    "admin request. Send fewer prompts at a time, or publish a bundle to follow."
                 )
             headers = {"Content-Type": "application/json"}
             with self._http.stream(
-                method, admin.PREFIX + route, content=content, headers=headers
+                method, protocol.PREFIX + route, content=content, headers=headers
             ) as response:
                 if not response.is_success:
                     raise _refusal(url, response)

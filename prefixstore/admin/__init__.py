@@ -1,0 +1,1 @@
+"""The admin routes, their port and their client."""
