@@ -48,14 +48,22 @@ class PrefixStore:
         device_budget: int | str | None = None,
         host_budget: int | str | None = None,
         load_timeout: float = LOAD_TIMEOUT,
+        learn: bool = False,
+        learn_budget: int | str | None = None,
     ) -> dict[str, Any]:
         """The value for `LLM(kv_transfer_config=...)`. Budgets default to the remembered ones."""
+        if learn_budget is not None and not learn:
+            raise UsageError("learn_budget is for learning, which is off. Add learn=True.")
         settings = self._store.settings()
+        if learn and learn_budget is None and isinstance(settings.learn_budget, int):
+            learn_budget = settings.learn_budget
         extra = {
             "store": str(self._store.path),
             "device_budget": settings.device_budget if device_budget is None else device_budget,
             "host_budget": settings.host_budget if host_budget is None else host_budget,
             "load_timeout": load_timeout,
+            "learn": learn,
+            "learn_budget": learn_budget,
         }
         return ConnectorOptions.parse(extra).kv_transfer_config()
 

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from miniatures import miniature
 from prefixstore import PrefixStore
-from prefixstore.store.records import unpack_tokens
+from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.pages import pages
 from prefixstore.versions import installed_vllm
@@ -110,8 +110,8 @@ class Engine:
         registry._run_in_subprocess = lambda inspect: inspect()
         if store is not None:
             self.api, self.store = PrefixStore(store), Store(store)
-            config = self.api.config(**{"load_timeout": 60} | (connector or {}))
-            config["kv_connector_extra_config"] |= {"learn": learn, "untested_vllm": untested}
+            config = self.api.config(**{"load_timeout": 60} | (connector or {}), learn=learn)
+            config["kv_connector_extra_config"]["untested_vllm"] = untested
             options["kv_transfer_config"] = wrap(config) if wrap else config
         folder = model if "/" in str(model) else miniature(model)
         try:
@@ -212,14 +212,25 @@ class Engine:
         return ours._scheduler.runtime.learner
 
     def learn(self, prefix, salt=None):
-        """Send new continuations until one orders a build. Send that as the keeper would."""
-        self.learner.builder_until = float("inf")
-        while self.learner.orders.empty():
-            self.finish()
+        """Send new continuations until the whole prefix is learned, and return its state."""
+        for _ in range(40):
             self.submit([*prefix, 100 + next(_ids) % 9000], salt, max_tokens=1)
-            self.step()
-        build = self.learner.orders.get()
-        return self.submit(unpack_tokens(build.tokens), salt=build.salt, max_tokens=1)
+            self.finish()
+            if (state := self.learned(prefix, salt)) is not None:
+                return state
+        raise AssertionError("It was not learned.")
+
+    def learned(self, prefix, salt=None):
+        wanted, states = (pack_tokens(prefix), salt or ""), self.learner.states.by_id.values()
+        return next((s for s in states if (s.entry.tokens, s.scope.key[0]) == wanted), None)
+
+    def zero_learned(self, state):
+        """The negative control, in every tier that has a copy."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        for slots in self.learner.states._residency._slots.values():
+            if slot := slots.get(state.entry.revision):
+                get_kv_transfer_group()._worker._tiers.memory(slot).zero_()
 
     def blocks_in_use(self):
         for _ in range(3):  # requests that ended are freed in the next step that is not in flight

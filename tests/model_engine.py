@@ -7,15 +7,18 @@ It checks each step's orders against what the workers' memory really holds at th
 import itertools
 import random
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool
-from prefixstore.learning.learner import NAME
+from prefixstore.learning.learned import NAME
 from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
+from prefixstore.runtime.eligibility import Request, Traits, Wait
 from prefixstore.runtime.listings import Listing, Stored, Update
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.scheduler import Scheduler
-from prefixstore.store.records import Fingerprint, Group, pack_tokens, unpack_tokens
+from prefixstore.store.records import Fingerprint, Group, pack_tokens
 from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
 from prefixstore.transfer.pages import shard_bytes
 from prefixstore.transfer.plan import Admitted, Step
@@ -51,24 +54,29 @@ class Client:
     waited: float = 0.0
     verdict: object = None
     tables: tuple = ()
-    priority: int = 0
+    computed: int = 0
+    pauses: int = 0
 
 
 class ModelEngine:
-    def __init__(self, seed=0, ranks=1, device=0, host=4 * ONE_STATE, lag=0, chaos=0.0, learned=0):
+    def __init__(
+        self, seed=0, ranks=1, device=0, host=4 * ONE_STATE, lag=0, chaos=0.0, learned=0, bus=0
+    ):
         self.rng, self.lag, self.chaos = random.Random(seed), lag, chaos
         self.now, self.stalled, self.damaged = 0.0, False, set()
         self.catalog, self.stored = Catalog(), {}
         self.capacity = {"device": device, "host": host, "learned": learned}
-        self.built, self.builder_is_lost = [], False
+        self.prefills, self.running, self.learned = Prefills(), [], []
+        self.prefills.switch_on(0, 0, is_throttled=False)
         self.workers = [Worker() for _ in range(ranks)]
         fingerprint = Fingerprint({}, GROUPS, ranks, BLOCK)
         self.runtime = Scheduler(
             self.catalog,
             EngineFacts(fingerprint, 100, 100),
-            [Started(fingerprint, self.capacity)] * ranks,
+            [Started(fingerprint, self.capacity, tokens_per_byte=bus)] * ranks,
             [BLOCK, BLOCK],
             TIMEOUT,
+            self.prefills,
             lambda: self.now,
         )
         self.waiting, self.served, self.in_flight = [], [], deque()
@@ -92,7 +100,7 @@ class ModelEngine:
             ticket = Ticket(ToSpool("build-0"), pack_tokens(tokens))
             client.salt = client.traits.salt = ticket.salt
             self.runtime.tickets.file(ticket)
-            self._arrive(client)
+            self.runtime.arrive(client.id, client.salt, tokens, True)
         self.waiting.append(client)
         return client
 
@@ -104,14 +112,12 @@ class ModelEngine:
     def drain(self):
         for _ in range(1000):
             self.step()
-            if not (self.waiting or self.in_flight_work()):
+            if not (self.waiting or self.running or self.in_flight_work()):
                 return
         raise AssertionError("The engine never came to rest.")
 
     def in_flight_work(self):
         busy = any(w.other or (w.disk and not self.stalled) for w in self.workers)
-        learner = self.runtime.learner
-        busy = busy or (learner and not learner.orders.empty())
         return busy or any(report != Report() or clients for report, clients in self.in_flight)
 
     def resident(self):
@@ -119,16 +125,32 @@ class ModelEngine:
 
     def step(self):
         self.now += STEP_SECONDS
-        self._send_builds()
-        admitted = self._schedule()
-        begun = {c.id: Admitted(getattr(c.verdict, "length", 0), len(c.tokens)) for c in admitted}
-        tokens = {name: each.prompt - each.computed for name, each in begun.items()}
-        orders = self.runtime.orders(Step(tokens, {c.id: c.tables for c in admitted}.get, begun))
+        self.running = [each for each in self.running if not self._is_aborted(each)]
+        tokens = {client.id: self._chunk(client) for client in self.running}
+        admitted = self._schedule(tokens)
+        begun = {c.id: Admitted(c.computed, len(c.tokens)) for c in admitted}
+        self.running += admitted
+        tables = {client.id: client.tables for client in self.running}
+        orders = self.runtime.orders(Step(tokens, tables.get, begun))
+        for client in self.running:
+            client.computed += tokens[client.id]
+            client.pauses += client.computed < len(client.tokens)
+        for pages, slot in orders.learn:
+            (teacher,) = (c for c in self.running if pages[0][1] in c.tables[pages[0][0]])
+            state = self.runtime.learner.states.by_id.get(
+                slot.revision
+            )  # unless the next ousted it
+            assert not state or state.entry.tokens == pack_tokens(
+                teacher.tokens[: teacher.computed]
+            )
+            self.learned.append(teacher.computed)
+        ended = [each for each in self.running if each.computed == len(each.tokens)]
+        self.running = [each for each in self.running if each.computed < len(each.tokens)]
         report = Report()
         for rank, worker in enumerate(self.workers):
             self._obey(rank, worker, orders, admitted)
             report = report.merged(self._work(rank, worker))
-        self.in_flight.append((report, admitted))
+        self.in_flight.append((report, ended))
         while len(self.in_flight) > self.lag:
             report, finished = self.in_flight.popleft()
             for client in finished:  # vLLM ends requests before it hands over the step's report
@@ -136,35 +158,25 @@ class ModelEngine:
             self.runtime.report(report)
         assert self.runtime.awaits_workers or not self.saving
 
-    def _send_builds(self):
-        """As the keeper does."""
-        if (learner := self.runtime.learner) is not None:
-            learner.builder_until = self.now + 1
-            while not learner.orders.empty():
-                build = learner.orders.get()
-                if not self.builder_is_lost:
-                    traits = Traits(build.salt, "digest" if build.adapter else Adapter.NONE)
-                    client = self.submit(unpack_tokens(build.tokens), traits=traits)
-                    client.salt = build.salt
-                    client.traits.adapter_name, client.priority = build.adapter, build.priority
-                    self._arrive(client)
-                    self.built.append(client.tokens)
+    def _is_aborted(self, client):
+        if is_aborted := self._unlucky():
+            self.runtime.finish(client.id)
+        return is_aborted
 
-    def _arrive(self, client):
-        def set_salt(salt):
-            client.traits.salt = salt or None
+    def _chunk(self, client):
+        start = client.computed
+        if client.id not in self.prefills.pauses:
+            return len(client.tokens) - start
+        return self.prefills.cut(client.id, start, len(client.tokens), ()) - start
 
-        self.runtime.arrive(client.id, client.salt, client.tokens, True, set_salt)
-
-    def _schedule(self):
+    def _schedule(self, scheduled):
         admitted = []
         for client in list(self.waiting):
-            if self._unlucky():  # aborted
+            if self._is_aborted(client):
                 self.waiting.remove(client)
-                self.runtime.finish(client.id)
                 continue
             tokens, traits = client.tokens, replace(client.traits)
-            request = Request(client.id, tokens, len(tokens), traits, priority=client.priority)
+            request = Request(client.id, tokens, len(tokens), traits)
             client.verdict = self.runtime.match(request)
             if client.verdict is Wait.LOAD:
                 client.waited += STEP_SECONDS
@@ -175,11 +187,14 @@ class ModelEngine:
                 if client.verdict.name != NAME:
                     assert self.stored[client.verdict.name].revision == client.verdict.revision
                 assert pack_tokens(client.tokens).startswith(client.verdict.tokens)
+            client.computed = getattr(client.verdict, "length", 0)
+            chunk = self._chunk(client)
             if self._unlucky():  # no blocks are free, so the offer is dropped
                 break
+            scheduled[client.id] = chunk
             blocks = range(-(-len(client.tokens) // BLOCK))
             client.tables = tuple([next(self._numbers) for _ in blocks] for _ in GROUPS)
-            self.runtime.admit(client.id, getattr(client.verdict, "length", 0))
+            self.runtime.admit(client.id, client.computed)
             self.waiting.remove(client)
             admitted.append(client)
             if self.stored and self._unlucky():  # the watcher's thread runs in the middle of a step
@@ -216,6 +231,10 @@ class ModelEngine:
                 assert capture.target.end <= self.capacity[capture.target.tier]
                 worker.overwrite(capture.target)
                 worker.slots.add(capture.target)
+        for _, slot in orders.learn:
+            assert slot.end <= self.capacity[slot.tier]
+            self._overwrite(worker, slot)
+            worker.slots.add(slot)
         worker.other += orders.capture
         self.saving |= {(capture.request, rank) for capture in orders.capture}
 

@@ -17,6 +17,7 @@ from prefixstore.frontends.engine import find_engine
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
@@ -57,7 +58,7 @@ class Scripted:
         self.watcher.start()
         workers = [Started(fingerprint, capacity)]
         self.runtime = Scheduler(
-            self.watcher.catalog, self.facts, workers, [16, 16], 60, lambda: self.now
+            self.watcher.catalog, self.facts, workers, [16, 16], 60, Prefills(), lambda: self.now
         )
         identity = Identity(self.facts, **identity)
         self.listener = Listener(
@@ -88,7 +89,7 @@ class Scripted:
         if any(token >= VOCABULARY for each in prefills for token in each.tokens):
             raise RefusedError("A token id is out of vocabulary.")
         wave = []
-        for tokens, salt, adapter, _ in prefills:
+        for tokens, salt, adapter in prefills:
             self.run(tokens, Traits(salt, self.adapter_states.get(adapter, Adapter.NONE)), wave)
         if wave:
             self.waves.append(wave)
@@ -101,7 +102,7 @@ class Scripted:
         with self._lock:
             runtime, name = self.runtime, f"request {next(self._numbers)}"
             if (traits.salt or "").startswith(SALT_PREFIX):
-                runtime.arrive(name, traits.salt, tokens, True, None)
+                runtime.arrive(name, traits.salt, tokens, True)
             while isinstance(
                 verdict := runtime.match(Request(name, tokens, len(tokens), traits)), Wait
             ):

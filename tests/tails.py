@@ -1,28 +1,63 @@
-"""A learned state that is built warm and holds only its tail, against the oracle. For any lane."""
+"""Learned states and the requests that paused for them, against the oracle. For any lane."""
 
 import pytest
 
-from engines import tokens
+from engines import ROUNDING, tokens
+
+ONE = {"max_tokens": 1}
 
 
-def check_a_tail(engine, new_tokens, wrong_by):
+def ask(engine, prompt, salt):
+    name = engine.submit(prompt, salt, **ONE)
+    return engine.finish()[name]
+
+
+def check_a_pause(engine, length, wrong_by, rest=20):
+    """The second request pauses after `length` tokens, and has `rest` more."""
+    salt, prefix, block = f"pause {length} {rest}", tokens(length, "pause"), engine.block
+    ask(engine, prefix + tokens(rest, "first"), salt)
+    engine.forget()  # so that the teacher computes all of it, as the oracle does
+    teacher = prefix + tokens(rest, "teacher")
+    paused, state = ask(engine, teacher, salt), engine.learned(prefix, salt)
+    is_left_to_vllm = length % block == 0 and engine.learner._caching.block
+    assert (paused.cached, state is None) == (0, bool(is_left_to_vllm))
+    if is_left_to_vllm:
+        assert paused.same(engine.cold(teacher, **ONE))
+        return
+    assert paused.same(engine.cold(teacher, length, as_built=True, **ONE))
+
+    request = [*prefix, 7, 8]
+    hit, right = ask(engine, request, salt), engine.cold(request, length, as_built=True, **ONE)
+    assert (hit.cached, hit.same(right)) == (length, True)
+
+    # vLLM's own hit on the block that the teacher paused in, or on a later one.
+    last_block_end = (len(teacher) - 1) // block * block
+    if last_block_end > length and engine.learner._caching.block:
+        follower = [*teacher[:last_block_end], 7, 8]
+        own = ask(engine, follower, salt)
+        assert own.cached == last_block_end
+        assert own.distance(engine.cold(follower, **ONE)) < ROUNDING
+        if last_block_end - length < block:
+            assert own.same(engine.cold(follower, length, as_built=True, **ONE))
+
+    engine.zero_learned(state)
+    wrong = ask(engine, [*prefix, 7, 8], salt)
+    assert (wrong.cached, wrong.distance(right) > wrong_by) == (length, True)
+
+
+def check_a_tail(engine, new_tokens):
+    """A state that starts from vLLM's blocks, and needs them."""
     block, salt, connector = engine.block, "tenant", engine.scheduler.connector
     length = block + new_tokens
     document = tokens(length, "document")
     request = [*document, 7, 8]
-    right = engine.cold(request, length, max_tokens=1)
-
-    def ask():
-        name = engine.submit(request, salt, max_tokens=1)
-        return engine.finish()[name]
+    right = engine.cold(request, length, **ONE)
 
     # It pauses at the block's end, as the oracle does, so vLLM's block has the oracle's bytes.
-    engine.cold([*document, 1, 2], block, salt, max_tokens=1)
-    engine.learn(document, salt)
-    engine.finish()
-    (state,) = (s for s in engine.learner.states.by_id.values() if s.entry.length == length)
-    assert (state.cost, state.slot.start, state.hits) == (new_tokens, block, 1)
-    hit = ask()
+    engine.cold([*document, 1, 2], block, salt, **ONE)
+    state = engine.learn(document, salt)
+    assert (state.cost, state.start) == (new_tokens, block)
+    hit = ask(engine, request, salt)
     assert (hit.cached, hit.same(right)) == (length, True)
 
     def allocate_then_evict(*arguments, allocate=connector.update_state_after_alloc):
@@ -32,23 +67,47 @@ def check_a_tail(engine, new_tokens, wrong_by):
     # Once it has its blocks, the request keeps them.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(connector, "update_state_after_alloc", allocate_then_evict)
-        hit = ask()
+        hit = ask(engine, request, salt)
     assert (hit.cached, hit.same(right)) == (length, True)
 
     # An offer that vLLM did not take at once is void when the blocks have gone.
-    name = engine.submit(request, salt, max_tokens=1)
+    name = engine.submit(request, salt, **ONE)
     (waiting,) = engine.scheduler.requests.values()
     assert connector.get_num_new_matched_tokens(waiting, block) == (new_tokens, False)
     with engine.missing("blocks_evicted"):
         miss = engine.finish()[name]
-    assert (miss.cached, miss.same(engine.cold(request, max_tokens=1))) == (0, True)
+    assert (miss.cached, miss.same(engine.cold(request, **ONE))) == (0, True)
+    assert ask(engine, request, salt).cached == length  # that miss has filled vLLM's cache again
 
-    # That miss has filled vLLM's cache again. The negative control zeroes every copy of the tail.
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    runtime = connector._scheduler.runtime
-    for slot in filter(None, (state.slot, runtime.residency.ready(state.id))):
-        get_kv_transfer_group()._worker._tiers.memory(slot).zero_()
-    wrong = ask()
-    assert wrong.cached == length
-    assert wrong.distance(right) > wrong_by
+def check_interruptions(engine, length, rest):
+    """The teacher is aborted or preempted after each of its steps, while another waits for it."""
+    prefix = tokens(length, "interrupted")
+    teacher, waiter = prefix + tokens(rest, "teacher"), [*prefix, 7, 8]
+    right = {"teacher": engine.cold(teacher, **ONE), "waiter": engine.cold(waiter, **ONE)}
+    interrupted = 0
+    for how in ("abort", "preempt"):
+        for steps in range(1, 10):
+            salt = f"{how} {steps}"
+            ask(engine, prefix + tokens(rest, "first"), salt)
+            engine.forget()
+            names = {"teacher": engine.submit(teacher, salt, **ONE)}
+            names["waiter"] = engine.submit(waiter, salt, **ONE)
+            answers = {}
+            for _ in range(steps):
+                answers |= engine.step()
+            if names["teacher"] in answers:
+                break
+            interrupted += 1
+            if how == "abort":
+                engine.steps.abort_request([names.pop("teacher")])
+            else:
+                assert engine.llm.reset_prefix_cache(reset_running_requests=True)
+            answers |= engine.finish()
+            for role, name in names.items():
+                assert answers[name].distance(right[role]) < ROUNDING
+            ask(engine, waiter, salt)
+            hit = ask(engine, waiter, salt)
+            assert (hit.cached, hit.distance(right["waiter"]) < ROUNDING) == (length, True)
+    assert interrupted >= 2
+    assert not (engine.learner.lessons.by_teacher or engine.learner._prefills.pauses)

@@ -3,7 +3,9 @@
 import json
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -91,17 +93,19 @@ def show(
 
 
 def _show_here(store: Store, name: str) -> summary.Shown:
+    shown = learned.show(store, sockets_on(store.folder), name)
+    tokens = shown.source.get("prompt_token_ids")
+    return replace(shown, text=decoder(store)(tokens) or None) if tokens else shown
+
+
+def decoder(store: Store) -> Callable[[list[int]], str]:
     """Token ids are read with the tokenizer of a running server's model, or of the store's."""
-    engines = sockets_on(store.folder)
-    shown = learned.show(store, engines, name)
-    if not (tokens := shown.source.get("prompt_token_ids")):
-        return shown
     model = next((each.model for each in identities_on(store.folder)), store.settings().model)
     try:
-        return replace(shown, text=load_tokenizer(model).decode(tokens, skip_special_tokens=False))
+        return partial(load_tokenizer(model).decode, skip_special_tokens=False)
     except Exception:
-        warn(f"Showing token ids, as no tokenizer.json was found for the model {model!r}.")
-        return shown
+        warn(f"No text is shown, as no tokenizer.json was found for the model {model!r}.")
+        return lambda tokens: ""
 
 
 def remove(
@@ -161,8 +165,8 @@ def config(
             "PYTORCH_ALLOC_CONF, which torch reads too."
         )
     if not args:
-        if follow or options.learn:
-            warn("To follow or learn, run `prefixstore attach` beside the server, or add --args.")
+        if follow:
+            warn("To follow, run `prefixstore attach` beside the server, or add --args.")
         print(json.dumps(value))
     else:
         if rust_setting() == "on":

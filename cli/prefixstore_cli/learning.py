@@ -7,6 +7,7 @@ from typer import Argument, Option
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
 from prefixstore_cli.building import report
+from prefixstore_cli.contents import decoder
 from prefixstore_cli.options import AsJson, StoreDir, Url, open_admin, open_store
 from prefixstore_cli.output import ShownProgress, say_json, say_table, warn
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
-    """List the prefixes that a running `serve --learn` holds.
+    """List the prefixes that a running server has learned.
 
     Example: prefixstore learned --json
     """
@@ -23,11 +24,13 @@ def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) ->
     from prefixstore.control.channel import sockets_on
 
     admin = open_admin(opened := open_store(store), url)
-    found = admin.learned() if admin else job.list_learned(sockets_on(opened.folder))
+    found = (
+        admin.learned() if admin else job.list_learned(sockets_on(opened.folder), decoder(opened))
+    )
     if as_json:
         say_json(found)
     elif not found:
-        warn("Nothing is learned yet. That takes two different requests with the same start.")
+        warn("Nothing is learned yet. That takes two requests with the same start.")
     else:
         header = ("id", "tokens", "hits", "tokens saved", "cost", "size", "starts")
         say_table(header, map(_row, found))
@@ -68,7 +71,7 @@ def keep(
         raise UsageError("Give either ids or --all. `prefixstore learned` lists the ids.")
     admin = open_admin(opened := open_store(store), url)
     if not ids:
-        found = admin.learned() if admin else job.list_learned(sockets_on(opened.folder))
+        found = admin.learned() if admin else job.list_learned(sockets_on(opened.folder), str)
         ids = [each.id for each in found if common or not each.salted]
         if left_out := len(found) - len(ids):
             warn(f"Left out {count(left_out, 'salted one')}. --common keeps them, for all.")

@@ -124,10 +124,10 @@ def attach(
         str, Option("--host", metavar="ADDRESS", help="Where --admin-port listens.")
     ] = "127.0.0.1",
 ) -> None:
-    """Build, follow and learn for a server that was started with the connector alone.
+    """Build and follow for a server that was started with the connector alone.
 
     Run it on the engine's machine, with the engine's store. It waits for the server, and outlives
-    its restarts. What to follow and whether to learn are the connector's `follow` and `learn` keys.
+    its restarts. What to follow is the connector's `follow` key.
 
     Example: prefixstore attach --url http://127.0.0.1:8000 --admin-port 8001
     """

@@ -59,7 +59,11 @@ def _say_figures(found: "Savings") -> None:
 
 
 def _say_advice(found: "Savings") -> None:
-    if found.disabled:
+    from prefixstore.runtime.prefills import CANNOT_PAUSE
+
+    if found.disabled == ["scheduler"]:
+        say(f"\n{CANNOT_PAUSE}")
+    elif found.disabled:
         say(f"\nPart of prefixstore is off ({', '.join(found.disabled)}). Its log says why.")
     elif not found.advice:
         say("\nNo change of flags would save much on this traffic.")

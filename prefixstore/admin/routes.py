@@ -119,7 +119,11 @@ class _Routes:
 
     async def list_learned(self) -> Response:
         """List the prefixes that the server has learned."""
-        return _json(await self._run(None, lambda _: keeping.list_learned(self._sockets())))
+
+        def job(_: bytes) -> object:
+            return keeping.list_learned(self._sockets(), self._roster.first().frontend.decode)
+
+        return _json(await self._run(None, job))
 
     async def keep(self, request: Request) -> Response:
         """Register learned prefixes."""

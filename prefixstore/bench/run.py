@@ -31,7 +31,7 @@ from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 
-_TEACHING_REQUESTS = 8
+_TEACHING_REQUESTS = 40
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from prefixstore.control.tickets import Ticket, ToMemory
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.engine import LiveEngine, checked
 from prefixstore.frontends.frontend import Frontend
-from prefixstore.learning.branches import Candidate, Tree, choose
-from prefixstore.learning.learner import MIN_DEEPER, MIN_TOKENS
-from prefixstore.learning.recent import TREE_BYTES
+from prefixstore.learning.branches import Tree
+from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, Candidate, choose
 from prefixstore.progress import Progress
 from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import each_input, wants_prompt_logprobs
@@ -21,6 +20,7 @@ from prefixstore.store.store import Store
 from prefixstore.transfer.pages import shard_bytes
 
 MAX_BATCH_STATES = 64
+_TREE_BYTES = 160 * 2**20
 
 
 def build_prompts(
@@ -44,13 +44,13 @@ def build_shared(
     engine: LiveEngine[Frontend], bodies: Iterable[Body], adapter: str, progress: Progress
 ) -> Sequence[int]:
     """The prefixes that these requests share, in place of the last batch's, by length."""
-    tree, fingerprint = Tree(TOKEN_BYTES, 4 * TREE_BYTES), engine.facts.fingerprint
+    tree, fingerprint = Tree(TOKEN_BYTES, _TREE_BYTES), engine.facts.fingerprint
     for body in bodies:
         if not (body.get("cache_salt") or wants_prompt_logprobs(body) or "prompt_embeds" in body):
             for whole in each_input(body):
                 each = text_before_media(whole, "") or whole
                 # The last token is never part of a state, so equal requests share all the others.
-                tree.count(tree.add(None, pack_tokens(engine.frontend.render(each)[:-1])))
+                tree.add(pack_tokens(engine.frontend.render(each)[:-1]))
     candidates, nodes = [], [tree.root]
     while nodes:
         node = nodes.pop()
@@ -58,7 +58,7 @@ def build_shared(
         if (length := fingerprint.fitted(node.end // TOKEN_BYTES)) >= MIN_TOKENS:
             candidates.append(Candidate(node, length, shard_bytes(fingerprint.groups, length)))
     # Requests that run in one step share nothing through vLLM's cache, so its blocks do not count.
-    chosen = choose(tree, candidates, 0, MAX_BATCH_STATES + 1, 2, MIN_DEEPER)
+    chosen = choose(candidates, 0, MAX_BATCH_STATES + 1, 2, MIN_DEEPER)
     chosen = [each for each in chosen if each.saved > each.tokens]
     if len(chosen) > MAX_BATCH_STATES:
         progress.warn(

@@ -2,13 +2,13 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from prefixstore.building import service
 from prefixstore.control.channel import Address, sockets_on
 from prefixstore.control.learned import learned_states
-from prefixstore.control.messages import LearnedState
+from prefixstore.control.messages import GetStatus, LearnedState, Status
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
@@ -17,6 +17,7 @@ from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise
 
 _BUILD_SECONDS = 300
+_START_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,12 @@ class LearnedInfo:
     adapter: str | None
     start: str
     cost: int = 0
-    """Tokens that its builds computed."""
+    """Tokens that the requests which taught it computed on the way."""
 
 
-def list_learned(engines: Sequence[Address]) -> list[LearnedInfo]:
+def list_learned(
+    engines: Sequence[Address], decode: Callable[[list[int]], str]
+) -> list[LearnedInfo]:
     """Those that have saved most come first. A prefix that several engines hold is listed once."""
     alike: dict[str, list[LearnedState]] = {}
     for state in learned_states(engines):
@@ -47,7 +50,7 @@ def list_learned(engines: Sequence[Address]) -> list[LearnedInfo]:
             states[0].size,
             bool(states[0].salt),
             states[0].adapter or None,
-            states[0].start,
+            decode(unpack_tokens(states[0].tokens[: _START_TOKENS * TOKEN_BYTES])),
             sum(each.cost for each in states),
         )
         for name, states in alike.items()
@@ -84,14 +87,21 @@ def prompts_to_keep(
 
 
 def keep(store: Store, prompts: Sequence[Prompt], progress: Progress) -> list[Registered]:
-    """A server that learns also builds whatever text is stored, so this needs no URL or key."""
+    """A server's keeper builds whatever text is stored, so this needs no URL or key."""
     before = service.register(store, prompts, service.prepare(store, prompts), None)
     deadline = time.monotonic() + _BUILD_SECONDS
     while not all(info.tokens for info in summarise(store, [p.name for p in prompts])):
-        if time.monotonic() > deadline or not sockets_on(store.folder):
-            progress.warn("Warning: it is kept, but the server has not built it. See its log.")
+        if time.monotonic() > deadline or not any(map(_has_keeper, sockets_on(store.folder))):
+            progress.warn(
+                "Warning: it is kept, but not built. With the connector alone, run `prefixstore "
+                "attach` beside the server. Otherwise, see the server's log."
+            )
             break
         time.sleep(0.05)
     store.await_servers()
     after = summarise(store, [prompt.name for prompt in prompts])
     return [Registered(new, new != old.prompt) for old, new in zip(before, after, strict=True)]
+
+
+def _has_keeper(engine: Address) -> bool:
+    return bool(engine.ask(GetStatus(), Status).keeper.has_caught_up)

@@ -84,7 +84,6 @@ def identity(vllm_config: Any, facts: EngineFacts, options: ConnectorOptions) ->
         served_name=model.served_model_name,
         pools=model.runner_type != "generate",
         ranks=ranks,
-        learns=options.learn,
         follow=options.follow,
         follow_interval=options.follow_interval,
     )

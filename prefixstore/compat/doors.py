@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 from prefixstore import arguments
-from prefixstore.compat.salts import set_salt
 from prefixstore.log import log
 from prefixstore.options import CONNECTOR, LOADING_ROLES
 
@@ -72,8 +71,15 @@ def contain_position_delta(request: Any) -> None:
     delta = given.pop(_DELTA)
     with suppress(AttributeError, TypeError):
         if given.get("do_remote_prefill") and abs(delta) <= request.num_prompt_tokens:
-            set_salt(request, json.dumps([request.cache_salt, _DELTA, delta]))
+            _set_salt(request, json.dumps([request.cache_salt, _DELTA, delta]))
             given[_DELTA] = delta
+
+
+def _set_salt(request: Any, salt: str) -> None:
+    hashes, update = request.block_hashes, request.update_block_hashes  # before any change
+    request.cache_salt = salt
+    hashes.clear()
+    update()
 
 
 def _extra_args(request: Any) -> dict[str, Any]:

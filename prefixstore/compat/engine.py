@@ -102,7 +102,8 @@ def chunk_alignment(groups: Sequence[CacheGroup]) -> int:
     return max(group.chunk_alignment for group in groups)
 
 
-def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int) -> Caching:
+def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut: bool) -> Caching:
+    """`can_cut` says that the engine has our scheduler class."""
     cache = vllm_config.cache_config
     if not cache.enable_prefix_caching:
         return Caching(chunk_alignment=chunk_alignment(groups))
@@ -112,14 +113,19 @@ def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int) -> Cachi
         for group in groups
         if group.kind == "recurrent" and not group.is_ring
     ]
+    could_take_unit = is_plain_hybrid and not any(group.skips_block_ends for group in groups)
+    # Under the unit, a vLLM with in-pass checkpoints notes each block whose end a chunk runs past,
+    # and caches no state for it.
+    notes_block_ends = could_take_unit and bool(cache.prefix_match_unit) and all(alignments)
     return Caching(
         block,
         cache.prefix_match_unit or 0,
         _withheld(vllm_config, block),
-        could_take_unit=is_plain_hybrid and not any(group.skips_block_ends for group in groups),
+        could_take_unit=could_take_unit,
         can_checkpoint_branches=hasattr(cache, "enable_mamba_shared_prefix_checkpoint"),
         checkpoint_alignment=math.lcm(*alignments) if alignments else 0,
         chunk_alignment=chunk_alignment(groups),
+        can_run_on=can_cut and notes_block_ends and vllm_config.speculative_config is None,
     )
 
 
@@ -205,19 +211,3 @@ def keep_block_size(vllm_config: Any) -> None:
     """
     if vllm_config.device_config.device_type == "cpu":
         vllm_config.cache_config.user_specified_block_size = True
-
-
-class ChunkLimit:
-    """Holds prefills to a number of tokens in a step, as --long-prefill-token-threshold does. The
-    scheduler reads that setting anew in each step."""
-
-    def __init__(self, vllm_config: Any) -> None:
-        self._config = vllm_config.scheduler_config
-        self._usual, self._limit = self._config.long_prefill_token_threshold, 0
-
-    def set(self, limit: int) -> None:
-        """0 lifts it."""
-        if limit != self._limit and self._config.enable_chunked_prefill:
-            self._limit = limit
-            limits = filter(None, (limit, self._usual))
-            self._config.long_prefill_token_threshold = min(limits, default=0)

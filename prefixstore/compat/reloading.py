@@ -25,6 +25,17 @@ def loaded_models(vllm_config: Any) -> list[torch.nn.Module]:
     return models
 
 
+def active_parameters(vllm_config: Any, model: torch.nn.Module) -> float:
+    """About how many of this worker's weights one prompt token meets. Those are in the stack of
+    layers, where a weight with three axes holds all of a layer's experts."""
+    ours = {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
+    stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    stack = next((s for s in stacks if any(id(each) in ours for each in s.modules())), model)
+    chosen = getattr(vllm_config.model_config.hf_text_config, "num_experts_per_tok", None) or 1
+    counts = (w.numel() * (chosen / len(w) if w.ndim == 3 else 1) for w in stack.parameters())
+    return max(sum(counts), 1.0)
+
+
 def listen_for_reloads(model: torch.nn.Module, on_reload: Callable[[], None]) -> None:
     """Give the model one more child, which has no weights and never runs."""
     validator = offered("vllm.model_executor.model_loader.reload.types", "WeightReloadValidator")

@@ -1,5 +1,6 @@
 """Reading what matters from vLLM's request objects."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,9 @@ from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
 class RequestReader:
     def __init__(self, config: Any, cache: compat.OwnCache) -> None:
         self._cache, self._has_unit = cache, config.cache_config.prefix_match_unit is not None
-        self._has_priorities = config.scheduler_config.policy == "priority"
+        self._is_on_cpu = config.device_config.device_type == "cpu"
+        self._chunks_media = config.scheduler_config.enable_chunked_prefill
+        self._all_can_pause = self._chunks_media and not self._is_on_cpu
         pooler = config.model_config.pooler_config
         self._pools_last_token = pooler is not None and pooler.seq_pooling_type == "LAST"
         self._started_ns = compat.started_ns(config)
@@ -25,20 +28,28 @@ class RequestReader:
         self._reused_ids: set[int] = set()
 
     def read(
-        self, request: Any, local: int, elsewhere: int, identify_adapter: bool
+        self, request: Any, local: int, elsewhere: int, identify_adapter: Callable[[str], bool]
     ) -> Request | Wait:
         if isinstance(traits := self._traits(request, identify_adapter), Wait):
             return traits
         name, tokens = request.request_id, request.prompt_token_ids
         reach = partial(self._cache.reach, request) if self._has_unit else None
-        priority = request.priority if self._has_priorities else 0
-        return Request(name, tokens, request.num_tokens, traits, local, priority, reach, elsewhere)
+        length, hashes = request.num_tokens, request.block_hashes
+        can_pause = self._all_can_pause or self._can_pause(request)
+        return Request(name, tokens, length, traits, local, reach, elsewhere, hashes, can_pause)
+
+    def _can_pause(self, request: Any) -> bool:
+        """On CPU, vLLM's engine dies if a request that samples with a seed is cut short. Without
+        chunked prefill, it will not schedule part of one that has media."""
+        if self._is_on_cpu and getattr(request.sampling_params, "seed", None) is not None:
+            return False
+        return self._chunks_media or not request.mm_features
 
     @staticmethod
     def is_plain(request: Any) -> bool:
         return request.prompt_embeds is None and not request.mm_features
 
-    def _traits(self, request: Any, identify_adapter: bool) -> Traits | Wait:
+    def _traits(self, request: Any, identify_adapter: Callable[[str], bool]) -> Traits | Wait:
         traits = Traits(
             salt=request.cache_salt,
             embeddings=request.prompt_embeds is not None or request.prompt_token_ids is None,
@@ -47,7 +58,11 @@ class RequestReader:
             is_remote_prefill=is_remote_prefill(request),
         )
         if request.mm_features:
-            traits.first_media_token = min(f.mm_position.offset for f in request.mm_features)
+            first = min(request.mm_features, key=lambda each: each.mm_position.offset)
+            traits.first_media_token, traits.first_media = (
+                first.mm_position.offset,
+                first.identifier,
+            )
         if (pooling := request.pooling_params) is not None:
             last_only = self._pools_last_token and pooling.task in WHOLE_SEQUENCE_TASKS
             traits.pools_every_token = not last_only
@@ -56,7 +71,7 @@ class RequestReader:
             if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
                 self._reused_ids.add(lora.lora_int_id)
             traits.adapter, traits.adapter_name = Adapter.WITHOUT_STATES, lora.lora_name
-            if identify_adapter:
+            if identify_adapter(request.request_id):
                 digest = None if lora.lora_int_id in self._reused_ids else self._digest(lora)
                 if digest is not None and not digest.done():
                     return Wait.ADAPTER

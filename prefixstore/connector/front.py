@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from prefixstore.compat import doors, interfaces
+from prefixstore.compat import doors, interfaces, scheduling
 from prefixstore.compat.neighbours import is_ahead_of_a_cache, other_roles
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.zeroing import spare_overwritten_blocks
@@ -20,6 +20,7 @@ from prefixstore.errors import UnsupportedError, UsageError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.eligibility import Wait
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.store.folder import Folder
 from prefixstore.transfer.orders import Orders, Report
 from prefixstore.versions import RANGE, is_tested
@@ -77,7 +78,14 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         """Whether the handshake has shown that the engine has no other connector."""
         self.is_asked_last = False
         """Set by our MultiConnector, which asks through `offer` once the others have answered."""
+        self.prefills = Prefills()
+        """Our scheduler class finds it here."""
         self._check(kv_cache_config)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """Any layout will do. But this is the one call that comes before vLLM has a scheduler."""
+        scheduling.install(vllm_config)
 
     @_or_else()
     def _check(self, kv_cache_config: Any) -> None:
@@ -92,6 +100,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     def _stand_down(self, error: Exception) -> None:
         self._fault = f"{type(error).__name__}: {error}"
+        self.prefills.is_on = False
         log.error(
             "prefixstore: serving as stock vLLM would, with no hits. vLLM %s is untested (%s are), "
             "and gave %s",
@@ -105,6 +114,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
             if half is not None:
                 half.close()
         self._worker, self._scheduler, self._kv_caches = None, None, {}
+        self.__dict__.pop("deciding", None)
 
     # Worker side
 
@@ -165,7 +175,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     # Scheduler side
 
-    @property
+    @functools.cached_property
     def deciding(self) -> "SchedulerHalf":
         if self._scheduler is None:
             raise UnsupportedError("vLLM never passed on the workers' handshake to prefixstore.")
@@ -181,9 +191,14 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         return False
 
     @property
-    def supports_divergent_local_hybrid_hits(self) -> bool:
+    def may_share_blocks(self) -> bool:
         half = self._scheduler
-        return half is not None and not self._fault and half.shares_attention_blocks
+        return half is not None and not self._fault and half.can_share and not half.sharing_paused
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """It costs every request a second lookup, so it waits for a state of more than a block."""
+        return self.may_share_blocks and self.deciding.runtime.has_long_state
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         handshakes = [metadata[rank] for rank in sorted(metadata)]
@@ -210,15 +225,15 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         engine.keep_block_size(self._config)
         cache = engine.OwnCache(self)
         self._scheduler = SchedulerHalf(
-            self._config, self._groups, cache, handshakes, self._options
+            self._config, self._groups, cache, handshakes, self._options, self.prefills
         )
 
     def on_new_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        if self._is_alone:
-            doors.drop_transfer_params(request)
-        else:
-            doors.contain_position_delta(request)
-        self._on_new_request(request, *args, **kwargs)
+        if getattr(request, "kv_transfer_params", True) is not None:
+            shut = doors.drop_transfer_params if self._is_alone else doors.contain_position_delta
+            shut(request)
+        if getattr(request, "cache_salt", True):  # as all of our own requests have
+            self._on_new_request(request, *args, **kwargs)
 
     @_or_else()
     def _on_new_request(self, request: Any) -> None:

@@ -1,10 +1,14 @@
 """The connector's statistics, and their Prometheus form on vLLM's own /metrics."""
 
+import atexit
+import sys
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefixstore.compat.interfaces import PromMetricsBase, StatsBase
+from prefixstore.log import log
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import OptionalPart, optional
 from prefixstore.runtime.series import (
@@ -64,6 +68,7 @@ class PromMetrics(PromMetricsBase, OptionalPart):
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
         self._metrics: dict[str, Any] = {}
+        self._total: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for name, series in SERIES.items():
             kind = self._counter_cls if name in COUNTERS else self._gauge_cls
             extra = {} if name in COUNTERS else {"multiprocess_mode": "mostrecent"}
@@ -89,6 +94,17 @@ class PromMetrics(PromMetricsBase, OptionalPart):
         }
         for engine in per_engine_labelvalues:  # so that rate() sees each first increase
             self.observe(zeros, engine)
+        if "run-batch" in sys.argv:  # which kills its engine, so that cannot have the last word
+            atexit.register(self._log_total)
+
+    def _log_total(self) -> None:
+        total = self._total
+        if tokens := total["prompt_tokens"].total():
+            saved, hits = total["prompt_tokens"]["prefixstore"], total["hits"].total()
+            log.info(
+                f"prefixstore: saved {saved:,} of {tokens:,} prompt tokens ({saved / tokens:.0%}), "
+                f"in {hits:,} of {hits + total['misses'].total():,} requests."
+            )
 
     def switch_off(self, error: Exception) -> None:
         super().switch_off(error)
@@ -108,5 +124,6 @@ class PromMetrics(PromMetricsBase, OptionalPart):
                 for label, amount in values.items():
                     metric.labels(*engine, label).set(amount)
             else:
+                self._total[name].update(values)
                 for label, amount in values.items():
                     metric.labels(*engine, *SERIES[name].labels(label)).inc(amount)

@@ -41,9 +41,9 @@ class MultiConnector(interfaces.MultiBase):
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
         """If so, vLLM counts attention blocks as held even where it lacks their recurrent state."""
-        if not self._ours.supports_divergent_local_hybrid_hits:
-            return False
-        return self._others_can_share or self._ours.deciding.has_blocks_to_share
+        if self._others_can_share and self._ours.may_share_blocks:
+            return True
+        return bool(self._ours.supports_divergent_local_hybrid_hits)
 
     @property
     def _others_can_share(self) -> bool:

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.requests import RequestReader
-from prefixstore.compat.salts import set_salt
 from prefixstore.connector.messages import Handshake
 from prefixstore.control.channel import Listener
 from prefixstore.control.presence import Presence
@@ -18,7 +16,8 @@ from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Miss, Wait
+from prefixstore.runtime.eligibility import Wait
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
@@ -38,6 +37,7 @@ class SchedulerHalf:
         cache: compat.OwnCache,
         handshakes: Sequence[Handshake],
         options: ConnectorOptions,
+        prefills: Prefills,
     ) -> None:
         workers = [handshake.started for handshake in handshakes if handshake.started]
         fingerprint = workers[0].fingerprint
@@ -52,7 +52,8 @@ class SchedulerHalf:
         self._reader = RequestReader(config, cache)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         self._watcher = Watcher(store, fingerprint, capacity)
-        own = compat.caching(config, groups, fingerprint.block_size)
+        own = compat.caching(config, groups, fingerprint.block_size, prefills.is_on)
+        prefills.caching = own
         facts = settings.engine_facts(config, fingerprint, max(capacity.values()), own)
         self.runtime = Scheduler(
             self._watcher.catalog,
@@ -60,6 +61,7 @@ class SchedulerHalf:
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
+            prefills,
             secret=settings.server_id(config),
         )
         if not is_tested(vllm_version()):
@@ -69,14 +71,13 @@ class SchedulerHalf:
         handler = SocketHandler(self.runtime, self._watcher, store.folder, identity)
         self._listener = Listener(store.folder, handler)
         self._presence = Presence(store.folder, fingerprint=fingerprint, facts=facts)
-        self._chunks = compat.ChunkLimit(config)
 
         # With one attention group, whatever vLLM's cache holds of it is whole and we supply the
         # rest. With several, each may reach a different depth, and we would not be told.
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
-        self._can_share = kinds == ["attention"] and fingerprint.recurrent
+        self.can_share = kinds == ["attention"] and fingerprint.recurrent
         self._block = fingerprint.block_size
-        self._sharing_paused_for: set[str] = set()
+        self.sharing_paused: set[str] = set()
         self._local_is_rounded = bool(own.unit)
         self._allocated: dict[str, Any] = {}
         self._others_block = 0
@@ -89,14 +90,6 @@ class SchedulerHalf:
                 "`prefixstore config --args --beside`."
             )
 
-    @property
-    def shares_attention_blocks(self) -> bool:
-        return self._can_share and not self._sharing_paused_for
-
-    @property
-    def has_blocks_to_share(self) -> bool:
-        return self.runtime.longest_state > self._block
-
     def lacks_recurrent_state(self, request: Any, local: int) -> bool:
         return self._cache.lacks_recurrent_state(request, local)
 
@@ -106,15 +99,13 @@ class SchedulerHalf:
 
     def pause_sharing(self, request: Any) -> None:
         """Until this request is admitted. vLLM asks whether to share before it says for whom."""
-        self._sharing_paused_for.add(request.request_id)
+        self.sharing_paused.add(request.request_id)
 
     def on_new_request(self, request: Any) -> None:
         salt = request.cache_salt or ""
         if salt.startswith(SALT_PREFIX):
             tokens, is_text = request.prompt_token_ids or (), self._reader.is_plain(request)
-            self.runtime.arrive(
-                request.request_id, salt, tokens, is_text, partial(set_salt, request)
-            )
+            self.runtime.arrive(request.request_id, salt, tokens, is_text)
 
     def match(self, request: Any, local: int, elsewhere: int) -> int | Wait:
         """Tokens on offer beyond the `local` that vLLM holds. Another connector offers a prefix of
@@ -126,24 +117,23 @@ class SchedulerHalf:
             # We cannot see the others' offers, so each whole block of the request may be one.
             last = request.num_tokens - 1
             elsewhere = max(0, last - last % self._others_block - _NEGLIGIBLE_TOKENS)
-        asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter(name))
+        asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter)
         verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
+        if token := self.runtime.checkpoints.get(name):
+            compat.ask_for_checkpoint(request, token)
+        if isinstance(verdict, Entry):
+            may_lose = verdict.length <= local or self._local_is_rounded
+            if may_lose and self._would_lose_prefix(request, verdict):
+                self.pause_sharing(request)
+                return Wait.SHARING
+            return max(verdict.length - local, 0)
         if verdict is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
             self._cache.forget()
-        if isinstance(verdict, Wait):
-            return verdict
-        if token := self.runtime.checkpoint(name):
-            compat.ask_for_checkpoint(request, token)
-        if isinstance(verdict, Miss):
-            return 0
-        if self._would_lose_prefix(request, verdict, local):
-            self.pause_sharing(request)
-            return Wait.SHARING
-        return max(verdict.length - local, 0)
+        return verdict if isinstance(verdict, Wait) else 0
 
     def on_allocated(self, request: Any, external: int) -> None:
-        self._sharing_paused_for.discard(request.request_id)
+        self.sharing_paused.discard(request.request_id)
         self._allocated[request.request_id] = request
         self.runtime.admit(request.request_id, external, resumed=request.num_preemptions > 0)
 
@@ -151,12 +141,10 @@ class SchedulerHalf:
         step = compat.scheduled(scheduler_output, self._allocated)
         for name in step.admitted:
             del self._allocated[name]
-        orders = self.runtime.orders(step)
-        self._chunks.set(self.runtime.trials.chunk_limit)
-        return orders
+        return self.runtime.orders(step)
 
     def on_finished(self, request: Any) -> None:
-        self._sharing_paused_for.discard(request.request_id)
+        self.sharing_paused.discard(request.request_id)
         self._allocated.pop(request.request_id, None)
         self.runtime.finish(request.request_id)
 
@@ -164,14 +152,13 @@ class SchedulerHalf:
         for part in (self._presence, self._listener, self._watcher, self._reader):
             part.close()
 
-    def _would_lose_prefix(self, request: Any, entry: Entry, local: int) -> bool:
+    def _would_lose_prefix(self, request: Any, entry: Entry) -> bool:
         """vLLM holds attention blocks past the prefix but no recurrent state to go with them.
 
         It would fall back to less than we have, so it is asked again with sharing off.
         """
         return (
-            (entry.length <= local or self._local_is_rounded)
-            and self._can_share
-            and request.request_id not in self._sharing_paused_for
+            self.can_share
+            and request.request_id not in self.sharing_paused
             and self._cache.only_attention_reaches(request, entry.length)
         )

@@ -8,7 +8,7 @@ from typing import Any
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
-from prefixstore.compat.reloading import loaded_models
+from prefixstore.compat.reloading import active_parameters, loaded_models
 from prefixstore.connector.messages import Handshake
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError
@@ -29,6 +29,8 @@ from prefixstore.transfer.tiers import Tiers, is_reserved
 
 # A step with no forward pass waits this long for copies, instead of spinning against them.
 IDLE_WAIT_SECONDS = 0.01
+# What a GPU computes while one byte crosses its bus, as on an H100.
+_FLOPS_PER_BYTE = 12_000
 _NOTHING, _NO_ORDERS = Report(), Orders()
 
 
@@ -44,7 +46,8 @@ class WorkerHalf:
         self._layout = CacheLayout(layers)
         fingerprint = make_fingerprint(config, groups, layers, self._layout)
         still = settings.weights_stay_put(config)
-        self._weights = WeightWatch(loaded_models(config), self._layout.device, still)
+        models = loaded_models(config)
+        self._weights = WeightWatch(models, self._layout.device, still)
         self._rank = compat.worker_rank()
         self._tiers = _tiers(
             config, options, self._layout, partial(shard_bytes, fingerprint.groups)
@@ -68,7 +71,10 @@ class WorkerHalf:
         self._loader.start(Orders(load=slots))
         failed = {e.revision: e for e in self._loader.finished(None) if e.outcome != Outcome.DONE}
         resident = [slot for slot in slots if slot.revision not in failed]
-        started = Started(fingerprint, self._tiers.capacity, resident, list(failed.values()))
+        crossing = 0.0
+        if self._layout.device.type != "cpu":
+            crossing = _FLOPS_PER_BYTE / (2 * active_parameters(config, models[0]))
+        started = Started(fingerprint, self._tiers.capacity, resident, [*failed.values()], crossing)
         self.handshake = Handshake(started, str(self._weights.alarm))
 
     def before_forward(self, orders: Orders) -> None:
@@ -104,6 +110,8 @@ class WorkerHalf:
             else:  # in order with the steps that reuse its blocks or read its slot
                 self._layout.gather(capture.pages, self._tiers.memory(capture.target))
                 self._report.captured.append(Captured(capture.request, self._rank))
+        for pages, slot in orders.learn:
+            self._layout.gather(pages, self._tiers.memory(slot))
         if not orders.idle:
             self._last_step = perf_counter()
 

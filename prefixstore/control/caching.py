@@ -19,6 +19,8 @@ class Caching(NamedTuple):
     pass's start. 0 says that it cannot."""
     chunk_alignment: int = 1
     """Under VLLM_BATCH_INVARIANT, each chunk of a prefill must start on a multiple of this."""
+    can_run_on: bool = False
+    """Whether a hit may be spared vLLM's stop at its checkpoint. See `runs_on`."""
 
     def whole_blocks(self, tokens: int) -> int:
         """How many of a shared prefix's tokens vLLM's blocks can supply."""
@@ -38,14 +40,27 @@ class Caching(NamedTuple):
         must_pause_at_last = self.block and last % self.block == 0 and last - start < self.block
         return start < last and not must_pause_at_last
 
+    def checkpoint(self, length: int) -> int:
+        """Where vLLM keeps a recurrent state in a request of `length` tokens, if it caches."""
+        step = self.unit or self.block
+        return (length - max(self.withheld, 1)) // step * step if self.block else 0
+
     def is_one_pass(self, start: int, length: int) -> bool:
         """Whether vLLM runs on from a hit, past the token where it keeps the request's state."""
-        step = self.unit or self.block
-        checkpoint = (length - max(self.withheld, 1)) // step * step
-        if checkpoint <= start:
+        step, checkpoint = self.unit or self.block, self.checkpoint(length)
+        if checkpoint <= start or self.runs_on(start, length):
             return True
         alignment = self.checkpoint_alignment
         return bool(alignment) and start % step == 0 and (checkpoint - start) % alignment == 0
+
+    def runs_on(self, start: int, length: int) -> bool:
+        """Whether a hit off the unit's grid does without vLLM's checkpoint, and so without a pass.
+
+        It does if a request that follows it loses less than it would by starting on the grid.
+        """
+        if not self.can_run_on or (earlier := self.on_grid(start)) is None:
+            return False
+        return 0 < self.checkpoint(length) - start <= start - earlier
 
     def on_grid(self, tokens: int) -> int | None:
         """Under the unit, the last token up to here from which any prefill takes as few passes as

@@ -30,7 +30,6 @@ class Identity(msgspec.Struct, frozen=True):
     served_name: str = ""
     pools: bool = False
     ranks: Ranks | None = None
-    learns: bool = False
     follow: str = ""
     follow_interval: float = 0
 
@@ -136,27 +135,6 @@ class Proved(_Message, frozen=True):
     fault: str
 
 
-class NextBuild(_Message, frozen=True):
-    """Answered with a `Build`, or with nothing after a while."""
-
-
-class Build(msgspec.Struct, frozen=True):
-    """A prefix that the learner wants sent through the engine. It has filed the ticket itself."""
-
-    id: str
-    tokens: bytes
-    salt: str
-    adapter: str
-    priority: int = 0
-
-
-class Describe(_Message, frozen=True):
-    """The text that a learned prefix starts with. The engine has no tokenizer."""
-
-    id: str
-    start: str
-
-
 class ListLearned(_Message, frozen=True):
     """Answered with a `LearnedState` for each, or with nothing if the engine does not learn."""
 
@@ -170,9 +148,8 @@ class LearnedState(msgspec.Struct, frozen=True):
     size: int
     hits: int
     tokens_saved: int
-    start: str
     cost: int = 0
-    """Tokens that its build computed."""
+    """Tokens that the request which taught it computed on the way."""
     stock_tokens: int = 0
     """Those that it leaves to vLLM's own blocks."""
 
@@ -186,5 +163,5 @@ class Forget(_Message, frozen=True):
 _AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt | ListPrepared
 _FromKeeper = KeeperReport | SetRenderer | Proved
 _AboutTickets = FileTickets | ListAwaited | Collect | Withdraw | Release
-_AboutLearning = NextBuild | Describe | ListLearned | Forget
+_AboutLearning = ListLearned | Forget
 Message = _AboutEngine | _FromKeeper | _AboutTickets | _AboutLearning

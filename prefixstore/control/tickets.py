@@ -57,8 +57,6 @@ class Trial(msgspec.Struct, frozen=True, tag=True):
     """The `cache_salt` that its client would have sent."""
     pause: int = 0
     """The token at which a cold prefill is to pause."""
-    pair: str = ""
-    """Shared by a trial that pauses and its partner."""
     proof: str = ""
 
 

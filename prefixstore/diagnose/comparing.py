@@ -1,10 +1,8 @@
 """How far apart two answers to one input are. `verify` and the proof both ask here."""
 
 import math
-import secrets
 from typing import Any, NamedTuple
 
-from prefixstore.control.tickets import Trial
 from prefixstore.frontends.frontend import Scores
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
@@ -42,12 +40,6 @@ def distance(a: Scores, b: Scores) -> float:
         for each in a | b
     ]
     return math.inf if any(map(math.isnan, gaps)) else max(gaps)
-
-
-def cold_pair(pause: int) -> tuple[Trial, Trial]:
-    """A cold prefill in as few chunks as vLLM likes, and one that pauses."""
-    pair = secrets.token_hex(8)
-    return Trial(pair=pair), Trial(pause=pause, pair=pair)
 
 
 def is_changed(a: Body, b: Body) -> bool:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from prefixstore import arguments
 from prefixstore.control import presence
 from prefixstore.control.caching import NO_CACHING
@@ -17,7 +19,7 @@ from prefixstore.diagnose.related import Nearby, find_nearby, likeness
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.engine import AdapterInDoubtError, find_engine
 from prefixstore.frontends.frontend import Frontend
-from prefixstore.learning.learner import MIN_TOKENS
+from prefixstore.learning.choosing import MIN_TOKENS
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import each_input, read_request, wants_prompt_logprobs
@@ -34,7 +36,7 @@ MAX_INPUTS = 1000
 _STALE_NAMES = 5
 _NOT_LEARNED = (
     "The server has learned no start of this request yet. It learns one of at least "
-    f"{MIN_TOKENS} tokens when two different requests begin with it."
+    f"{MIN_TOKENS} tokens when two requests begin with it."
 )
 
 
@@ -95,7 +97,9 @@ def explain(
     in_memory = [] if bar(traits) else [*(learned or ()), *_prepared(store, traits)]
     found: list[list[Entry] | Miss] = []
     for _, tokens, media in rendered:
-        hits = view.catalog.lookup(tokens, len(tokens), replace(traits, first_media_token=media))
+        hits = view.catalog.lookup(
+            tokens, len(tokens), msgspec.structs.replace(traits, first_media_token=media)
+        )
         start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
         more = [each for each in in_memory if start.startswith(each.tokens)]
         both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)

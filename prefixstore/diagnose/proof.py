@@ -7,7 +7,7 @@ from functools import partial
 
 from prefixstore.control import messages
 from prefixstore.control.tickets import Seen, Ticket, ToProof, Trial
-from prefixstore.diagnose.comparing import cold_pair, distance
+from prefixstore.diagnose.comparing import distance
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend, Prefill, Scores
@@ -83,7 +83,7 @@ class _Proof:
     ) -> None:
         request = self._tokens(length + new)
         self._hold(request[:length], request[:length])
-        (cold, _, _), (split, seen, _) = self._run(request, *cold_pair(length))
+        (cold, _, _), (split, seen, _) = self._run(request, Trial(), Trial(pause=length))
         if distance(cold, split) > _NEAR:
             raise _DisproofError(f"vLLM itself answers differently if it pauses {where}.")
         limit = max(_SAME, distance(cold, split)) if seen.paused else _NEAR

@@ -86,7 +86,7 @@ def savings(engines: Sequence[Amounts]) -> Savings:
         built=total("own_tokens"),
         avoidable=total("avoidable_tokens", "any") if learns else None,
         advice=_merged([advice for each in figures for advice in each.advice()]),
-        disabled=[each for each in (*REASONS, *PARTS) if total("disabled", each)],
+        disabled=[each for each in (*REASONS, *PARTS, "scheduler") if total("disabled", each)],
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from prefixstore.control.tickets import Trial
-from prefixstore.diagnose.comparing import cold_pair, is_changed
+from prefixstore.diagnose.comparing import is_changed
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.client import Client, run_trials
 from prefixstore.frontends.engine import find_engine
@@ -88,7 +88,7 @@ def replay(client: Client, folder: Folder, inputs: list[Body], progress: Progres
             if not warm.seen.saved:
                 misses[warm.seen.miss or "opted_out"] += 1
                 continue
-            cold, split = run_trials(engine, body, *cold_pair(warm.seen.saved))
+            cold, split = run_trials(engine, body, Trial(), Trial(pause=warm.seen.saved))
         except RefusedError as error:
             refused += 1
             if refused == 1:

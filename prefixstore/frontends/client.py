@@ -76,8 +76,6 @@ class Client(Connection):
     def _send_all(self, prefills: Sequence[Prefill], options: Body) -> list[Any]:
         def send(each: Prefill) -> Any:
             body = {"prompt_token_ids": each.tokens, "cache_salt": each.salt} | options
-            if each.priority:
-                body["priority"] = each.priority
             return self.send(body | {"model": each.adapter or self.model})
 
         return at_once([functools.partial(send, each) for each in prefills])

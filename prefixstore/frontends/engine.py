@@ -70,7 +70,7 @@ class LiveEngine(Generic[F_co]):
         salts = [ticket.salt for ticket in tickets]
         self.ask(messages.FileTickets(list(tickets)))
         try:
-            responses = self.send_here(salts, send)
+            responses = self._send_here(salts, send)
             answers = [
                 self.address.ask(messages.Collect(salt), Answer, COLLECT_SECONDS + 10)
                 for salt in salts
@@ -93,7 +93,7 @@ class LiveEngine(Generic[F_co]):
 
         return [answer for _, answer in self.run(tickets, send)]
 
-    def send_here(self, salts: Sequence[str], send: Send[T]) -> list[T]:
+    def _send_here(self, salts: Sequence[str], send: Send[T]) -> list[T]:
         """The responses to the requests that reached this engine, which has their tickets."""
         responses: dict[str, T] = {}
         awaited = list(salts)

@@ -38,7 +38,6 @@ class Prefill(NamedTuple):
     tokens: list[int]
     salt: str
     adapter: str
-    priority: int = 0
 
 
 class Frontend(Protocol):

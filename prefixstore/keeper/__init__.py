@@ -1,1 +1,1 @@
-"""What builds, follows and learns beside a running engine, and the processes that host it."""
+"""What builds and follows beside a running engine, and the processes that host it."""

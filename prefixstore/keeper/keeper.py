@@ -1,4 +1,4 @@
-"""The keeper: it builds, follows and learns for one server, in whichever process hosts it.
+"""The keeper: it builds and follows for one server, in whichever process hosts it.
 
 Each look compares what should be with what is, and does the next small piece of the difference.
 It needs only the server's public routes and its engines' sockets.
@@ -18,12 +18,10 @@ from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.keeper.following import Follower
-from prefixstore.keeper.learned_builds import run_builds
 from prefixstore.keeper.patience import STORE_SECONDS, Backoff, Complaints, Logged
 from prefixstore.keeper.roster import Roster
 from prefixstore.keeper.upkeep import Upkeep
 from prefixstore.store.store import Store
-from prefixstore.threads import in_thread
 
 TICK_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 4.0
@@ -38,7 +36,6 @@ class _Ward:
     upkeep: Upkeep
     faults: Complaints
     retries: Backoff = field(default_factory=lambda: Backoff(longest=_LONGEST_RETRY_SECONDS))
-    has_gone: threading.Event = field(default_factory=threading.Event)
     has_begun: bool = False
     has_caught_up: bool = False
     is_ready: bool = False
@@ -69,13 +66,9 @@ class Keeper:
             pass
 
     def run(self) -> None:
-        try:
-            while not self._stopped.is_set():
-                self.catch_up()
-                self._stopped.wait(TICK_SECONDS)
-        finally:
-            for ward in self._wards.values():
-                ward.has_gone.set()
+        while not self._stopped.is_set():
+            self.catch_up()
+            self._stopped.wait(TICK_SECONDS)
 
     def _look(self) -> bool:
         """Whether there may be more to do."""
@@ -105,13 +98,11 @@ class Keeper:
         finally:
             engines = {each.address: each for each in self._roster.engines}
             for address in self._wards.keys() - engines.keys():
-                self._wards.pop(address).has_gone.set()
+                del self._wards[address]
         for address in sorted(engines.keys() - self._wards.keys()):
             engine = engines[address]
             upkeep = Upkeep(self._store, engine, self._model or engine.identity.model)
-            ward = self._wards[address] = _Ward(engine, upkeep, Complaints(self._store.progress))
-            if engine.identity.learns:
-                in_thread(partial(run_builds, engine, ward.has_gone))
+            self._wards[address] = _Ward(engine, upkeep, Complaints(self._store.progress))
 
     def _begin(self, ward: _Ward) -> None:
         prove_if_needed(ward.engine)

@@ -106,13 +106,13 @@ def _wait(child: "Popen[bytes]", keeping: Future[None], seconds_to_stop: int) ->
 def _check(
     vllm_args: Sequence[str], options: ConnectorOptions, admin_port: int | None, progress: Progress
 ) -> None:
-    flags, needs_keeper = arguments.flags(vllm_args), options.learn or bool(options.follow)
+    flags = arguments.flags(vllm_args)
     admin_key = os.environ.get(ADMIN_VARIABLE, "").strip()
     if admin_key and admin_key in _api_keys(vllm_args):
         raise UsageError(f"{ADMIN_VARIABLE} is also an API key, which clients hold. Change it.")
-    if "--grpc" in flags and (needs_keeper or admin_port is not None):
+    if "--grpc" in flags and (options.follow or admin_port is not None):
         raise UsageError(
-            "--learn, --follow and --admin-port need vLLM's HTTP routes, which --grpc replaces. "
+            "--follow and --admin-port need vLLM's HTTP routes, which --grpc replaces. "
             "Leave out one or the other."
         )
     if "--headless" in flags:
@@ -123,7 +123,7 @@ def _check(
             )
         if not _has_only_workers(vllm_args):
             progress.note(
-                "A headless node builds, follows and learns only while `prefixstore attach --url "
+                "A headless node builds and follows only while `prefixstore attach --url "
                 "URL` runs beside it, with the URL of the node that has the API server."
             )
     elif admin_port in _ports(vllm_args):

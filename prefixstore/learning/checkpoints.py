@@ -7,6 +7,9 @@ prompt before that, and would have to compute all of the document again.
 from collections import deque
 
 from prefixstore.control.caching import Caching
+from prefixstore.learning.branches import Node
+from prefixstore.learning.partings import GRID
+from prefixstore.store.records import TOKEN_BYTES
 
 _FIRST_GUESS, _LONGEST_TAIL = 128, 1024
 _TAILS_KEPT = 32
@@ -15,20 +18,20 @@ PATIENCE = 64
 
 
 class Checkpoints:
-    def __init__(self, caching: Caching) -> None:
-        self._caching = caching
+    def __init__(self) -> None:
         self._tails = deque([_FIRST_GUESS], maxlen=_TAILS_KEPT)
         self._in_vain = 0
 
-    def note_parting(self, shared: int, tail: int) -> None:
-        """A request left an earlier one after `shared` tokens, and `tail` before its end."""
-        if tail <= _LONGEST_TAIL and self._caching.whole_blocks(shared):
+    def note_parting(self, fork: Node) -> None:
+        """A long prompt's second request has left the first here."""
+        first = fork if fork.ended else next(iter(fork.children.values()))
+        tail = (first.end - fork.end) // TOKEN_BYTES + GRID
+        if first.ended and tail <= _LONGEST_TAIL:
             self._tails.append(tail)
             self._in_vain = 0
 
-    def choose(self, length: int, shared: int) -> int:
+    def choose(self, caching: Caching, length: int, shared: int) -> int:
         """For a prompt whose first `shared` tokens have been seen before. 0 asks for none."""
-        caching = self._caching
         if length - shared < caching.block:
             return 0
         token = caching.whole_blocks(length - max(self._tails))

@@ -1,30 +1,26 @@
-"""The learned states and their slab: which of them gives way, and what more room would save.
-
-Steps write and read the slab in order, so a dropped state's slot is free at once.
-"""
+"""The learned states: which a request may use, what each is worth, and which gives way."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
 
-from prefixstore.learning.branches import Node, Tree, gain
-from prefixstore.learning.recent import Scope
+from prefixstore.learning.branches import Node
+from prefixstore.learning.choosing import gain
+from prefixstore.learning.recent import Recent, Scope
+from prefixstore.learning.usage import Usage
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.slab import Slab
-from prefixstore.transfer.orders import Slot
+from prefixstore.runtime.index import PrefixIndex
+from prefixstore.runtime.residency import Residency
+from prefixstore.transfer.orders import Slot, Tier
 
-# The advice to raise the budget is for this many times the present one, or one state.
-_LARGER_BUDGET = 4
+NAME = "(learned)"
+# A pause costs a forward pass or two, which take about as long as this many tokens.
+PAUSE_TOKENS = 12
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
 _MARGIN = 1.5
-
-
-class Stage(Enum):
-    ORDERED = auto()
-    QUEUED = auto()
-    """Its build's request has reached the engine."""
-    READY = auto()
+# Beyond this share of an engine's requests, a tenant's states gain no more weight against others'.
+_BUSY_TENANT = 1 / 256
+# The advice to raise the budget is for this many times the present one, or one state.
+_LARGER_BUDGET = 4
 
 
 @dataclass(eq=False)
@@ -32,102 +28,106 @@ class Learned:
     scope: Scope
     node: Node
     entry: Entry
-    slot: Slot
+    start: int
+    """It leaves this many first tokens to vLLM's own blocks."""
     already: int
     """What its requests would have without it."""
-    advanced: float
-    """When it was ordered, or its build last ran."""
-    priority: int
-    salt: str
-    """That of its build's ticket."""
-    stage: Stage = Stage.ORDERED
-    last_step: int | None = None
-    """The last one in which its build ran."""
+    usage: Usage
+    is_exact: bool = False
     is_unwanted: bool = False
-    """It serves nobody, and goes as soon as no build can write its slot."""
-    is_dropped: bool = False
+    """It serves nobody, and goes before the next step."""
     hits: int = 0
     tokens_saved: int = 0
     cost: int = 0
-    start: str = ""
-
-    @property
-    def id(self) -> str:
-        return self.entry.revision
+    """Tokens that its teacher computed on the way to it."""
 
     def starts_with(self, other: "Learned") -> bool:
-        return self.scope == other.scope and self.entry.tokens.startswith(other.entry.tokens)
+        return self.scope is other.scope and self.entry.tokens.startswith(other.entry.tokens)
 
 
 class LearnedStates:
     def __init__(
-        self, tree: Tree, capacity: int, block: int, on_drop: Callable[[str], None]
+        self, recent: Recent, residency: Residency, block: int, tokens_per_byte: float
     ) -> None:
-        self._tree, self._block, self._on_drop = tree, block, on_drop
-        self.slab = Slab(capacity)
+        """Moving a byte between host and device takes as long as `tokens_per_byte` tokens."""
+        self._recent, self._residency = recent, residency
+        self._block, self._tokens_per_byte = block, tokens_per_byte
         self.by_id: dict[str, Learned] = {}
-        self.evictions = 0
+        self._by_scope: dict[Scope, tuple[PrefixIndex, dict[bytes, Learned]]] = {}
         self.longest = 0
         """The length of the longest state that it has ever had."""
-        self._least_worth, self._review_at = 0.0, 0
         self._crowded_out: OrderedDict[Node, int] = OrderedDict()
         """The size of each state that a larger budget would hold too, the least recent first."""
         self._crowded_out_bytes = 0
-        self.larger_budget = _LARGER_BUDGET * capacity
+        self.larger_budget = _LARGER_BUDGET * residency.capacity["learned"]
 
-    def add(self, state: Learned) -> None:
-        self.slab.occupy(state.slot)
-        self._tree.hold(state.node, state)
-        self.by_id[state.id] = state
+    def matches(self, scope: Scope, tokens: bytes) -> list[Learned]:
+        """The longest first."""
+        if scope not in self._by_scope:
+            return []
+        index, states = self._by_scope[scope]
+        return [states[key] for key in index.matches(tokens)]
+
+    def place_for(self, state: Learned, uses: float) -> tuple[Slot, list[Slot]] | None:
+        """Where a state that will have so many more `uses` pays for its pause and its copies, and
+        what is in the way there."""
+        tier: Tier
+        lacks_room = False
+        for tier in ("device", "learned"):
+            cost = PAUSE_TOKENS + self._crossing(state, tier)
+            if uses * self._saving(state, tier) > cost:
+                slot = Slot(tier, 0, state.entry.size, state.entry.revision, state.start)
+                worth = min(uses, 1) * self.worth(state, tier) / _MARGIN
+                if (found := self._residency.room_for_guest(slot, worth)) is not None:
+                    return found
+                lacks_room = tier == "learned"
+        if lacks_room:
+            self._crowd_out(state)
+        return None
+
+    def add(self, state: Learned, slot: Slot, in_the_way: list[Slot]) -> None:
+        self._residency.add_guest(slot, in_the_way)
+        index, states = self._by_scope.setdefault(state.scope, (PrefixIndex(), {}))
+        index.add(state.entry.tokens)
+        states[state.entry.tokens] = self.by_id[state.entry.revision] = state
         self.longest = max(self.longest, state.entry.length)
         self._crowded_out_bytes -= self._crowded_out.pop(state.node, 0)
 
     def drop(self, state: Learned) -> None:
-        del self.by_id[state.id]
-        state.is_dropped = True
-        self.slab.vacate(state.slot)
-        self._tree.hold(state.node, None)
-        self._least_worth = 0
-        self._on_drop(state.id)
+        index, states = self._by_scope[state.scope]
+        index.remove(state.entry.tokens)
+        del states[state.entry.tokens], self.by_id[state.entry.revision]
+        if not states:
+            del self._by_scope[state.scope]
+        self._residency.drop(state.entry.revision)
 
-    def make_room(self, node: Node, size: int, saving: float) -> int | None:
-        """The offset for a state that would save `saving` tokens for each request of the engine."""
-        if (found := self.slab.room(size) or self._room_from_others(size, saving)) is None:
-            self._crowd_out(node, size)
-            return None
-        offset, in_the_way = found
-        for slot in in_the_way:
-            self.drop(state := self.by_id[slot.revision])
-            self._crowd_out(state.node, slot.size)
-            self.evictions += 1
-        return offset
+    def crowded_out(self, path: list[Node]) -> int:
+        """The end of the last of these nodes where a larger budget would hold a state, or 0."""
+        return max((node.end for node in path if node in self._crowded_out), default=0)
 
-    @property
-    def is_crowded(self) -> bool:
-        return bool(self._crowded_out)
+    def _crossing(self, state: Learned, tier: Tier) -> float:
+        return 0 if tier == "device" else state.entry.size * self._tokens_per_byte
 
-    def wanted_room(self, node: Node) -> bool:
-        """Whether a larger budget would hold a state here."""
-        return node in self._crowded_out
-
-    def _room_from_others(self, size: int, saving: float) -> tuple[int, list[Slot]] | None:
-        bar = saving / size / _MARGIN
-        if bar <= self._least_worth and self._tree.now < self._review_at:
-            return None
-        ready = [each for each in self.by_id.values() if each.stage is Stage.READY]
-        worth = {each.slot: self._worth(each) for each in ready}
-        self._least_worth = min(worth.values(), default=0)
-        self._review_at = self._tree.now + len(ready) // 4  # so reviews cost little per request
-        spare = sorted((slot for slot in worth if worth[slot] < bar), key=worth.__getitem__)
-        return self.slab.room(size, spare)
-
-    def _worth(self, state: Learned) -> float:
+    def _saving(self, state: Learned, tier: Tier) -> float:
+        """For each hit. The hits of one step share one crossing."""
+        share = state.usage.steps / state.usage.weight if state.usage.weight else 1
         saved = gain(state.entry.length, state.already, self._block)
-        return self._tree.rate(state.node) * saved / state.entry.size
+        return saved - share * self._crossing(state, tier)
 
-    def _crowd_out(self, node: Node, size: int) -> None:
+    def worth(self, state: Learned, tier: Tier) -> float:
+        """Tokens that it is expected to save, for each byte and each request of the engine."""
+        scope = state.scope
+        rate = scope.rate(self._recent.now, _BUSY_TENANT) * state.usage.rate(scope.now)
+        return rate * self._saving(state, tier) / state.entry.size
+
+    def note_eviction(self, name: str) -> None:
+        self.drop(state := self.by_id[name])
+        self._crowd_out(state)
+
+    def _crowd_out(self, state: Learned) -> None:
+        node, size = state.node, state.entry.size
         self._crowded_out_bytes += size - self._crowded_out.pop(node, 0)
         self._crowded_out[node] = size
         self.larger_budget = max(self.larger_budget, _LARGER_BUDGET * size)
-        while self._crowded_out_bytes > self.larger_budget - self.slab.used:
+        while self._crowded_out_bytes > self.larger_budget - self._residency.slabs["learned"].used:
             self._crowded_out_bytes -= self._crowded_out.popitem(last=False)[1]

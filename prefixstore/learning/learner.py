@@ -1,53 +1,28 @@
-"""Deciding which shared prefixes of an engine's traffic to build.
+"""Deciding which shared prefixes of an engine's traffic to keep, and who may use them.
 
-A build is warm: it runs in its tenant's own scope of vLLM's cache. The request that asked for it
-waits, and then hits, so no token is computed twice. Only the state's tail is held, which is what
-vLLM's whole blocks lack.
+Only a state's tail is held, which is what vLLM's whole blocks lack.
 """
 
-import queue
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-
-from prefixstore.control.caching import NO_CACHING, Caching
-from prefixstore.control.messages import Build
-from prefixstore.control.tickets import Answer, Ticket, ToMemory
-from prefixstore.learning.branches import Node, gain
-from prefixstore.learning.checkpoints import Checkpoints
-from prefixstore.learning.learned import Learned, LearnedStates, Stage
-from prefixstore.learning.recent import Recent, Scope, scope_of
+from prefixstore.control.caching import Caching
+from prefixstore.learning.branches import Node, Visit
+from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, gain
+from prefixstore.learning.learned import NAME, Learned, LearnedStates
+from prefixstore.learning.lessons import Lesson, Lessons
+from prefixstore.learning.partings import GRID, MOST, Tail
+from prefixstore.learning.recent import Recent, Sighting
+from prefixstore.learning.usage import Outlook, Usage
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Request, Wait
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.ticket_desk import TicketDesk
+from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.residency import Residency
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
-from prefixstore.transfer.orders import Slot
+from prefixstore.transfer.orders import Orders, Tier
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Step
+from prefixstore.transfer.plan import Planner, Step
 
-NAME = "(learned)"
-MIN_TOKENS = 24
-# What a state must save each request: beyond a shorter state, and beyond vLLM's own blocks.
-MIN_DEEPER, MIN_GAIN = 16, 8
-# Different continuations that make a branch, and that make one inside a conversation.
-BRANCHES, BRANCHES_IN_CONVERSATION = 2, 4
-# A build delays its request by a pass. So a prefix's second request asks for one only while this
-# share of such prefixes get a third.
-_LEAST_PROMISE = 0.1
-_PROMISE_MEMORY = 0.98
-MAX_PENDING, MAX_PENDING_IN_SCOPE = 64, 16
-# How long a request waits for a build to reach the engine, at least, and then to leave its queue.
-_ARRIVAL_SECONDS, _QUEUE_SECONDS = 2.0, 30.0
-_STEPS_IN_FLIGHT = 2
-
-
-@dataclass
-class _Hooks:
-    place: Callable[[], Slot | None]
-    built: Callable[[Answer], None]
-    abandon: Callable[[], None]
+# What a state must save each request beyond vLLM's own cache.
+MIN_GAIN = 8
 
 
 class Learner(OptionalPart):
@@ -55,257 +30,257 @@ class Learner(OptionalPart):
 
     def __init__(
         self,
-        tickets: TicketDesk,
         recent: Recent,
-        states: LearnedStates,
+        residency: Residency,
+        tokens_per_byte: float,
+        prefills: Prefills,
+        planner: Planner,
         fingerprint: Fingerprint,
         caching: Caching,
-        patience: float,
         secret: str,
-        clock: Callable[[], float],
     ) -> None:
         """`secret` keeps the states' ids from giving their tokens away."""
-        self._tickets, self._recent, self.states = tickets, recent, states
-        self._tree, self._fingerprint, self._caching = recent.tree, fingerprint, caching
-        self._patience, self._secret, self._clock = max(patience, _ARRIVAL_SECONDS), secret, clock
-        self._steps = 0
-        self._pending: dict[str, Learned] = {}
-        """By the salt of the build's ticket."""
-        self._builds: dict[str, Learned] = {}
-        """By the build's request."""
-        self._checkpoints = Checkpoints(caching if fingerprint.recurrent else NO_CACHING)
+        self._recent, self._prefills = recent, prefills
+        self.states = states = LearnedStates(recent, residency, caching.block, tokens_per_byte)
+        residency.guest_worth = lambda name, tier: self._worth(name, tier) or 0
+        residency.guest_has_gone = self._note_eviction
+        self._fingerprint, self._caching, self._secret = fingerprint, caching, secret
+        self.lessons = Lessons(prefills, states, planner)
         self.checkpoints: dict[str, int] = {}
-        """Where vLLM is to keep a recurrent state, by request."""
-        self._promise = 1.0
-        """About the share of prefixes with two continuations that have lately got a third."""
-        self.counts: Counter[str] = Counter()
-        # These three are shared with the socket's threads.
-        self.orders: queue.SimpleQueue[Build] = queue.SimpleQueue()
-        self.builder_until = 0.0
+        """Where vLLM is to keep a recurrent state, by request. 0 asks for none."""
         self._has_unwanted = False
 
     @optional
-    def match(self, request: Request, registered: int) -> Learned | Wait | Miss | None:
-        """For a request that may hit, and of which a registered state serves `registered` tokens.
+    def match(self, request: Request, registered: int) -> Entry | Wait | Miss | None:
+        """For a client's request, of which a registered state serves `registered` tokens.
 
-        A client's request teaches only the first time. A `Miss` says why a state cannot serve it.
+        A `Miss` says why a state cannot serve it.
         """
-        if self._pending or self._has_unwanted:
-            self._tidy()
-        is_new = request.id not in self._recent.sightings and request.id not in self._builds
-        path = self._recent.add(request) if is_new else self._recent.find(request)
-        states = self._states_on(path, registered, request.length)
-        if is_new:
-            longest = states[-1].entry.length if states else registered
-            if (ordered := self._learn(request, path, longest)) is not None:
-                states.append(ordered)
-        why_not = None
-        for state in reversed(states):
-            if state.entry.length < request.elsewhere:
-                return Miss.OTHER_CONNECTOR
-            if not self._caching.can_resume(state.entry.length, request.length):
-                why_not = Miss.UNSCHEDULABLE
-            elif self._vllm_is_quicker(state.entry.length, request):
-                return Miss.EXTRA_PASS
-            elif state.stage is not Stage.READY:
-                if self._is_worth_waiting_for(state, request):
-                    return Wait.BUILD
-            elif request.local >= state.slot.start:
-                return state
-            elif not registered:
-                why_not = Miss.BLOCKS_EVICTED
-        return why_not
-
-    def _states_on(self, path: list[Node], registered: int, length: int) -> list[Learned]:
-        """Those for a request of `length` tokens, the shortest first.
-
-        One that a shorter state has made needless is dropped here.
-        """
-        found, already = [], registered
-        for state in [node.held for node in path if node.held is not None]:
-            if state.is_unwanted or not registered <= state.entry.length < length:
-                continue
-            if state.stage is Stage.READY:
-                state.already = already
-                if not self._is_useful(state.entry.length, already):
-                    self.states.drop(state)
-                    continue
-                already = state.entry.length
-            found.append(state)
-        return found
+        if len(request.tokens) <= MIN_TOKENS:
+            return None
+        self.lessons.end(request.id)
+        sighting = self._recent.see(request)
+        best, why_not = self._best(request, sighting, registered)
+        already = registered if best is None else best.entry.length
+        # A longer state would have to end on the grid, unless the best one is still to be refined.
+        last_step = len(sighting.tokens) // TOKEN_BYTES // GRID * GRID
+        is_settled = best is None or (best.is_exact and best.hits >= Outlook.MOST)
+        if last_step >= already + MIN_DEEPER or not is_settled:
+            # Another connector's load may yet fail, and leave a teacher with a wrong state.
+            sighting.can_pause = request.can_pause and not request.elsewhere
+            if self._learn(request, sighting, best, already):
+                return Wait.LESSON
+        return why_not if best is None else best.entry
 
     @optional
-    def arrive(self, request: str, salt: str, set_salt: Callable[[str], None]) -> None:
-        """A build's request has been given its slot."""
-        self._builds[request] = state = self._pending[salt]
-        set_salt(state.scope.salt)
+    def hit(self, entry: Entry, tokens: int) -> None:
+        state = self.states.by_id[entry.revision]
+        state.hits += 1
+        state.tokens_saved += tokens
+        state.usage.count(state.scope.now, self._recent.step)
 
     @optional
-    def note_step(self, step: Step) -> None:
-        self._steps += 1
-        for request, state in self._builds.items():
-            if tokens := step.tokens.get(request):
-                state.advanced, state.last_step = self._clock(), self._steps
-                state.cost += tokens
-                self.counts["build_tokens"] += tokens
+    def order(self, step: Step, orders: Orders) -> None:
+        self._recent.step += 1
+        self.lessons.order(step, orders)
 
     def finish(self, request: str) -> None:
-        self._builds.pop(request, None)
+        self.lessons.end(request)
         self.checkpoints.pop(request, None)
 
     def forget(self, state: Learned) -> None:
         """With every longer state that starts with it. Any thread may ask."""
         for each in self.states.by_id.copy().values():
-            if each.starts_with(state):
-                each.is_unwanted = True
+            each.is_unwanted |= each.starts_with(state)
         self._has_unwanted = True
 
-    def _is_useful(self, tokens: int, already: int) -> bool:
-        saved = gain(tokens, already, self._caching.block)
-        return tokens - already >= MIN_DEEPER and saved >= MIN_GAIN
-
-    def _vllm_is_quicker(self, tokens: int, request: Request) -> bool:
-        """Whether its own cache gets the request nearly as far as this state, in one pass fewer.
-
-        Under the unit, a state's build leaves such a start there.
-        """
-        earlier = self._caching.quicker_start(tokens, request.length)
-        return earlier is not None and request.reach is not None and request.reach() >= earlier
-
-    def _is_worth_waiting_for(self, state: Learned, request: Request) -> bool:
-        """Whether the request would have to compute the same tokens, and no sooner."""
-        if state.entry.length <= request.local:
-            return False
-        if state.last_step is not None and self._steps - state.last_step <= _STEPS_IN_FLIGHT:
-            return True
-        limit = _QUEUE_SECONDS if state.stage is Stage.QUEUED else self._patience
-        return request.priority >= state.priority and self._clock() < state.advanced + limit
-
-    def _learn(self, request: Request, path: list[Node], already: int) -> Learned | None:
-        """Returns the state that the request has ordered, if it has."""
-        served = max(already, request.local, request.elsewhere)
-        self._tree.count(path, served * TOKEN_BYTES)
-        shared = self._recent.sightings[request.id].shared
-        if token := self._checkpoints.choose(request.length, shared):
-            self.checkpoints[request.id] = token
-        if shared < MIN_TOKENS:
-            return None
-        self._note_parting(path)
-        if shared <= already:
-            return None
-        best, most, branches = None, 0.0, BRANCHES
-        shortest = max(MIN_TOKENS, served + MIN_DEEPER) * TOKEN_BYTES
-        for node in path:
-            branches = BRANCHES_IN_CONVERSATION if node.ended else branches
-            is_in_range = shortest <= node.end < request.length * TOKEN_BYTES
-            is_candidate = is_in_range and len(node.children) >= branches and not node.held
-            if is_candidate and (saving := self._saving(node, already)) > most:
-                best, most = node, saving
-        return None if best is None else self._order(request, best, most, already)
-
-    def _note_parting(self, path: list[Node]) -> None:
-        """Where a request leaves the earlier ones tells what to expect of others."""
-        *_, fork, leaf = path
-        if leaf.born < self._tree.now or fork.ended:
-            return
-        if len(fork.children) == BRANCHES:
-            self._promise *= _PROMISE_MEMORY
-            other = next(iter(fork.children.values()))
-            if other.ended:
-                tail = len(other.edge) // TOKEN_BYTES
-                self._checkpoints.note_parting(fork.end // TOKEN_BYTES, tail)
-        elif len(fork.children) == BRANCHES + 1:
-            self._promise = min(1, self._promise + 1 - _PROMISE_MEMORY)
-
-    def _saving(self, node: Node, already: int) -> float:
-        """What a state there would save, on average over all the engine's requests."""
-        tokens, weight = node.end // TOKEN_BYTES, round(self._tree.weight(node))
-        chance = self._promise if weight == 2 else 1
-        if weight < 2 or chance < _LEAST_PROMISE or not self._is_useful(tokens, already):
-            return 0
-        return chance * self._tree.rate(node) * gain(tokens, already, self._caching.block)
-
-    def _order(self, request: Request, node: Node, saving: float, already: int) -> Learned | None:
-        scope = Scope(*scope_of(request))
-        length = self._fingerprint.fitted(node.end // TOKEN_BYTES)
-        if length - already < MIN_DEEPER or not self._may_build(scope):
-            return None
-        if self._vllm_is_quicker(length, request):
-            return None
-        if request.reach is not None and length - request.reach() < MIN_GAIN:
-            return None
-        tokens = node.data()[: length * TOKEN_BYTES]
-        name = digest(ascii((self._secret, tuple(scope))).encode() + tokens)[:10]
-        start = self._caching.whole_blocks(length - 1)
-        size = shard_bytes(self._fingerprint.groups, length, start)
-        if name in self.states.by_id:
-            return None
-        if (offset := self.states.make_room(node, size, saving)) is None:
-            return None
-        ticket = Ticket(ToMemory(NAME), tokens)
-        entry = Entry(name, NAME, tokens, length, size)
-        slot = Slot("learned", offset, size, name, start)
-        state = Learned(
-            scope, node, entry, slot, already, self._clock(), request.priority, ticket.salt
-        )
-        hooks = _Hooks(
-            partial(self._place, state), partial(self._built, state), partial(self._fail, state)
-        )
-        self._tickets.file(ticket, hooks)
-        self.states.add(state)
-        self._pending[ticket.salt] = state
-        self.orders.put(Build(name, tokens, ticket.salt, scope.adapter_name, request.priority))
-        return state
-
-    def _may_build(self, scope: Scope) -> bool:
-        """No tenant can take all the turns."""
-        in_scope = sum(each.scope == scope for each in self._pending.values())
-        has_turn = len(self._pending) < MAX_PENDING and in_scope < MAX_PENDING_IN_SCOPE
-        return has_turn and self._clock() <= self.builder_until
+    def forget_all(self) -> None:
+        """They, and the requests that are running, may come from a replaced state."""
+        for state in self.states.by_id.values():
+            state.is_unwanted = self._has_unwanted = True
+        for request, sighting in self._recent.sightings.items():
+            sighting.can_pause = False
+            self.lessons.end(request)
 
     @optional
-    def _place(self, state: Learned) -> Slot:
-        state.stage = Stage.QUEUED
-        return state.slot
-
-    @optional
-    def _built(self, state: Learned, answer: Answer) -> None:
-        self._tickets.close(state.salt)
-        if answer.error or answer.adapter != state.scope.adapter:
-            self._fail(state)
-            return
-        del self._pending[state.salt]
-        state.stage = Stage.READY
-        self.counts["built"] += 1
-        if state.is_unwanted:
-            self._has_unwanted = True
-        if state.node.below > 1:
-            self._drop_needless_after(state)
-
-    def _drop_needless_after(self, state: Learned) -> None:
-        for other in list(self.states.by_id.values()):
-            if other is not state and other.starts_with(state) and other.stage is Stage.READY:
-                other.already = max(other.already, state.entry.length)
-                if not self._is_useful(other.entry.length, other.already):
-                    self.states.drop(other)
-
-    def _tidy(self) -> None:
-        overdue = self._clock() - _QUEUE_SECONDS
-        for state in [each for each in self._pending.values() if each.stage is Stage.ORDERED]:
-            if state.salt not in self._tickets or state.advanced < overdue:
-                self._tickets.withdraw(state.salt)
-                self._fail(state)
+    def drop_unwanted(self) -> None:
+        """Call only between steps. Their scopes' records go too, or they would be back at once."""
         if self._has_unwanted:
             self._has_unwanted = False
-            unwanted = [each for each in self.states.by_id.values() if each.is_unwanted]
-            for state in sorted(unwanted, key=lambda each: -each.entry.length):
-                if state.stage is Stage.READY:
-                    self.states.drop(state)
-                    self._tree.prune(state.node)
+            for state in [each for each in self.states.by_id.values() if each.is_unwanted]:
+                self.states.drop(state)
+                self._recent.clear(state.scope)
+                for teacher, lesson in list(self.lessons.by_teacher.items()):
+                    if lesson.state.starts_with(state):
+                        self.lessons.end(teacher)
 
     @optional
-    def _fail(self, state: Learned) -> None:
-        if self._pending.pop(state.salt, None) is not None:
-            self.counts["failed"] += 1
-            state.node.weight = 0
-            self.states.drop(state)
+    def _worth(self, name: str, tier: Tier) -> float:
+        return self.states.worth(self.states.by_id[name], tier)
+
+    @optional
+    def _note_eviction(self, name: str) -> None:
+        self.states.note_eviction(name)
+
+    def _best(
+        self, request: Request, sighting: Sighting, registered: int
+    ) -> tuple[Learned | None, Miss | None]:
+        best, why_not, already = None, None, registered
+        for state in reversed(self.states.matches(sighting.scope, sighting.tokens)):
+            length = state.entry.length
+            if length == registered:  # it has been kept
+                state.is_unwanted = self._has_unwanted = True
+            if state.is_unwanted or length < registered:
+                continue
+            if not self._caching.can_resume(length, request.length):
+                why_not = Miss.UNSCHEDULABLE
+            elif self._caching.quicker_start(length, request.length) is not None:
+                why_not = Miss.EXTRA_PASS
+            elif request.local < state.start:
+                why_not = Miss.BLOCKS_EVICTED
+            else:
+                best, state.already, already = state, already, length
+        return best, why_not
+
+    def _learn(
+        self, request: Request, sighting: Sighting, best: Learned | None, already: int
+    ) -> bool:
+        """Returns whether the request is to wait for another's pause."""
+        served, is_new = max(already, request.local, request.elsewhere), not sighting.is_recorded
+        if is_new:
+            visit = self._recent.record(sighting, served)
+            self._take_note(request, sighting, visit)
+            path = visit.path
+        else:
+            path = sighting.scope.tree.find(sighting.tokens)
+        if sighting.shared < GRID:
+            return False
+        if self.lessons.by_teacher:
+            upcoming = self.lessons.upcoming(sighting)
+            if upcoming > served and self._start_for(upcoming, request) == upcoming:
+                return True
+        state = self._coarse(request, sighting, path, served, already)
+        state = state or self._exact(request, sighting, path, best, already)
+        return state is not None and self._teach(state, request.id, sighting, best)
+
+    def _take_note(self, request: Request, sighting: Sighting, visit: Visit) -> None:
+        scope, fork, caching = sighting.scope, visit.fork, self._caching
+        if fork.edge and not visit.is_next_turn:
+            scope.outlook.note(fork.ways)
+            if fork.ways == 2 and caching.whole_blocks(sighting.shared):
+                scope.checkpoints.note_parting(fork)
+            if fork.partings is not None:
+                fork.partings.add(_tail(request, fork))
+            length = self.states.crowded_out(visit.path) // TOKEN_BYTES
+            sighting.crowded_out = length if request.local >= caching.whole_blocks(length) else 0
+        # A salt may well be made for one request.
+        may_recur = scope.now > 1 or not request.traits.salt
+        if self._fingerprint.recurrent and request.can_pause and may_recur:
+            token = scope.checkpoints.choose(caching, request.length, sighting.shared)
+            self.checkpoints[request.id] = token
+
+    def _coarse(
+        self, request: Request, sighting: Sighting, path: list[Node], served: int, already: int
+    ) -> Learned | None:
+        """The state on the grid that would save most, if any would save enough."""
+        scope, chosen, most = sighting.scope, None, 0.0
+        for node in path:
+            if node.ways >= 2 and node.weight > 1 and node.end > served * TOKEN_BYTES:
+                length = self._start_for(node.end // TOKEN_BYTES, request)
+                chance = min(scope.outlook.more(max(2, round(node.weight))), 1)
+                saving = chance * node.rate(scope.now) * gain(length, already, self._caching.block)
+                if saving > most and self._is_useful(length, served, request):
+                    chosen, most = (node, length), saving
+        return None if chosen is None else self._state(sighting, *chosen, already, chosen[0])
+
+    def _exact(
+        self,
+        request: Request,
+        sighting: Sighting,
+        path: list[Node],
+        best: Learned | None,
+        already: int,
+    ) -> Learned | None:
+        node = next((each for each in reversed(path) if each.partings), None)
+        if node is None or node.partings is None or already * TOKEN_BYTES > node.end:
+            return None
+        extra = node.partings.exact(sighting.tokens[: node.end], _tail(request, node))
+        if extra is None:
+            return None
+        length = self._start_for(node.end // TOKEN_BYTES + extra, request)
+        if best is not None and best.entry.length * TOKEN_BYTES == node.end:
+            best.is_exact |= extra == 0
+            if length <= already:
+                return None
+            state = self._state(sighting, node, length, best.already, best.usage)
+        elif self._is_useful(length, max(already, request.local) - MIN_GAIN, request):
+            state = self._state(sighting, node, length, already, node)
+        else:
+            return None
+        state.is_exact = True
+        return state
+
+    def _start_for(self, tokens: int, request: Request) -> int:
+        """The last token up to here from which vLLM can go on with the request at no cost."""
+        length = tokens - tokens % self._caching.chunk_alignment
+        earlier = self._caching.quicker_start(length, request.length)
+        length = length if earlier is None else earlier
+        return length if self._caching.can_resume(length, request.length) else 0
+
+    def _is_useful(self, length: int, served: int, request: Request) -> bool:
+        if length < max(MIN_TOKENS, served + MIN_DEEPER):
+            return False
+        # What vLLM has, or will have once this request has run.
+        own = [length - gain(length, 0, self._caching.block)]
+        if request.reach is not None:
+            own.append(request.reach())
+        if (checkpoint := self._caching.checkpoint(request.length)) <= length:
+            own.append(checkpoint)
+        return length - max(own) >= MIN_GAIN
+
+    def _state(
+        self, sighting: Sighting, node: Node, length: int, already: int, past: Usage
+    ) -> Learned:
+        tokens = sighting.tokens[: length * TOKEN_BYTES]
+        name = digest(ascii((self._secret, sighting.scope.key)).encode() + tokens)[:10]
+        start = self._caching.whole_blocks(length - 1)
+        size = shard_bytes(self._fingerprint.groups, length, start)
+        entry, usage = Entry(name, NAME, tokens, length, size), Usage()
+        usage.inherit(past)
+        return Learned(sighting.scope, node, entry, start, already, usage)
+
+    def _teach(
+        self, state: Learned, request: str, sighting: Sighting, best: Learned | None
+    ) -> bool:
+        """Have the earliest request that has not passed the state's end pause there. Returns
+        whether that is another."""
+        if state.entry.revision in self.states.by_id:
+            return False
+        running = self._running_teacher(state)
+        if running is None and not sighting.can_pause:
+            return False
+        uses = state.scope.outlook.more(max(2, round(state.usage.weight))) + (running is not None)
+        if state.is_exact:
+            uses = max(uses, MOST)
+        replaces_best = state.is_exact and best is not None and best.node is state.node
+        if not replaces_best and self.states.place_for(state, uses) is None:
+            return False
+        self.lessons.begin(running or request, Lesson(state, uses))
+        return running is not None
+
+    def _running_teacher(self, state: Learned) -> str | None:
+        for name, chunk in self._prefills.chunks.items():
+            other = self._recent.sightings.get(name)
+            if other is None or not other.can_pause or name in self.lessons.by_teacher:
+                continue
+            is_on_its_way = other.scope is state.scope and chunk.end <= state.entry.length
+            if is_on_its_way and other.tokens.startswith(state.entry.tokens):
+                return name
+        return None
+
+
+def _tail(request: Request, node: Node) -> Tail:
+    start, media = node.end // TOKEN_BYTES, request.traits.first_media_token
+    if media is not None and media < start + GRID:
+        return *request.tokens[start:media], request.traits.first_media
+    return tuple(request.tokens[start : start + GRID])

@@ -1,17 +1,16 @@
 """Counting the tokens that other settings would have saved. `status` turns them into advice."""
 
 from collections import Counter
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from prefixstore.control.caching import Caching
-from prefixstore.learning.learned import LearnedStates
-from prefixstore.learning.learner import MIN_DEEPER, MIN_TOKENS
+from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS
 from prefixstore.learning.recent import Recent
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import Miss, Request
 from prefixstore.runtime.optional import OptionalPart, optional
 from prefixstore.runtime.series import MAX_PROMPT_LABELS, OTHER_PROMPTS, REMEDIES
-from prefixstore.store.records import TOKEN_BYTES
 from prefixstore.transfer.plan import Admitted
 
 ADVISED_UNIT = 64
@@ -22,34 +21,20 @@ _FEW_TOKENS = 48
 class Prospects(OptionalPart):
     part = "advice"
 
-    def __init__(
-        self, catalog: Catalog, recent: Recent, learned: LearnedStates | None, caching: Caching
-    ) -> None:
-        self._catalog, self._recent, self._learned = catalog, recent, learned
+    def __init__(self, catalog: Catalog, recent: Recent, learns: bool, caching: Caching) -> None:
+        self._catalog, self._recent, self._learns = catalog, recent, learns
         self._caching = caching
         self.avoidable = dict.fromkeys(REMEDIES, 0)
         self.salted: Counter[str] = Counter()
         """Tokens that --common would have saved, by prompt."""
         self._denied: dict[str, tuple[Miss, Entry]] = {}
-        self._crowded_out: dict[str, int] = {}
-
-    def needs_to_observe(self, request: Request, registered: int) -> bool:
-        """`registered` is the length of its longest stored prefix."""
-        if self._learned is None:
-            is_served = registered and request.length - registered < _FEW_TOKENS
-            return not is_served and request.id not in self._recent.sightings
-        return self._learned.is_crowded and request.id not in self._crowded_out
 
     @optional
-    def observe(self, request: Request) -> None:
-        """Before a client's request is first offered anything."""
-        if self._learned is None:
-            self._recent.add(request)
-            return
-        wanted = filter(self._learned.wanted_room, self._recent.find(request))
-        length = max((node.end // TOKEN_BYTES for node in wanted), default=0)
-        would_hit = request.local >= self._caching.whole_blocks(length - 1)
-        self._crowded_out[request.id] = length if would_hit else 0
+    def observe(self, request: Request, registered: int) -> None:
+        """Where no learner does. `registered` is the length of its longest stored prefix."""
+        is_served = registered and request.length - registered < _FEW_TOKENS
+        if not is_served and request.id not in self._recent.sightings:
+            self._recent.record(self._recent.see(request))
 
     @optional
     def deny(self, request: Request, reason: Miss) -> None:
@@ -60,7 +45,13 @@ class Prospects(OptionalPart):
             self._denied[request.id] = (reason, found[0])
 
     @optional
-    def count(self, request: str, admitted: Admitted) -> None:
+    def count(self, admitted: dict[str, Admitted]) -> None:
+        sightings = self._recent.sightings
+        for request, each in admitted.items():
+            if request in self._denied or (request in sightings and sightings[request].shared):
+                self._count(request, each)
+
+    def _count(self, request: str, admitted: Admitted) -> None:
         has, avoidable = admitted.computed, self.avoidable
         if (denied := self._denied.get(request)) is not None:
             reason, entry = denied
@@ -72,16 +63,15 @@ class Prospects(OptionalPart):
         sighting = self._recent.sightings.get(request)
         if sighting is None or (shared := min(sighting.shared, admitted.prompt - 1)) <= has:
             return
-        if self._learned is not None:
+        if self._learns:
             avoidable["any"] += shared - has
-            avoidable["learn_budget"] += max(0, self._crowded_out.get(request, 0) - has)
+            avoidable["learn_budget"] += max(0, sighting.crowded_out - has)
         if has < self._caching.whole_blocks(sighting.branch):  # vLLM has evicted it
             return
-        if self._learned is None and sighting.branch >= max(MIN_TOKENS, has + MIN_DEEPER):
+        if not self._learns and sighting.branch >= max(MIN_TOKENS, has + MIN_DEEPER):
             avoidable["learn"] += sighting.branch - has
         if sighting.is_next_turn and has >= self._caching.whole_blocks(shared):
             avoidable["unit"] += max(0, shared - shared % ADVISED_UNIT - has)
 
     def finish(self, request: str) -> None:
         self._denied.pop(request, None)
-        self._crowded_out.pop(request, None)

@@ -1,75 +1,125 @@
-"""The record of recent requests, and what it shows of each new one."""
+"""The record of recent requests, and what it shows of each new one.
 
-from typing import NamedTuple
+Each scope has a record, a clock and expectations of its own, so that no tenant's traffic changes
+what is decided for another.
+"""
+
+from collections import OrderedDict
+from weakref import WeakValueDictionary
 
 import msgspec
 
-from prefixstore.learning.branches import Node, Tree
+from prefixstore.learning.branches import Tree, Visit
+from prefixstore.learning.checkpoints import Checkpoints
+from prefixstore.learning.partings import GRID
+from prefixstore.learning.usage import Outlook, Usage
 from prefixstore.runtime.eligibility import Request
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 
 # The second size is for a server that does not learn, and keeps the record only for its advice.
-TREE_BYTES, SMALL_TREE_BYTES = 40 * 2**20, 8 * 2**20
-HALF_LIFE = 2000
+RECORD_BYTES, SMALL_RECORD_BYTES = 48 * 2**20, 8 * 2**20
 MAX_TOKENS = 2**16
+SCOPE_BYTES = 2500
+_ONE_SCOPES_SHARE = 2 / 3
+_STEP_BYTES = GRID * TOKEN_BYTES
+
+ScopeKey = tuple[str, str, str]
+"""A salt, and an adapter's name and digest."""
 
 
-class Scope(NamedTuple):
+class Scope(Usage):
     """Requests share cached tokens only within one, as they do in vLLM's own cache."""
 
-    salt: str
-    adapter_name: str
-    adapter: str
+    def __init__(self, key: ScopeKey, tree: Tree) -> None:
+        super().__init__()
+        self.key, self.tree = key, tree
+        self.now = 0
+        self.outlook, self.checkpoints = Outlook(), Checkpoints()
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class Sighting(msgspec.Struct):
+    scope: Scope
+    tokens: bytes
+    """Those that a state may hold."""
+    can_pause: bool = False
+    is_recorded: bool = False
     shared: int = 0
     """Tokens that an earlier request began with too."""
     is_next_turn: bool = False
     """Those tokens are the whole of that request."""
     branch: int = 0
     """The longest prefix that two earlier requests shared with it, and then parted."""
-
-
-_UNSEEN = Sighting()
+    crowded_out: int = 0
+    """The longest prefix that it would hit if learned states had more room."""
 
 
 class Recent:
     def __init__(self, learns: bool) -> None:
-        self.tree = Tree(TOKEN_BYTES, TREE_BYTES if learns else SMALL_TREE_BYTES, HALF_LIFE)
+        self._max_bytes = RECORD_BYTES if learns else SMALL_RECORD_BYTES
+        self.bytes = self.now = self.step = 0
         self.sightings: dict[str, Sighting] = {}
-        """For each request that has been added, and has not finished."""
+        """For each request that has been seen, and has not finished."""
+        self._recorded: OrderedDict[ScopeKey, Scope] = OrderedDict()
+        self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
+        """A scope outlives its record for as long as it has a state or a request."""
 
-    def find(self, request: Request) -> list[Node]:
-        return self.tree.find(*_key(request))
+    def see(self, request: Request) -> Sighting:
+        if (sighting := self.sightings.get(request.id)) is not None:
+            return sighting
+        key = scope_of(request)
+        if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
+            scope = self._in_use[key] = Scope(key, self._new_tree())
+        self.now += 1
+        scope.now += 1
+        scope.count(self.now)
+        # One token is always left to compute, and an image's tokens do not say which image it is.
+        media, limit = request.traits.first_media_token, min(len(request.tokens) - 1, MAX_TOKENS)
+        tokens = pack_tokens(request.tokens)
+        tokens = tokens[: (limit if media is None else min(limit, media)) * TOKEN_BYTES]
+        sighting = self.sightings[request.id] = Sighting(scope, tokens)
+        return sighting
 
-    def add(self, request: Request) -> list[Node]:
-        path = self.tree.add(*_key(request))
-        self.sightings[request.id] = _sighting(path, self.tree.now)
-        return path
+    def record(self, sighting: Sighting, served: int = 0) -> Visit:
+        """The request has `served` tokens without any new state."""
+        scope, tokens = sighting.scope, sighting.tokens
+        while self.bytes > self._max_bytes:
+            self._forget()
+        before = _cost(scope) if self._recorded.pop(scope.key, None) else 0
+        self._recorded[scope.key] = scope
+        whole_steps = tokens[: len(tokens) - len(tokens) % _STEP_BYTES]
+        visit = scope.tree.add(whole_steps, served * TOKEN_BYTES, scope.now, self.step)
+        if visit.fork.edge and visit.fork.ways > 2:
+            scope.tree.partings(visit.fork)
+        self.bytes += _cost(scope) - before
+        sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
+        sighting.shared = visit.fork.end // TOKEN_BYTES
+        for node in visit.path:
+            earlier_ways = node.ways - 1 if node is visit.fork else node.ways
+            if earlier_ways >= 2:
+                sighting.branch = node.end // TOKEN_BYTES
+        return visit
+
+    def clear(self, scope: Scope) -> None:
+        if self._recorded.pop(scope.key, None):
+            self.bytes -= _cost(scope)
+        scope.tree = self._new_tree()
+
+    def _new_tree(self) -> Tree:
+        return Tree(_STEP_BYTES, int(self._max_bytes * _ONE_SCOPES_SHARE), stub=0)
+
+    def _forget(self) -> None:
+        scope = next(iter(self._recorded.values()))
+        if before := scope.tree.bytes:
+            scope.tree.forget()
+            self.bytes -= before - scope.tree.bytes
+        else:
+            self.clear(scope)
 
 
-def _sighting(path: list[Node], now: int) -> Sighting:
-    has_new_end = path[-1].born == now
-    if len(known := path[:-1] if has_new_end else path) < 2:  # the first node is the scope's
-        return _UNSEEN
-    last, branch = known[-1], 0
-    for node in reversed(known):
-        earlier_ways = len(node.children) - (1 if node is last and has_new_end else 0)
-        if earlier_ways >= 2 and not node.ended:
-            branch = node.end
-            break
-    return Sighting(last.end // TOKEN_BYTES, last.ended and has_new_end, branch // TOKEN_BYTES)
-
-
-def scope_of(request: Request) -> tuple[str, str, str]:
-    """A `Scope`'s fields. A plain tuple is quicker to make."""
+def scope_of(request: Request) -> ScopeKey:
     traits = request.traits
     return traits.salt or "", traits.adapter_name, traits.adapter_digest
 
 
-def _key(request: Request) -> tuple[tuple[str, str, str], bytes]:
-    """Tokens from the first image on are left out, as they do not say which image it is."""
-    media = request.traits.first_media_token
-    limit = MAX_TOKENS if media is None else min(media, MAX_TOKENS)
-    return scope_of(request), pack_tokens(request.tokens)[: limit * TOKEN_BYTES]
+def _cost(scope: Scope) -> int:
+    return SCOPE_BYTES + len(scope.key[0]) + scope.tree.bytes

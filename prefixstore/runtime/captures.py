@@ -1,7 +1,7 @@
 """Following a ticketed request until the workers have saved its state.
 
 A capture is cold: one unbroken prefill into zeroed blocks, so that its bytes depend on the prefix
-alone. The learner's are warm instead. They start from whatever the caches hold.
+alone.
 """
 
 from collections.abc import Callable
@@ -32,10 +32,6 @@ class _Job:
     error: str = ""
     retry: bool = False
 
-    @property
-    def is_warm(self) -> bool:
-        return isinstance(self.target, Slot) and self.target.tier == "learned"
-
 
 class Captures:
     def __init__(self, planner: Planner, ranks: int) -> None:
@@ -49,9 +45,6 @@ class Captures:
     def awaits_workers(self) -> bool:
         return any(job.is_ordered for job in self._jobs.values())
 
-    def is_warm(self, request: str) -> bool:
-        return request in self._jobs and self._jobs[request].is_warm
-
     def add(self, request: str, ticket: Ticket, target: Slot | str, deliver: Deliver) -> None:
         self._jobs[request] = _Job(ticket, target, deliver)
 
@@ -62,7 +55,7 @@ class Captures:
             self._spoil(request, ADVICE[Miss.ADAPTER_CHANGED])
 
     def admit(self, request: str) -> None:
-        if (job := self._jobs.get(request)) is not None and not (job.is_ordered or job.is_warm):
+        if (job := self._jobs.get(request)) is not None and not job.is_ordered:
             if job.admitted or not job.begun:
                 self._spoil(request, "The prefill was interrupted.", retry=True)
             job.admitted = True
@@ -71,21 +64,17 @@ class Captures:
         for request, job in list(self._jobs.items()):
             if job.is_ordered or request not in step.tokens:
                 continue
-            if not job.is_warm and request in step.admitted and step.admitted[request].computed:
+            if request in step.admitted and step.admitted[request].computed:
                 self._spoil(request, "Another connector served the build, which must be cold.")
                 continue
             tables, length = step.tables(request), len(job.ticket.tokens) // TOKEN_BYTES
-            if not job.is_warm:
-                # New blocks still hold other requests' data, and only whole pages can be copied.
-                orders.zero += self._planner.fresh_blocks(tables, job.table_lengths)
-                job.table_lengths = [len(table) for table in tables]
-            elif request in step.admitted:
-                job.computed = step.admitted[request].computed
+            # New blocks still hold other requests' data, and only whole pages can be copied.
+            orders.zero += self._planner.fresh_blocks(tables, job.table_lengths)
+            job.table_lengths = [len(table) for table in tables]
             job.computed += step.tokens[request]
             if job.computed < length:
                 continue
-            start = job.target.start if isinstance(job.target, Slot) else 0
-            pages = self._planner.capture(length, tables, start) if job.computed == length else None
+            pages = self._planner.capture(length, tables) if job.computed == length else None
             if pages is None:
                 self._spoil(request, "vLLM did not keep the prefix's state whole.")
             else:

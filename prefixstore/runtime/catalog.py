@@ -240,9 +240,11 @@ class Catalog:
         return Miss.NO_MATCH
 
 
-def schedulable(entries: Sequence[Entry], length: int, caching: Caching) -> list[Entry] | Miss:
+def schedulable(entries: list[Entry], length: int, caching: Caching) -> list[Entry] | Miss:
     """Of the states that a request of `length` tokens may use, longest first, those that vLLM can
     go on from without a pass that a shorter one would spare."""
+    if caching.chunk_alignment == 1 and not caching.unit:
+        return entries
     usable = [each for each in entries if caching.can_resume(each.length, length)]
     if not usable:
         return Miss.UNSCHEDULABLE

@@ -1,7 +1,6 @@
 """Whether a request may use a stored state at all, and every reason for a miss."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, StrEnum, auto
 
 import msgspec
@@ -85,10 +84,10 @@ class Wait(Enum):
     """The workers are checking that the weights are unchanged."""
     SHARING = auto()
     """It must be looked up in the engine's own cache again, without sharing attention blocks."""
-    BUILD = auto()
-    """The learner is building its prefix."""
-    TRIAL = auto()
-    """A command's request waits for its partner."""
+    LESSON = auto()
+    """A running request is about to pause at the end of its prefix."""
+    SIBLING = auto()
+    """A running request is about to compute blocks that it shares."""
     FLUSH = auto()
     """The engine's own cache must be emptied, as it may hold what came from a replaced state."""
 
@@ -101,8 +100,7 @@ class Adapter(Enum):
     IN_DOUBT = auto()
 
 
-@dataclass(slots=True)
-class Traits:
+class Traits(msgspec.Struct, gc=False):
     """What matters about a request besides its tokens."""
 
     salt: str | None = None
@@ -114,6 +112,8 @@ class Traits:
     skips_cache: bool = False
     adapter_name: str = ""
     is_remote_prefill: bool = False
+    first_media: str = ""
+    """What vLLM knows that image, audio or video by."""
 
     @property
     def adapter_digest(self) -> str:
@@ -129,12 +129,13 @@ class Request(msgspec.Struct, frozen=True):
     traits: Traits
     local: int = 0
     """Tokens that whole blocks of the engine's own cache hold."""
-    priority: int = 0
-    """The lowest runs first."""
     reach: Callable[[], int] | None = None
     """Under --prefix-match-unit, what that cache could supply, parts of blocks included."""
     elsewhere: int = 0
     """The length of the prefix that another connector would give it, `local` included."""
+    hashes: Sequence[Hashable] = ()
+    """vLLM's own, of its blocks."""
+    can_pause: bool = True
 
 
 def bar(traits: Traits) -> Miss | None:

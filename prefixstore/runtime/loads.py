@@ -5,7 +5,6 @@ it, and its slot is not reused until the step that copies it has been ordered. N
 for a state until it has been fetched, so a disk that stalls or fails costs nothing in memory.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -44,7 +43,8 @@ class Loads:
     ) -> None:
         self._ranks, self._catalog = len(workers), catalog
         self._timeout, self._clock = timeout, clock
-        self.residency = Residency({t: min(w.capacity[t] for w in workers) for t in TIERS})
+        tiers = workers[0].capacity
+        self.residency = Residency({t: min(w.capacity[t] for w in workers) for t in tiers})
         self._running: dict[str, _Load] = {}
         self._fetched: dict[str, Entry] = {}
         self._buffers: dict[str, int] = {}
@@ -56,7 +56,7 @@ class Loads:
         """Those whose last load failed, and not just because the catalog was behind."""
         self._reported: set[str] = set()
         self._claims: dict[str, str] = {}
-        self._claimed: Counter[str] = Counter()
+        self._claimed = self._claims.values()
         self._deadlines: dict[str, float] = {}
         self._could_fit: dict[int, bool] = {}
         self._version = -1
@@ -96,7 +96,7 @@ class Loads:
     def reserve(self, entry: Entry, evict: bool) -> Slot | None:
         """Room for a state that a step will write. Call only between steps."""
         self.follow_catalog()
-        free = self.residency.take_free(entry)
+        free = self.residency.take_free(entry, self._claimed)
         return free or (self.residency.admit(entry, self._claimed) if evict else None)
 
     def claim(self, request: str, candidates: Sequence[Entry]) -> Entry | Miss | Wait:
@@ -104,18 +104,16 @@ class Loads:
         reasons = []
         for entry in candidates:
             found = entry if self.residency.ready(entry.revision) else self._bring(request, entry)
-            if not isinstance(found, Miss):
-                self._unclaim(request)
+            if found is entry or not isinstance(found, Miss):
                 self._claims[request] = entry.revision
-                self._claimed[entry.revision] += 1
                 return found
             reasons.append(found)
-        self._unclaim(request)
+        self._claims.pop(request, None)
         return reasons[0]
 
     def release(self, request: str) -> None:
         """The request has been scheduled, or has gone."""
-        self._unclaim(request)
+        self._claims.pop(request, None)
         self._deadlines.pop(request, None)
 
     def source(self, slot: Slot, in_this_step: Collection[str]) -> Slot:
@@ -150,12 +148,6 @@ class Loads:
         if failures:
             self._fail(failures[0])
 
-    def _unclaim(self, request: str) -> None:
-        if (revision := self._claims.pop(request, None)) is not None:
-            self._claimed[revision] -= 1
-            if not self._claimed[revision]:
-                del self._claimed[revision]
-
     def _bring(self, request: str, entry: Entry) -> Miss | Wait:
         """Set about loading a state, and say whether this request should wait for it."""
         now, revision = self._clock(), entry.revision
@@ -187,8 +179,8 @@ class Loads:
         return self._could_fit[entry.size]
 
     def _start(self, entry: Entry) -> None:
-        allowed = BUFFER_SHARE * sum(self.residency.capacity.values())
-        if (slot := self.residency.take_free(entry)) is not None:
+        allowed = BUFFER_SHARE * sum(self.residency.capacity[tier] for tier in TIERS)
+        if (slot := self.residency.take_free(entry, self._claimed)) is not None:
             self._start_load(entry, slot)
         elif not self._buffers or sum(self._buffers.values()) + entry.size <= allowed:
             self._buffers[entry.revision] = entry.size

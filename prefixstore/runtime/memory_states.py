@@ -25,6 +25,7 @@ class MemoryState:
         self._listed_as = ""
 
     def place(self) -> Slot | None:
+        """The request has arrived. None says that there is no room."""
         slot = self._loads.reserve(self._entry, evict=isinstance(self._to, ToProof))
         if slot is not None:
             self._loads.residency.pin(slot.revision, True)
@@ -36,6 +37,7 @@ class MemoryState:
             self.abandon()
 
     def abandon(self) -> None:
+        """Call only once no step will write the slot."""
         if self._listed_as:
             self._catalog.apply(Update({self._listed_as: None}))
         self._loads.residency.drop(self._entry.revision)

@@ -1,12 +1,12 @@
 """Which states are in which memory tier, and where. Bookkeeping only: no bytes move here.
 
-A state is known by its revision. A learned state's copy on the device is a guest there: it gives
-way to any stored state, and displaces only other guests.
+A state is known by its revision. A learned state is a guest, on the device or in the slab for
+learned states: it gives way to any stored state, and displaces only guests that are worth less.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.slab import Slab
@@ -16,19 +16,21 @@ from prefixstore.transfer.orders import TIERS, Slot, Tier, footprint
 HALF_LIFE = 2000
 
 _Rank = tuple[bool, float]
-"""Whether a state is stored, and its score. The lowest gives way first."""
+"""Whether a state is stored, and its score or worth. The lowest gives way first."""
 _ABOVE_GUESTS: _Rank = (True, -math.inf)
 _ABOVE_ALL: _Rank = (True, math.inf)
 
 
 class Residency:
     def __init__(self, capacity: dict[Tier, int]) -> None:
-        self.capacity = capacity
+        self.capacity = capacity = {"learned": 0, **capacity}
         self.evictions: Counter[Tier] = Counter()
         self._pinned: set[str] = set()
         self._guests: set[str] = set()
-        self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in TIERS}
-        self.slabs = {tier: Slab(capacity[tier]) for tier in TIERS}
+        self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in capacity}
+        self.slabs = {tier: Slab(size) for tier, size in capacity.items()}
+        self.guest_worth: Callable[[str, Tier], float] = lambda state, tier: 0
+        self.guest_has_gone: Callable[[str], None] = lambda state: None
         self._loading: dict[str, Slot] = {}
         self._scores: dict[str, float] = {}
         self._uses = 0
@@ -37,7 +39,8 @@ class Residency:
         """The fastest verified copy."""
         if state in self._loading:
             return None
-        return self._slots["device"].get(state) or self._slots["host"].get(state)
+        slots = self._slots
+        return slots["device"].get(state) or slots["host"].get(state) or slots["learned"].get(state)
 
     def use(self, state: str) -> None:
         """A score is the log of a state's decayed use count, so it weighs frequency and recency."""
@@ -50,18 +53,20 @@ class Residency:
 
     def fill(self, entries: Iterable[Entry]) -> list[Slot]:
         """Reserve free space, the device's first, for as many entries as fit."""
-        return [slot for entry in entries if (slot := self.take_free(entry, TIERS)) is not None]
+        return [slot for entry in entries if (slot := self.take_free(entry, (), TIERS)) is not None]
 
-    def take_free(self, entry: Entry, tiers: Iterable[Tier] = TIERS[::-1]) -> Slot | None:
+    def take_free(
+        self, entry: Entry, busy: Collection[str], tiers: Iterable[Tier] = TIERS[::-1]
+    ) -> Slot | None:
         """Reserve room for a load, if that evicts no stored state."""
         for tier in tiers:
-            if (offset := self._make_room(tier, entry.size, (), _ABOVE_GUESTS)) is not None:
+            if (offset := self._make_room(tier, entry.size, busy, _ABOVE_GUESTS)) is not None:
                 return self.reserve(Slot(tier, offset, entry.size, entry.revision))
         return None
 
     def admit(self, entry: Entry, busy: Collection[str]) -> Slot | None:
         """Reserve room for a load, evicting states that are not `busy`."""
-        if (free := self.take_free(entry)) is not None:
+        if (free := self.take_free(entry, busy)) is not None:
             return free
         for tier in reversed(TIERS):
             if (offset := self._make_room(tier, entry.size, busy, _ABOVE_ALL)) is not None:
@@ -80,14 +85,21 @@ class Residency:
 
     def promote(self, source: Slot, busy: Collection[str]) -> Slot | None:
         """A device slot for a state in host memory, if it displaces only those that rank lower."""
-        state = source.revision
-        if source.tier == "learned":
-            self._guests.add(state)
-        offset = self._make_room("device", source.size, busy, self._rank(state))
+        offset = self._make_room("device", source.size, busy, self._rank(source.revision, "device"))
         if offset is None:
             return None
         self._occupy(slot := source._replace(tier="device", offset=offset))
         return slot
+
+    def room_for_guest(self, slot: Slot, worth: float) -> tuple[Slot, list[Slot]] | None:
+        """The slot at an offset where it fits, and the guests that are in the way there."""
+        found = self._room(slot.tier, slot.size, (), (False, worth))
+        return found and (slot._replace(offset=found[0]), found[1])
+
+    def add_guest(self, slot: Slot, in_the_way: list[Slot]) -> None:
+        self._evict(in_the_way)
+        self._guests.add(slot.revision)
+        self._occupy(slot)
 
     def reserve(self, slot: Slot) -> Slot:
         self._occupy(slot)
@@ -104,15 +116,19 @@ class Residency:
         self._scores.pop(state, None)
         self._pinned.discard(state)
         self._guests.discard(state)
-        for tier in TIERS:
-            if state in self._slots[tier] and state not in self._loading:
-                self._vacate(self._slots[tier][state])
+        for slots in self._slots.values():
+            if state in slots and state not in self._loading:
+                self._vacate(slots[state])
 
     def _score(self, state: str) -> float:
         return self._scores.get(state, -math.inf)
 
-    def _rank(self, state: str) -> _Rank:
-        return state not in self._guests, self._score(state)
+    def _rank(self, state: str, tier: Tier) -> _Rank:
+        if state not in self._guests:
+            return True, self._score(state)
+        has_other_copy = tier == "device" and state in self._slots["learned"]
+        worth_without = self.guest_worth(state, "learned") if has_other_copy else 0
+        return False, self.guest_worth(state, tier) - worth_without
 
     def _held(self, slot: Slot) -> bool:
         """A pinned state never loses its fastest copy."""
@@ -120,22 +136,32 @@ class Residency:
         return fastest and slot.revision in self._pinned
 
     def _make_room(self, tier: Tier, size: int, busy: Collection[str], below: _Rank) -> int | None:
+        if (found := self._room(tier, size, busy, below)) is None:
+            return None
+        self._evict(found[1])
+        return found[0]
+
+    def _room(
+        self, tier: Tier, size: int, busy: Collection[str], below: _Rank
+    ) -> tuple[int, list[Slot]] | None:
         def spare() -> Iterator[Slot]:
             only_guests = below <= _ABOVE_GUESTS
             states = self._slots[tier].keys() & self._guests if only_guests else self._slots[tier]
-            for state in sorted(states, key=self._rank):
-                if self._rank(state) >= below:
+            for rank, state in sorted((self._rank(each, tier), each) for each in states):
+                if rank >= below:
                     return
                 slot = self._slots[tier][state]
                 if not (state in busy or state in self._loading or self._held(slot)):
                     yield slot
 
-        if (found := self.slabs[tier].room(size, spare())) is None:
-            return None
-        for slot in found[1]:
+        return self.slabs[tier].room(size, spare())
+
+    def _evict(self, slots: list[Slot]) -> None:
+        for slot in slots:
             self._vacate(slot)
-            self.evictions[tier] += 1
-        return found[0]
+            self.evictions[slot.tier] += 1
+            if slot.revision in self._guests and self.ready(slot.revision) is None:
+                self.guest_has_gone(slot.revision)
 
     def _occupy(self, slot: Slot) -> None:
         self.slabs[slot.tier].occupy(slot)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 import msgspec
 
 from prefixstore.control.tickets import EngineFacts
-from prefixstore.learning.learned import Learned, LearnedStates
+from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
 from prefixstore.learning.log_advice import LogAdvice
 from prefixstore.learning.prospects import Prospects
@@ -20,6 +20,7 @@ from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog, Entry, schedulable
 from prefixstore.runtime.eligibility import ADVICE, Miss, Request, Wait, bar
 from prefixstore.runtime.loads import Loads
+from prefixstore.runtime.prefills import CANNOT_PAUSE, Prefills
 from prefixstore.runtime.stalls import Stalls
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.ticket_desk import TicketDesk
@@ -27,17 +28,17 @@ from prefixstore.runtime.trials import Trials
 from prefixstore.runtime.trust import Trust
 from prefixstore.store.records import revised_state
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
-from prefixstore.transfer.plan import Admitted, Injection, Planner, Step
+from prefixstore.transfer.plan import Injection, Planner, Step
 
 # With these, a stored state is there, and another setting would let the request use it.
 _REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
+_UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
 
 
 class _Offer(msgspec.Struct, frozen=True):
     entry: Entry
     local: int
     length: int
-    learned: Learned | None = None
 
 
 class Scheduler:
@@ -48,6 +49,7 @@ class Scheduler:
         workers: Sequence[Started],
         block_sizes: Sequence[int],
         load_timeout: float,
+        prefills: Prefills,
         clock: Callable[[], float] = time.monotonic,
         secret: str = "",
     ) -> None:
@@ -58,32 +60,29 @@ class Scheduler:
         self._planner = Planner(engine.fingerprint.groups, block_sizes)
         self.loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, len(workers))
-        self.trials = Trials(engine, clock)
+        self.prefills, self.trials = prefills, Trials(prefills)
         self.tickets = TicketDesk(self._captures, self.trials, clock)
         self.residency = self.loads.residency
         self.trust = Trust(clock)
+        self._block = engine.fingerprint.block_size
         self._split_block = caching.block if engine.fingerprint.recurrent else 0
-        room = min(worker.capacity.get("learned", 0) for worker in workers)
-        self._recent = recent = Recent(learns=room > 0)
+        wants_to_learn = self.residency.capacity["learned"] > 0
+        learns = wants_to_learn and prefills.is_on
+        self._recent = recent = Recent(learns)
         self.learner: Learner | None = None
-        learned = None
-        if room:
-            learned = LearnedStates(recent.tree, room, caching.block, self.residency.drop)
+        if learns:
+            bus, fingerprint = workers[0].tokens_per_byte, engine.fingerprint
             self.learner = Learner(
-                self.tickets,
-                recent,
-                learned,
-                engine.fingerprint,
-                caching,
-                load_timeout,
-                secret,
-                clock,
+                recent, self.residency, bus, prefills, self._planner, fingerprint, caching, secret
             )
-        self.advice = LogAdvice(catalog, learns=self.learner is not None)
-        self.prospects = Prospects(catalog, recent, learned, caching)
+        elif wants_to_learn:
+            log.warning("prefixstore: %s", CANNOT_PAUSE)
+        self.advice = LogAdvice(catalog, wants_to_learn)
+        self.prospects = Prospects(catalog, recent, wants_to_learn, caching)
         self.telemetry = Telemetry(
             catalog, self.residency, self.learner, self.trust, self.advice, self.prospects, caching
         )
+        self.checkpoints = {} if self.learner is None else self.learner.checkpoints
         self._own: set[str] = set()
         """Requests of our own commands."""
         self._verdicts: dict[str, _Offer | Miss] = {}
@@ -101,10 +100,10 @@ class Scheduler:
         return self._captures.awaits_workers
 
     @property
-    def longest_state(self) -> int:
-        """In tokens, of all that have ever been on offer."""
+    def has_long_state(self) -> bool:
+        """Whether one of more than a block has ever been on offer."""
         learned = 0 if self.learner is None else self.learner.states.longest
-        return max(self._catalog.longest, learned)
+        return learned > self._block or self._catalog.longest > self._block
 
     def is_own(self, request: str) -> bool:
         return request in self._own
@@ -114,48 +113,32 @@ class Scheduler:
         has_ticket = request in self._captures or request in self.trials
         return has_ticket or self._catalog.has_adapters or self.learner is not None
 
-    def arrive(
-        self,
-        request: str,
-        salt: str,
-        tokens: Sequence[int],
-        is_text: bool,
-        set_salt: Callable[[str], None],
-    ) -> None:
-        """For a request with one of our salts. `set_salt` gives it another in the engine."""
+    def arrive(self, request: str, salt: str, tokens: Sequence[int], is_text: bool) -> None:
+        """For a request with one of our salts."""
         self._own.add(request)
         self.tickets.arrive(request, salt, tokens, is_text)
-        if self.learner is not None and self._captures.is_warm(request):
-            self.learner.arrive(request, salt, set_salt)
 
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""
         if not self.step_begun:
             self.step_begun = True
             self._between_steps()
-        self._stalls.pass_over()
+        if self._stalls.last_offer is not None:
+            self._stalls.pass_over()
         verdict = self._decide(request)
-        if isinstance(verdict, Wait):
-            self._verdicts.pop(request.id, None)
-            return verdict
-        if isinstance(verdict, Miss):
+        if isinstance(verdict, Entry):
+            self._verdicts[request.id] = _Offer(verdict, request.local, request.length)
+            self._stalls.last_offer = request.id
+        elif isinstance(verdict, Miss):
             self._verdicts[request.id] = verdict
-            return verdict
-        if isinstance(verdict, Learned):
-            offer = _Offer(verdict.entry, request.local, request.length, verdict)
         else:
-            offer = _Offer(verdict, request.local, request.length)
-        self._verdicts[request.id] = offer
-        self._stalls.last_offer = request.id
-        return offer.entry
-
-    def checkpoint(self, request: str) -> int:
-        """The token at which the engine's own cache should keep a recurrent state, or 0."""
-        return 0 if self.learner is None else self.learner.checkpoints.get(request, 0)
+            self._verdicts.pop(request.id, None)
+        return verdict
 
     def admit(self, request: str, external: int, resumed: bool = False) -> None:
         """The engine has given the request blocks, and takes `external` tokens from us."""
-        self._captures.admit(request)
+        if request in self._own:
+            self._captures.admit(request)
         self._stalls.forget(request)
         verdict = self._verdicts.pop(request, None)
         if isinstance(verdict, _Offer) and external:
@@ -173,9 +156,8 @@ class Scheduler:
             is_split = bool(external) and self._is_split(verdict.entry.length, verdict.length)
             self.telemetry.hit(verdict.entry.name, external, is_split)
             self.advice.hit(is_split)
-            if verdict.learned is not None:
-                verdict.learned.hits += 1
-                verdict.learned.tokens_saved += external
+            if self.learner is not None and verdict.entry.name == NAME:
+                self.learner.hit(verdict.entry, external)
         else:
             self.telemetry.miss(verdict)
             self.advice.miss(verdict)
@@ -183,11 +165,8 @@ class Scheduler:
     def orders(self, step: Step) -> Orders:
         if not self.step_begun:
             self._between_steps()
-        for request, admitted in step.admitted.items():
-            if not admitted.is_resumed:
-                self._count(request, admitted)
-        if self.learner is not None:
-            self.learner.note_step(step)
+        if step.admitted:
+            self._count(step)
         injections = self._injections(step)
         orders = self.loads.take_orders()
         orders.idle = not step.tokens
@@ -195,6 +174,9 @@ class Scheduler:
         orders.inject = self._planner.injection(injections) if injections else []
         self._captures.order(step, orders)
         self.trials.order(step)
+        if self.learner is not None:
+            self.learner.order(step, orders)
+        self.prefills.end_step(step)
         # Only once a request is looked up: until then a sleeping engine's weights may be unmapped.
         if self._weights_in_doubt and self.step_begun:
             orders.check_weights = True
@@ -215,15 +197,16 @@ class Scheduler:
 
     def finish(self, request: str) -> None:
         self._verdicts.pop(request, None)
-        self._own.discard(request)
         self._stalls.forget(request)
         self._recent.sightings.pop(request, None)
         self.prospects.finish(request)
         if self.learner is not None:
             self.learner.finish(request)
-        self.trials.finish(request)
         self.loads.release(request)
-        self._captures.finish(request)
+        if request in self._own:
+            self._own.remove(request)
+            self.trials.finish(request)
+            self._captures.finish(request)
 
     def doubt_weights(self) -> None:
         """Callers reset caches after changing weights, but also to sleep. So look, then go on."""
@@ -245,31 +228,32 @@ class Scheduler:
         self.tickets.expire()
         self.loads.follow_catalog()
         self.loads.place_fetched()
+        if self.learner is not None:
+            self.learner.drop_unwanted()
 
-    def _count(self, request: str, admitted: Admitted) -> None:
-        if request in self._own:
-            self.telemetry.own_prefill(admitted.prompt - admitted.computed)
-            return
-        if (offer := self._accepted.get(request)) is None:
-            self.telemetry.prefill(admitted, supplied=0, prefix=0)
-        else:
-            self.telemetry.prefill(admitted, offer.entry.length - offer.local, offer.entry.length)
-        self.prospects.count(request, admitted)
+    def _count(self, step: Step) -> None:
+        clients = {
+            request: each
+            for request, each in step.admitted.items()
+            if not each.is_resumed and request not in self._own
+        }
+        own = (step.admitted[each] for each in self._own if each in step.admitted)
+        offers = (offer for request, offer in self._accepted.items() if request in clients)
+        hits = [(offer.local, offer.entry.length) for offer in offers]
+        self.telemetry.prefills(clients.values(), hits, own)
+        self.prospects.count(clients)
 
-    def _decide(self, request: Request) -> Entry | Learned | Miss | Wait:
+    def _decide(self, request: Request) -> Entry | Miss | Wait:
         if request.id in self._own:
-            self.trials.disguise(request.id, request.traits)
+            self.trials.begin(request.id, request.traits, request.can_pause)
         elif self.trust.doubt:
             return self.trust.refusal()
-        if self.trials.must_wait(request.id) and not request.traits.skips_cache:
-            return Wait.TRIAL
         if self._weights_changed:
             self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
             return Miss.WEIGHTS_CHANGED
-        if request.id in self._captures:
+        if request.id in self._own and request.id in self._captures:
             self._captures.begin(request.id, request.traits)
-            if not self._captures.is_warm(request.id):  # a cold one checks the weights itself
-                return Miss.OPTED_OUT
+            return Miss.OPTED_OUT  # a capture checks the weights itself
         # vLLM never lets a request that skips caches wait.
         if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
             return Wait.WEIGHTS
@@ -278,30 +262,37 @@ class Scheduler:
             return Miss.UNSCHEDULABLE
         return bar(request.traits) or self._look_up(request)
 
-    def _look_up(self, request: Request) -> Entry | Learned | Miss | Wait:
+    def _look_up(self, request: Request) -> Entry | Miss | Wait:
         found = self._catalog.lookup(request.tokens, request.length, request.traits)
-        stored = [] if isinstance(found, Miss) else found
-        if stored and self._must_flush(stored):
+        registered = found[0].length if isinstance(found, list) else 0
+        if isinstance(found, list) and self._must_flush(found):
             return Wait.FLUSH
-        is_client, learned = request.id not in self._own, None
-        registered = stored[0].length if stored else 0
-        if self.learner is not None and (is_client or self._captures.is_warm(request.id)):
-            learned = self.learner.match(request, registered)
-        if is_client and self.prospects.needs_to_observe(request, registered):
-            self.prospects.observe(request)
-        if isinstance(learned, Learned | Wait):
+        if request.id in self._own:
+            return self._claim(request, found)
+        if self.learner is None:
+            self.prospects.observe(request, registered)
+        elif isinstance(learned := self.learner.match(request, registered), Entry):
+            found = [learned, *found] if isinstance(found, list) else [learned]
+        elif isinstance(learned, Wait):
             self.loads.release(request.id)
             return learned
-        if stored:
-            found = schedulable(stored, request.length, self._caching)
-        if request.elsewhere and not isinstance(found, Miss):
-            found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
-        verdict = found if isinstance(found, Miss) else self.loads.claim(request.id, found)
-        if isinstance(verdict, Miss) and verdict in _REMEDIABLE and is_client:
+        elif found in _UNMATCHED:
+            found = learned or Miss.NO_MATCH  # the learner may know a better reason
+        verdict = self._claim(request, found)
+        if isinstance(verdict, Miss) and verdict in _REMEDIABLE:
             self.prospects.deny(request, verdict)
-        if self.learner is not None and verdict in (Miss.NO_STATES, Miss.NO_MATCH):
-            return learned or Miss.NO_MATCH  # the learner may know a better reason
+        if self.prefills.chunks and not isinstance(verdict, Wait):
+            served = max(request.local, verdict.length if isinstance(verdict, Entry) else 0)
+            if self.prefills.has_sibling(request.hashes, served, request.length):
+                return Wait.SIBLING
         return verdict
+
+    def _claim(self, request: Request, found: list[Entry] | Miss) -> Entry | Miss | Wait:
+        if isinstance(found, list):
+            found = schedulable(found, request.length, self._caching)
+        if isinstance(found, list) and request.elsewhere:
+            found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
+        return self.loads.claim(request.id, found) if isinstance(found, list) else found
 
     def _must_flush(self, entries: Sequence[Entry]) -> bool:
         """Whether one of these has new bytes. Learned states may come from the old ones too."""
@@ -309,8 +300,7 @@ class Scheduler:
             if self._injected.get(revised_state(entry.revision), entry.revision) != entry.revision:
                 self._injected.clear()
                 if self.learner is not None:
-                    for state in self.learner.states.by_id.values():
-                        self.learner.forget(state)
+                    self.learner.forget_all()
                 return True
         return False
 
@@ -319,10 +309,10 @@ class Scheduler:
         sources: dict[str, Slot] = {}
         for request, offer in self._accepted.items():
             revision, tokens = offer.entry.revision, step.tokens[request]
-            if offer.learned is None or not offer.learned.is_dropped:
+            if offer.entry.name != NAME:
                 self.residency.use(revision)
             if revision not in sources:
-                sources[revision] = self._source(offer, sources)
+                sources[revision] = self._source(offer.entry, sources)
             injections.append(
                 Injection(
                     sources[revision], offer.entry.length, offer.local, tokens, step.tables(request)
@@ -333,13 +323,9 @@ class Scheduler:
         self._accepted.clear()
         return injections
 
-    def _source(self, offer: _Offer, in_this_step: Collection[str]) -> Slot:
-        revision, learned = offer.entry.revision, offer.learned
-        if learned is None:
-            self._injected[revised_state(revision)] = revision
-            slot = self.residency.ready(revision)
-            assert slot is not None  # it is claimed
-            return self.loads.source(slot, in_this_step)
-        if learned.is_dropped:  # since it was offered. No build can write its slot in this step.
-            return learned.slot
-        return self.loads.source(self.residency.ready(revision) or learned.slot, in_this_step)
+    def _source(self, entry: Entry, in_this_step: Collection[str]) -> Slot:
+        if entry.name != NAME:
+            self._injected[revised_state(entry.revision)] = entry.revision
+        slot = self.residency.ready(entry.revision)
+        assert slot is not None  # it is claimed
+        return self.loads.source(slot, in_this_step)

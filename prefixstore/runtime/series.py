@@ -37,8 +37,8 @@ COUNTERS = {
     "split_hits": Series(
         "prompt", "Hits whose new tokens cross a block's end, and so take two passes."
     ),
-    "learn_builds": Series("outcome", "Builds of learned prefixes."),
-    "learn_build_tokens": Series("tier", "Prompt tokens that those builds computed."),
+    "learn_builds": Series("outcome", "Pauses for a learned prefix."),
+    "learn_build_tokens": Series("tier", "Clients' tokens that led to learned states."),
 }
 GAUGES = {
     "disabled": Series("reason", "1 while hits, or an optional part, are off for this reason."),

@@ -1,8 +1,6 @@
 """Answering the socket. This runs on its threads, and leaves all decisions to the scheduler's."""
 
-import queue
 import time
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -11,7 +9,7 @@ from prefixstore.control.messages import Identity, KeeperReport, Message
 from prefixstore.control.spool import Spool
 from prefixstore.control.tickets import Answer, Ticket, ToMemory, ToProof, ToSpool
 from prefixstore.errors import PrefixStoreError
-from prefixstore.learning.learned import Stage
+from prefixstore.learning.learned import Learned
 from prefixstore.learning.learner import Learner
 from prefixstore.runtime.listings import Update
 from prefixstore.runtime.memory_states import MemoryState
@@ -23,7 +21,6 @@ from prefixstore.store.records import digest
 
 # A ticket is collected after its request has returned, when only the workers' writes can be left.
 COLLECT_SECONDS = 300.0
-_POLL_SECONDS = 2.0
 
 
 class SocketHandler:
@@ -105,14 +102,14 @@ class SocketHandler:
         finished = self._wait(salt)
         to, answer = finished.ticket.to, finished.answer
         state = None if answer.error else finished.owner
-        if isinstance(to, ToProof) and isinstance(state, MemoryState):
+        if isinstance(to, ToProof) and state is not None:
             state.list_as(salt, answer)  # until the ticket is withdrawn, or expires
             return answer
         if not self._runtime.tickets.close(salt):
             raise PrefixStoreError("The build took too long, and was given up. Try again.")
         if isinstance(to, ToSpool):
             return replace(answer, checksums=self._checksums(to, finished))
-        if isinstance(to, ToMemory) and isinstance(state, MemoryState):
+        if isinstance(to, ToMemory) and state is not None:
             if to.source:
                 self._watcher.hold(to.name, to.source, to.renderer, state.stored(answer))
             else:
@@ -144,31 +141,25 @@ class SocketHandler:
 
 def _about_learning(learner: Learner, message: Message) -> object:
     match message:
-        case messages.NextBuild():
-            learner.builder_until = time.monotonic() + 3 * _POLL_SECONDS
-            with suppress(queue.Empty):
-                return learner.orders.get(timeout=_POLL_SECONDS)
-        case messages.Describe(name, start):
-            if (state := learner.states.by_id.get(name)) is not None:
-                state.start = start
         case messages.ListLearned():
-            return [
-                messages.LearnedState(
-                    each.id,
-                    each.entry.tokens,
-                    each.scope.salt and digest(each.scope.salt.encode(errors="replace")),
-                    each.scope.adapter_name,
-                    each.entry.size,
-                    each.hits,
-                    each.tokens_saved,
-                    each.start,
-                    each.cost,
-                    each.slot.start,
-                )
-                for each in learner.states.by_id.copy().values()
-                if each.stage is Stage.READY and not (each.is_unwanted or learner.is_off)
-            ]
+            states = () if learner.is_off else learner.states.by_id.copy().values()
+            return [_described(each) for each in states if not each.is_unwanted]
         case messages.Forget(ids):
             for state in filter(None, map(learner.states.by_id.get, ids)):
                 learner.forget(state)
     return None
+
+
+def _described(state: Learned) -> messages.LearnedState:
+    entry, (salt, adapter, _) = state.entry, state.scope.key
+    return messages.LearnedState(
+        entry.revision,
+        entry.tokens,
+        salt and digest(salt.encode(errors="replace")),
+        adapter,
+        entry.size,
+        state.hits,
+        state.tokens_saved,
+        state.cost,
+        state.start,
+    )

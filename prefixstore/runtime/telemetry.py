@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from prefixstore.control.caching import Caching
 from prefixstore.control.messages import Histogram
 from prefixstore.control.tickets import SALT_PREFIX
-from prefixstore.learning.learner import NAME, Learner
+from prefixstore.learning.learned import NAME
+from prefixstore.learning.learner import Learner
 from prefixstore.learning.prospects import Prospects
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
@@ -81,16 +83,17 @@ class Telemetry(OptionalPart):
         self._misses[reason] += 1
 
     @optional
-    def prefill(self, admitted: Admitted, supplied: int, prefix: int) -> None:
-        """A client's request hit a prefix of `prefix` tokens, of which we `supplied` some."""
-        self._prompt_tokens["vllm"] += admitted.computed - supplied
+    def prefills(
+        self, clients: Collection[Admitted], hits: list[tuple[int, int]], own: Iterable[Admitted]
+    ) -> None:
+        """One step's. For each hit, what vLLM had of its prefix, and its length."""
+        cached = sum(each.computed for each in clients)
+        supplied = sum(length - local for local, length in hits)
+        self._prompt_tokens["vllm"] += cached - supplied
         self._prompt_tokens["prefixstore"] += supplied
-        self._prompt_tokens["computed"] += admitted.prompt - admitted.computed
-        self._vllm_only_tokens += admitted.computed - prefix
-
-    @optional
-    def own_prefill(self, tokens: int) -> None:
-        self._own_tokens += tokens
+        self._prompt_tokens["computed"] += sum(each.prompt for each in clients) - cached
+        self._vllm_only_tokens += cached - sum(length for _, length in hits)
+        self._own_tokens += sum(each.prompt - each.computed for each in own if not each.is_resumed)
 
     @optional
     def timings(self, report: Report) -> None:
@@ -106,6 +109,9 @@ class Telemetry(OptionalPart):
         amounts = self._amounts() or {}
         disabled = dict.fromkeys((*REASONS, *PARTS), 0)
         disabled |= {each.part: 1 for each in self._parts if each.is_off}
+        disabled["scheduler"] = int(
+            self._learner is None and self._residency.capacity["learned"] > 0
+        )
         if self._trust.doubt:
             disabled[self._trust.doubt] = 1
         return amounts | {"disabled": disabled}
@@ -144,12 +150,12 @@ class Telemetry(OptionalPart):
         }
         amounts["bytes"]["disk"] = census.bytes
         if (learner := self._learner) is not None:
-            counts = learner.counts
-            amounts["setting"]["learn_budget"] = learner.states.slab.capacity
+            counts = learner.lessons.counts
+            amounts["setting"]["learn_budget"] = residency.capacity["learned"]
             amounts["setting"]["larger_learn_budget"] = learner.states.larger_budget
-            amounts["bytes"]["learned"] = learner.states.slab.used
+            amounts["bytes"]["learned"] = residency.slabs["learned"].used
             amounts["prompts"]["learned"] = len(learner.states.by_id)
-            amounts["evictions"]["learned"] = learner.states.evictions
+            amounts["evictions"]["learned"] = residency.evictions["learned"]
             amounts["learn_builds"] = {"built": counts["built"], "failed": counts["failed"]}
             amounts["learn_build_tokens"] = {"learned": counts["build_tokens"]}
         return amounts

@@ -9,35 +9,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from prefixstore.control.tickets import TICKET_SECONDS, Answer, Saved, Ticket, ToSpool, Trial
 from prefixstore.errors import PrefixStoreError
 from prefixstore.runtime.captures import Captures
+from prefixstore.runtime.memory_states import MemoryState
 from prefixstore.runtime.trials import Trials
 from prefixstore.store.records import pack_tokens
-from prefixstore.transfer.orders import Slot
 
 MAX_TICKETS = 4096
 _NO_ROOM = "There is no free room for it in memory. Raise host_budget."
 
 
-class SlotOwner(Protocol):
-    """Whoever provides the slot that a ticket's state goes to."""
-
-    def place(self) -> Slot | None:
-        """The request has arrived. None says that there is no room."""
-
-    def built(self, answer: Answer, /) -> None:
-        """The slot holds the state, unless the answer has an error."""
-
-    def abandon(self) -> None:
-        """The ticket was given up after `place`, and no step will write the slot any more."""
-
-
 class Finished(NamedTuple):
     ticket: Ticket
-    owner: SlotOwner | None
+    owner: MemoryState | None
     answer: Answer
     shards: list[Saved]
 
@@ -45,7 +32,7 @@ class Finished(NamedTuple):
 @dataclass
 class _Job:
     ticket: Ticket
-    owner: SlotOwner | None
+    owner: MemoryState | None
     expires: float
     has_arrived: bool = False
     finished: Future[Finished] = field(default_factory=Future)
@@ -61,7 +48,7 @@ class TicketDesk:
     def __contains__(self, salt: str) -> bool:
         return salt in self._jobs
 
-    def file(self, ticket: Ticket, owner: SlotOwner | None = None) -> None:
+    def file(self, ticket: Ticket, owner: MemoryState | None = None) -> None:
         with self._lock:
             if len(self._jobs) >= MAX_TICKETS or ticket.salt in self._jobs:
                 raise PrefixStoreError("The engine has too many builds under way. Try again later.")
@@ -139,5 +126,5 @@ class TicketDesk:
             return self._jobs.pop(first.ticket.salt)
 
 
-def _abandon(owner: SlotOwner, _: object) -> None:
+def _abandon(owner: MemoryState, _: object) -> None:
     owner.abandon()

@@ -4,7 +4,8 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prefixstore.learning.branches import Candidate, Node, Tree, choose
+from prefixstore.learning.branches import Node, Tree
+from prefixstore.learning.choosing import Candidate, choose
 from prefixstore.prompts.routes import Body
 from prefixstore.suggest.costs import Costs
 from prefixstore.suggest.flat import TURN, is_in_system_text, settle, system_part, unflatten
@@ -32,7 +33,7 @@ def rank(tree: Tree, costs: Costs, top: int, min_requests: int) -> list[Chosen]:
         if (tokens := costs.tokens(prompts[node][0])) >= MIN_TOKENS:
             has_stop = flat.endswith(TURN) and flat.count(TURN) > 1
             candidates.append(Candidate(node, tokens, costs.size(tokens) * (1 + has_stop)))
-    chosen = choose(tree, candidates, costs.engine.block_size, top, min_requests, 1)
+    chosen = choose(candidates, costs.engine.block_size, top, min_requests, 1)
     return [Chosen(*prompts[c.node], c, costs.engine.stock_tokens(c.tokens)) for c in chosen]
 
 

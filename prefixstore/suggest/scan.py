@@ -71,7 +71,7 @@ class Scanner:
                     scanned.left_out[obstacle] += 1
                 else:
                     flat = flatten(each, adapter, self.template)
-                    scanned.tree.count(scanned.tree.add(None, flat))
+                    scanned.tree.add(flat)
         if not scanned.requests:
             raise PrefixStoreError(
                 f"{label(path)} holds no requests in a format that is read. Those are request "

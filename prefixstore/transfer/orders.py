@@ -72,6 +72,8 @@ class Orders:
     promote: list[tuple[Slot, Slot]] = field(default_factory=list)
     inject: list[PageCopy] = field(default_factory=list)
     capture: list[Capture] = field(default_factory=list)
+    learn: list[tuple[Pages, Slot]] = field(default_factory=list)
+    """Captures that nobody waits to hear of."""
     idle: bool = False
     """No forward pass runs in this step."""
     awaited: bool = False
@@ -133,3 +135,5 @@ class Started:
     capacity: dict[Tier, int]
     resident: list[Slot] = field(default_factory=list)
     failed: list[Loaded] = field(default_factory=list)
+    tokens_per_byte: float = 0
+    """How many it computes in the time that a byte takes between host and device."""

@@ -37,8 +37,8 @@ def one(server: Client, prompt: list[int]) -> float:
     return burst(server, [prompt]).cached_tokens
 
 
-def built_tokens(server: Client) -> float:
-    return metric(server, "learn_build_tokens_total").get("learned", 0)
+def pauses(server: Client) -> float:
+    return sum(metric(server, "learn_builds_total").values())
 
 
 def banking(folder: Path, learning: Client, stores: list[Store], plain: Client) -> None:
@@ -57,13 +57,12 @@ def banking(folder: Path, learning: Client, stores: list[Store], plain: Client) 
     batches = [requests[at : at + 16] for at in range(20, len(requests), 16)]
     rounds = [race(n, (plain, batch), (learning, batch)) for n, batch in enumerate(batches)]
     saved = sum(ours.cached_tokens for _, ours in rounds) / (len(requests) - 20) / len(prefix)
-    states = len(list_learned(sockets_on(stores[0].folder)))
+    states = len(list_learned(sockets_on(stores[0].folder), str))
     print(f"Banking77, {len(prefix)} shared: {saved:.1%} saved after 20 requests; {states} states")
     print(f"Against by hand: {spread([a.seconds / b.seconds for a, b in rounds])}", flush=True)
-    before, prefix = built_tokens(learning), tokens(455)
+    prefix = tokens(455)
     cached = send(learning, [prefix + tokens(24) for _ in range(64)], "bench", 64, 1).cached_tokens
-    builds = (built_tokens(learning) - before) / 455
-    print(f"A burst of 64: {builds:.0f} builds, {cached / 455:.0f} hits", flush=True)
+    print(f"A burst of 64: the prompt is computed {64 - cached / 455:.1f} times", flush=True)
 
 
 def useless(learning: Client, plain: Client) -> None:
@@ -78,11 +77,11 @@ def useless(learning: Client, plain: Client) -> None:
         return [tokens(48) for _ in range(8)]
 
     for title, make in (("Nothing shared", unrelated), ("Conversations", next_turns)):
-        before, batches = built_tokens(learning), [make() for _ in range(41)]
+        before, batches = pauses(learning), [make() for _ in range(41)]
         rounds = [race(n, (plain, batch), (learning, batch)) for n, batch in enumerate(batches)]
-        share = (built_tokens(learning) - before) / sum(len(r) for b in batches for r in b)
+        share = (pauses(learning) - before) / sum(map(len, batches))
         ratios = [a.seconds / b.seconds for a, b in rounds]
-        print(f"{title}: {spread(ratios)} x no learning; builds {share:.1%}", flush=True)
+        print(f"{title}: {spread(ratios)} x no learning; {share:.1%} pause", flush=True)
 
 
 def zipf(server: Client) -> None:

@@ -16,12 +16,11 @@ from typing import Any
 
 import torch
 from vllm import config as configs
+from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -32,7 +31,7 @@ from prefixstore.launch.vllm_flags import transfer_config
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.runtime.scheduler import Scheduler as Runtime
-from prefixstore.store.records import Fingerprint, Group, digest, pack_tokens, unpack_tokens
+from prefixstore.store.records import Fingerprint, Group, digest, pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import Captured, Loaded, Report, Started, Tier
 from prefixstore.transfer.pages import shard_bytes
@@ -40,6 +39,8 @@ from prefixstore.transfer.pages import shard_bytes
 MAX_TOKENS = 2**18
 PAGE_BYTES = 18 * 2**20
 RECURRENT_GROUPS = 3
+# For a modelled time, by arithmetic.
+TOKEN_SECONDS, PASS_SECONDS, BUS_BYTES_A_SECOND = 12e-6, 70e-6, 50e9
 _HASH = get_hash_fn_by_name("sha256")
 kv_cache_utils.init_none_hash(_HASH)
 
@@ -55,7 +56,10 @@ class Setup:
     pages: int = 3300
     learn_budget: int = 2 * 2**30
     host_budget: int = 4 * 2**30
-    device_budget: int = 0
+    device_budget: int = 2 * 2**30
+    """As `serve` takes on an H100. The connector alone has none."""
+    threshold: int = 0
+    """--long-prefill-token-threshold."""
     policy: str = "fcfs"
     lookahead: int = 0
     """The tokens after a block that its hash covers, as with a drafter."""
@@ -68,6 +72,7 @@ class _Live:
     request: Any
     reply: Sequence[int]
     when_done: Callable[[], None] | None
+    first_step: int
 
 
 class ModellessEngine:
@@ -77,7 +82,8 @@ class ModellessEngine:
         config = _config(setup, Path(self._folder.name), other_connector)
         layout = _cache_layout(setup, config)
         block, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
-        kind = AsyncScheduler if setup.is_async else Scheduler
+        get_kv_connector_cache_layout(config)  # as vLLM's engine does
+        kind = config.scheduler_config.get_scheduler_cls()
         manager = StructuredOutputManager(config)
         self.scheduler = kind(config, layout, manager, block_size=block, hash_block_size=hashed)
         self._hasher = None
@@ -95,10 +101,19 @@ class ModellessEngine:
         self._in_flight: deque[tuple[Any, Any]] = deque()
         self._names = map(str, itertools.count())
         self.computed = self.passes = 0
-        """Prompt tokens, and the steps in which each request computed some. Builds count."""
+        """Prompt tokens, and the steps in which each request computed some."""
+        self.steps = self.bytes_over_bus = 0
+        self.steps_taken: list[int] = []
+        """By each request, from its arrival to its first token."""
         self.seconds = 0.0
         """The CPU time of the scheduler's thread."""
         self.watch: Callable[[Any], None] = lambda scheduled: None
+
+    @property
+    def modelled_seconds(self) -> float:
+        """The GPU's, for the prompts."""
+        bus = self.bytes_over_bus / BUS_BYTES_A_SECOND
+        return self.computed * TOKEN_SECONDS + self.passes * PASS_SECONDS + bus
 
     def close(self) -> None:
         self.scheduler.shutdown()
@@ -128,7 +143,7 @@ class ModellessEngine:
         request = Request(name, prompt, sampling, None, **options)
         self.scheduler.add_request(request)
         self.seconds += time.thread_time() - started
-        self.live[name] = _Live(request, reply, when_done)
+        self.live[name] = _Live(request, reply, when_done, self.steps)
         return request
 
     def abort(self, name: str) -> None:
@@ -145,18 +160,21 @@ class ModellessEngine:
             started = time.thread_time()
             scheduled = self.scheduler.schedule()
             self.seconds += time.thread_time() - started
+            self.steps += 1
             self.watch(scheduled)
             self._in_flight.append((scheduled, self._execute(scheduled)))
         depth = 2 if self.setup.is_async and self.live else 1
         if len(self._in_flight) >= depth:
             self._take_output(*self._in_flight.popleft())
-        self._send_builds()
 
     def worker_output(self, metadata: Any) -> Any:
         """What the connector's worker half would report of a step: all that it was told to do."""
         if not isinstance(metadata, ToWorkers):
             return None
         orders = metadata.orders
+        self.bytes_over_bus += sum(slot.size for _, slot in orders.learn if slot.tier != "device")
+        self.bytes_over_bus += sum(source.size for source, _ in orders.promote)
+        self.bytes_over_bus += sum(PAGE_BYTES for each in orders.inject if each.tier != "device")
         loaded = [Loaded(each.revision) for each in orders.fetch]
         loaded += [Loaded(each.revision) for each in orders.load]
         captured = [Captured(each.request, 0) for each in orders.capture]
@@ -170,11 +188,11 @@ class ModellessEngine:
             connector = connector._ours
         capacity: dict[Tier, int] = {"device": setup.device_budget, "host": setup.host_budget}
         capacity["learned"] = setup.learn_budget if setup.learn else 0
-        handshake = Handshake(Started(self.fingerprint, capacity), "/no/alarm", other_roles=roles)
+        crossing = 1 / (BUS_BYTES_A_SECOND * TOKEN_SECONDS)
+        started = Started(self.fingerprint, capacity, tokens_per_byte=crossing)
+        handshake = Handshake(started, "/no/alarm", other_roles=roles)
         connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
         runtime: Runtime = connector._scheduler.runtime
-        if runtime.learner is not None:
-            runtime.learner.builder_until = float("inf")
         return runtime
 
     def _execute(self, scheduled: Any) -> Any:
@@ -185,6 +203,8 @@ class ModellessEngine:
             if end - tokens < prompt:
                 self.computed += min(end, prompt) - (end - tokens)
                 self.passes += 1
+                if end >= prompt and not live.request.num_output_tokens:
+                    self.steps_taken.append(self.steps - live.first_step)
             place = min(end - prompt, len(live.reply) - 1)
             sampled.append([] if live.request.is_prefill_chunk else [live.reply[place]])
         names = list(scheduled.num_scheduled_tokens)
@@ -200,13 +220,6 @@ class ModellessEngine:
                 del self.live[name]
                 if live.when_done is not None:
                     live.when_done()
-
-    def _send_builds(self) -> None:
-        """As the keeper does."""
-        learner = self.runtime and self.runtime.learner
-        while learner and not learner.orders.empty():
-            build = learner.orders.get()
-            self.add(unpack_tokens(build.tokens), salt=build.salt, priority=build.priority)
 
 
 @cache
@@ -233,6 +246,7 @@ def _config(setup: Setup, folder: Path, other_connector: dict[str, Any] | None) 
         max_num_batched_tokens=8192,
         async_scheduling=False,
         policy=setup.policy,
+        long_prefill_token_threshold=setup.threshold,
     )
     config = configs.VllmConfig(
         model_config=_model_config(), scheduler_config=scheduler, kv_transfer_config=transfer

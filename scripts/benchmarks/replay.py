@@ -4,13 +4,14 @@
 
 A trace is JSON Lines of {"conversation", "prompt", "reply", "salt"}, in token ids, or - for
 standard input. Requests of one conversation are sent one after another.
-Only "prompt" is required.
+Only "prompt" is required. The arm `registered` registers what all requests start with.
 """
 
 import argparse
 import json
 import logging
 import math
+import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -23,11 +24,12 @@ from traces import Conversations, Turn, least_possible, read_trace
 from prefixstore.diagnose.status import Savings, savings
 from prefixstore.display import parse_size
 from prefixstore.errors import PrefixStoreError
+from prefixstore.prompts.starts import common_length
 
 if TYPE_CHECKING:
     from modelless import ModellessEngine, Setup
 
-ARMS = ("stock", "stock+unit", "learn", "learn+unit", "advised")
+ARMS = ("stock", "stock+unit", "registered", "learn", "learn+unit", "advised")
 AT_ONCE = 16
 
 
@@ -35,6 +37,11 @@ AT_ONCE = 16
 class Result:
     computed: int
     passes: int
+    seconds: float
+    """Modelled."""
+    median_steps: float
+    most_steps: int
+    """That a request took, from its arrival to its first token."""
     status: Savings | None
 
 
@@ -56,7 +63,8 @@ def play(engine: "ModellessEngine", conversations: Conversations, at_once: int =
         engine.run()
         runtime = engine.runtime
         status = None if runtime is None else savings([runtime.telemetry.amounts()])
-        return Result(engine.computed, engine.passes, status)
+        steps = statistics.median(engine.steps_taken), max(engine.steps_taken)
+        return Result(engine.computed, engine.passes, engine.modelled_seconds, *steps, status)
 
 
 def with_flags(setup: "Setup", flags: Sequence[str]) -> "Setup":
@@ -81,11 +89,18 @@ def measure(
 
     @cache
     def result(setup: "Setup") -> Result:
-        return play(ModellessEngine(setup), conversations, at_once)
+        engine = ModellessEngine(setup)
+        if setup.connector and not setup.learn:
+            prompts = [each.prompt[:-1] for turns in conversations for each in turns]
+            if start := min(prompts)[: common_length(min(prompts), max(prompts))]:
+                engine.register("prompt", start, common=True)
+        return play(engine, conversations, at_once)
 
     learning = replace(stock, connector=True, learn=True)
     for arm in arms:
         setup, flags = stock if arm.startswith("stock") else learning, []
+        if arm == "registered":
+            setup = replace(setup, learn=False)
         if arm.endswith("+unit"):
             setup = replace(setup, unit=math.gcd(setup.block, 64))
         if arm == "advised" and (status := result(learning).status) is not None:
@@ -107,9 +122,11 @@ def run(options: argparse.Namespace) -> None:
     rows = []
     if not options.json:
         print(f"{requests:,} requests, for which an endless cache computes {least:,} tokens.")
-        print("block  arm            computed  x least     passes")
+        print("block  arm            computed  x least     passes  seconds  steps (median, most)")
     for block in options.block or [576]:
         stock = Setup(block, is_async=options.async_scheduling)
+        if options.no_device_tier:
+            stock = replace(stock, device_budget=0)
         for arm, flags, found in measure(
             conversations, stock, options.arm or ARMS, options.at_once
         ):
@@ -118,6 +135,9 @@ def run(options: argparse.Namespace) -> None:
             rows[-1] |= asdict(found)
             if not options.json:
                 figures = f"{found.computed:>11,}  {multiple:>7.3f}  {found.passes:>9,}"
+                figures += (
+                    f"  {found.seconds:>7.2f}  {found.median_steps:>5.0f} {found.most_steps:>5}"
+                )
                 print(f"{block:>5}  {arm:<10}  {figures}  {' '.join(flags)}".rstrip(), flush=True)
     if options.json:
         print(json.dumps({"requests": requests, "least": least, "results": rows}, indent=2))
@@ -132,6 +152,7 @@ def main() -> int:
     parser.add_argument("--arm", choices=ARMS, action="append", help="Default: all.")
     parser.add_argument("--at-once", type=int, default=AT_ONCE, help="Conversations. Default: 16.")
     parser.add_argument("--async-scheduling", action="store_true")
+    parser.add_argument("--no-device-tier", action="store_true", help="As the connector alone.")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if any(block % 16 or not 128 <= block <= 8192 for block in options.block or ()):

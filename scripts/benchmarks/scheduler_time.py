@@ -6,13 +6,16 @@ Each figure is a multiple of the time for a request with no prompt and no connec
 turns, in bursts of 256 requests of 24 new tokens.
 """
 
-import cProfile
 import gc
 import logging
-import pstats
 import statistics
 import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 import idle_connector
 from modelless import ModellessEngine, Setup
@@ -20,10 +23,16 @@ from workloads import random_tokens
 
 BURST, NEW_TOKENS, WARM_UP, REPEATS = 256, 24, 3, 31
 BASELINE = "no prompt, no connector"
+HOOKS = (
+    *("get_num_new_matched_tokens", "update_state_after_alloc"),
+    *("build_connector_meta", "request_finished_all_groups"),
+)
 
 
-def burst(engine: ModellessEngine, prefix: list[int]) -> float:
-    prompts = [prefix + random_tokens(NEW_TOKENS) for _ in range(BURST)]
+def burst(engine: ModellessEngine, prefix: list[int] | None) -> float:
+    """With no `prefix`, each request has one of its own."""
+    starts = (random_tokens(455) if prefix is None else prefix for _ in range(BURST))
+    prompts = [start + random_tokens(NEW_TOKENS) for start in starts]
     before = engine.seconds
     for prompt in prompts:
         engine.add(prompt)
@@ -31,7 +40,7 @@ def burst(engine: ModellessEngine, prefix: list[int]) -> float:
     return (engine.seconds - before) / BURST
 
 
-def arms(stack: ExitStack, caching: bool) -> dict[str, tuple[ModellessEngine, list[int]]]:
+def arms(stack: ExitStack, caching: bool) -> dict[str, tuple[ModellessEngine, list[int] | None]]:
     def engine(connector: bool = False, learn: bool = False) -> ModellessEngine:
         setup = Setup(connector=connector, learn=learn, caching=caching)
         return stack.enter_context(closing(ModellessEngine(setup)))
@@ -48,6 +57,8 @@ def arms(stack: ExitStack, caching: bool) -> dict[str, tuple[ModellessEngine, li
         BASELINE: (engine(), []),
         "unmatched, a connector that does nothing": (idle(0), []),
         "unmatched, --learn": (engine(connector=True, learn=True), []),
+        "unmatched, 479 tokens, a connector that does nothing": (idle(0), None),
+        "unmatched, 479 tokens, --learn": (engine(connector=True, learn=True), None),
         "stock, 455": (engine(), short),
         "hit, 455, a connector that does nothing": (idle(len(short)), short),
         "registered hit, 455": (registered, short),
@@ -70,23 +81,33 @@ def compare(caching: bool) -> None:
         print(f"  {name}: {middle:.2f} (quartiles {low:.2f}-{high:.2f})")
 
 
-def profile(name: str) -> None:
-    """Whose code the time is spent in. What a function calls in C counts as its own."""
+def by_hook(name: str) -> None:
+    """The microseconds that a request spends inside each of the connector's methods."""
+    spent: defaultdict[str, float] = defaultdict(float)
+
+    def timed(hook: Callable[..., Any], *args: Any) -> Any:
+        began = time.perf_counter()
+        result = hook(*args)
+        spent[hook.__name__] += time.perf_counter() - began
+        return result
+
     with ExitStack() as stack:
-        case = arms(stack, caching=True)[name]
-        burst(*case)
-        with cProfile.Profile(builtins=False) as profiler:
-            for _ in range(REPEATS):
-                burst(*case)
-    print(name)
-    pstats.Stats(profiler).sort_stats("tottime").print_stats("/vllm/|/prefixstore/", 30)
+        engine, prefix = arms(stack, caching=True)[name]
+        gc.freeze()
+        burst(engine, prefix)
+        for hook in HOOKS:
+            connector = engine.scheduler.connector
+            setattr(connector, hook, partial(timed, getattr(connector, hook)))
+        whole = statistics.mean(burst(engine, prefix) for _ in range(REPEATS))
+    parts = (f"{hook} {1e6 * seconds / REPEATS / BURST:.0f}" for hook, seconds in spent.items())
+    print(f"{name}: {1e6 * whole:.0f} us, of which {', '.join(parts)}")
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     if "--profile" in sys.argv:
-        profile("learned hit, 455")
-        profile("unmatched, --learn")
+        for arm in ("registered hit, 455", "learned hit, 455", "unmatched, 479 tokens, --learn"):
+            by_hook(arm)
     else:
         compare(caching=True)
         compare(caching=False)

@@ -4,6 +4,7 @@
     python scripts/benchmarks/workloads.py banking BANKING77_FOLDER
     python scripts/benchmarks/workloads.py airline AIRLINE.json.gz
     python scripts/benchmarks/workloads.py kimi CONVERSATION.jsonl.gz
+    python scripts/benchmarks/workloads.py few_shot|rag|judge|tenants|rerank|pairs|choices
 
 docs/performance.md says where the data comes from.
 """
@@ -14,12 +15,13 @@ import json
 import random
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from traces import Line
+from traffic_shapes import SHAPES, shape
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RNG = random.Random(0)
@@ -93,7 +95,7 @@ def kimi(path: str) -> Iterator[Line]:
 
 WORKLOADS: dict[str, Callable[..., Iterator[Line]]] = {
     each.__name__: each for each in (documents, banking, airline, kimi)
-}
+} | {name: partial(shape, name) for name in SHAPES}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in WORKLOADS:

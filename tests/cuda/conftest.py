@@ -26,7 +26,7 @@ def start(tmp_path_factory):
             patch.setattr("prefixstore.connector.worker.make_copier", KernelCopier)
             store = tmp_path_factory.mktemp("store")
             with Engine(model, store, connector, **usual | portable.ENGINE_ARGS | options) as it:
-                assert type(it.scheduler).__name__ == "AsyncScheduler"
+                assert type(it.scheduler).__base__.__name__ == "AsyncScheduler"
                 yield it
 
     return engine

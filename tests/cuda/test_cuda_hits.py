@@ -3,7 +3,7 @@
 import pytest
 
 from engines import ROUNDING, tokens
-from tails import check_a_tail
+from tails import check_a_pause, check_a_tail, check_interruptions
 
 B = 64
 PREFIX = tokens(B + 1, "cuda")
@@ -64,11 +64,14 @@ def test_slots_of_both_tiers_are_reused_with_steps_in_flight_and_aborts(engine):
     assert engine.blocks_in_use() == 0
 
 
-def test_a_learned_hit_is_exact(engine):
-    engine.learn(prefix := tokens(24, "learned"))
-    engine.finish()
-    engine.assert_exact_hit([*prefix, 9], 24, **ONE)
+@pytest.mark.parametrize("length", [B - 16, B, B + 16])
+def test_a_pause_on_each_side_of_a_blocks_end(engine, length):
+    check_a_pause(engine, length, ROUNDING)
 
 
-def test_a_warm_tail_is_exact_and_misses_when_vllm_has_evicted_its_blocks(engine):
-    check_a_tail(engine, 17, ROUNDING)
+def test_a_tail_is_exact_and_misses_when_vllm_has_evicted_its_blocks(engine):
+    check_a_tail(engine, 16)
+
+
+def test_a_teacher_that_is_aborted_or_preempted(engine):
+    check_interruptions(engine, 32, rest=40)

@@ -53,7 +53,6 @@ def test_the_longest_offer_wins_whoever_makes_it(tmp_path, other):
         engine.register("p", CONVERSATION[:100])
         short, long = [*CONVERSATION[:100], 7, 8], [*CONVERSATION[:200], 7, 8]
         right = engine.cold(long, 40, **ONE), engine.cold(long, **ONE)
-        engine.learner.builder_until = float("inf")
         for is_async in (False, True):
             other.SETTINGS["is_async"] = is_async
             hit = engine.assert_exact_hit(short, 100, **ONE)
@@ -64,7 +63,7 @@ def test_the_longest_offer_wins_whoever_makes_it(tmp_path, other):
             assert engine.ask([*CONVERSATION[:40], 7], **ONE).cached == 40
             with engine.missing("other_connector"):
                 assert remote_prefill(engine, short).cached == 40
-        assert engine.learner.orders.empty()
+        assert not engine.learner.states.by_id
         with engine.zeroed("p", "recurrent"):
             assert engine.ask(short, **ONE).distance(hit) > FAULT
         assert engine.blocks_in_use() == 0

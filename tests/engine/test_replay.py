@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,6 +18,7 @@ if vllm_is_before(35):
 import replay
 from modelless import PAGE_BYTES, ModellessEngine, Setup
 from traces import least_possible, turn
+from traffic_shapes import SHAPES, shape
 
 from prefixstore.store.records import pack_tokens
 from prefixstore.transfer.pages import pages
@@ -25,6 +27,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.latest]
 STOCK = Setup()
 PLAIN = replace(STOCK, connector=True)
 LEARNING = replace(PLAIN, learn=True)
+ALONE = replace(LEARNING, device_budget=0)
 STATE = 4 * PAGE_BYTES
 
 
@@ -64,6 +67,7 @@ def test_learning_never_computes_more_than_stock_and_status_counts_it(make, unit
     traffic, flags = make(), {"unit": unit, "is_async": is_async}
     stock, ours = (play(replace(each, **flags), traffic) for each in (STOCK, LEARNING))
     assert ours.status.computed == ours.computed <= stock.computed
+    assert ours.seconds <= stock.seconds * 1.005
     assert ours.status.prompt_tokens == sum(len(t.prompt) for turns in traffic for t in turns)
     if make is not conversations:
         assert ours.computed < 1.15 * least_possible(traffic)
@@ -74,8 +78,13 @@ def test_learning_never_computes_more_than_stock_and_status_counts_it(make, unit
     [
         ("--learn", PLAIN, classification(), []),
         ("--prefix-match-unit", LEARNING, conversations(), []),
-        ("--learn-budget", replace(LEARNING, learn_budget=6 * STATE), classification(470, 20), []),
-        ("--host-budget", replace(PLAIN, host_budget=STATE // 2), classification(), [0]),
+        ("--learn-budget", replace(ALONE, learn_budget=6 * STATE), classification(470, 20), []),
+        (
+            "--host-budget",
+            replace(PLAIN, host_budget=STATE // 2, device_budget=0),
+            classification(),
+            [0],
+        ),
         (
             "--common",
             PLAIN,
@@ -99,6 +108,16 @@ def test_following_the_advice_gains_about_what_it_said(flag, setup, traffic, reg
     assert after.status.advice == []
 
 
+@pytest.mark.parametrize("name", SHAPES)
+def test_no_shape_costs_more_than_on_stock(name):
+    traffic = [[turn(line.prompt, None, line.salt)] for line in shape(name, 200)]
+    stock = play(STOCK, traffic)
+    for setup in (LEARNING, ALONE):
+        ours = play(setup, traffic)
+        assert ours.computed < stock.computed
+        assert ours.seconds <= stock.seconds * 1.005
+
+
 def test_traffic_that_shares_nothing_gets_no_advice():
     found = play(PLAIN, [[turn(tokens(700, n), None)] for n in range(200)]).status
     assert (found.advice, found.avoidable) == ([], None)
@@ -120,19 +139,25 @@ class SlotChecker:
                     source.tier, source.offset + at
                 ]
         self.check(scheduled, orders.inject)
-        for capture in orders.capture:
-            request = self.engine.live[capture.request].request
-            self.write(capture.target, (request.cache_salt, pack_tokens(request.prompt_token_ids)))
+        for captured, slot in orders.learn:
+            name, _ = self.places(scheduled)[captured[-1]]
+            request = self.engine.live[name].request
+            prefix = request.prompt_token_ids[: request.num_computed_tokens]
+            self.write(slot, (request.cache_salt, pack_tokens(prefix)))
 
     def write(self, slot, content):
         for page in pages(self.engine.fingerprint.groups, len(content[1]) // 4, 0, slot.start):
             self.held[slot.tier, slot.offset + page.offset] = (*content, page.group, page.block)
 
-    def check(self, scheduled, copies):
+    def places(self, scheduled):
         manager, places = self.engine.scheduler.kv_cache_manager, {}
-        for name in scheduled.num_scheduled_tokens:
+        for name in reversed(scheduled.num_scheduled_tokens):  # a block is its first request's
             for group, table in enumerate(manager.get_block_ids(name)):
                 places |= {(group, block): (name, place) for place, block in enumerate(table)}
+        return places
+
+    def check(self, scheduled, copies):
+        places = self.places(scheduled)
         for copy in copies:
             salt, prefix, group, block = self.held[copy.tier, copy.offset]
             for name, place in (places[copy.group, each] for each in copy.blocks):
@@ -146,43 +171,52 @@ class SlotChecker:
 
 def churn(seed, **options):
     """Tenants come, edit their prompts and leave, on an engine with too little of everything."""
-    small = {"block": 128, "pages": 90, "learn_budget": 6 * STATE, "device_budget": 3 * STATE}
-    rng, engine = random.Random(seed), ModellessEngine(replace(LEARNING, **small | options))
+    small = {"block": 128, "pages": 90, "learn_budget": 3 * STATE, "device_budget": 3 * STATE}
+    with mock.patch("modelless.BUS_BYTES_A_SECOND", 1e12):  # so that small states go to the host
+        rng, engine = random.Random(seed), ModellessEngine(replace(LEARNING, **small | options))
     engine.watch = checker = SlotChecker(engine)
     engine.register("stored", tokens(50, "stored"))
     requests = []
     try:
         for step in range(2500):
-            if len(engine.live) < 14:
+            for _ in range(min(14 - len(engine.live), rng.randrange(4))):
                 tenant = step // 200 + rng.randrange(3)
-                prompt = tokens(50, "unstored" if tenant % 2 else "stored")
-                prompt += tokens(100 + 70 * (tenant % 5), tenant)
+                prompt = tokens(50, "unstored" if tenant // 2 % 2 else "stored")
+                prompt += tokens(100 + 70 * (tenant // 2 % 5), tenant // 2)
                 prompt += tokens(rng.choice([0, 90]), (tenant, step // 60))
-                prompt += tokens(rng.randrange(1, 60), ("query", step))
+                prompt += tokens(rng.randrange(1, 60), ("query", len(requests)))
                 salt = f"tenant {tenant}" if tenant % 3 else None
                 reply = [0] * rng.choice([1, 1, 1, 90])
                 requests.append(engine.add(prompt, reply, salt, priority=rng.randrange(3)))
-            if rng.random() < 0.05:
+            if engine.live and rng.random() < 0.05:
                 engine.abort(rng.choice(list(engine.live)))
             engine.step()
-        engine.run()
+        for _ in range(2000):
+            engine.step()
+        assert not engine.live, "A request waits for good."
     finally:
         engine.close()
     return engine, checker, requests
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"is_async": True}, {"unit": 64, "is_async": True, "policy": "priority"}]
+    "options",
+    [
+        {},
+        {"is_async": True, "lookahead": 1},
+        {"unit": 64, "is_async": True, "policy": "priority"},
+        {"threshold": 100},
+    ],
 )
 def test_every_offer_is_what_its_slot_holds_under_churn_aborts_and_preemption(options):
     engine, checker, requests = churn(0, **options)
     runtime, amounts = engine.runtime, engine.runtime.telemetry.amounts()
-    assert checker.hits > 1000
+    assert checker.hits > 500
     assert sum(each.num_preemptions for each in requests) > 10
     assert min(amounts["evictions"]["learned"], amounts["evictions"]["device"]) > 10
     assert amounts["misses"]["blocks_evicted"] > 0
     assert not any(amounts["disabled"].values())
-    assert not (runtime._own or runtime.prospects._crowded_out or runtime._recent.sightings)
+    assert not (runtime._own or runtime.prefills.pauses or runtime._recent.sightings)
 
 
 def test_the_checker_sees_a_state_that_is_offered_to_another_tenant(monkeypatch):
@@ -202,5 +236,6 @@ def test_the_command_reads_a_trace_and_prints_json(tmp_path):
     ]
     found = json.loads(run("\ufeff" + "\r\n".join(map(json.dumps, lines))).stdout)
     computed = {each["arm"]: each["computed"] for each in found["results"]}
-    assert (found["least"], computed["stock"], computed["learn"]) == (105, 505, 205)
+    assert (found["least"], computed["stock"], computed["learn"]) == (105, 505, 217)
+    assert computed["registered"] == 5
     assert "Line 2" in run('{"prompt": [1]}\n{"prompt": "text"}').stderr

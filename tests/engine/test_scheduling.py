@@ -112,11 +112,11 @@ def test_under_the_match_unit_a_hit_that_takes_one_pass_is_exact_to_the_token():
 
 
 def test_with_a_drafter_a_learned_state_holds_no_block_that_vllm_keeps():
-    prefix = tokens(2 * B + 100, "p")
+    prefix = tokens(2 * B + 96, "p")
     with closing(ModellessEngine(replace(OURS, learn=True, lookahead=1))) as engine:
         *_, last = [cached(engine, prefix + tokens(9, n)) for n in range(4)]
         (state,) = engine.runtime.learner.states.by_id.values()
-        assert (last, state.slot.start) == (len(prefix), 2 * B)
+        assert (last, state.start) == (len(prefix), 2 * B)
         assert not engine.scheduler.connector.has_unordered_loads
 
 
@@ -130,3 +130,86 @@ def test_vllm_zeroes_only_the_blocks_that_no_copy_overwrites():
     copies = [copy for step in steps for copy in step.kv_connector_metadata.orders.inject]
     assert len(zeroed) == 1  # of its three attention blocks
     assert not set(zeroed) & {block for copy in copies for block in copy.blocks}
+
+
+def steps_to_first_token(engine, prompts):
+    ended = {}
+    for number, prompt in enumerate(prompts):
+        engine.add(prompt, when_done=lambda number=number: ended.setdefault(number, engine.steps))
+    with closing(engine):
+        engine.run()
+    return [ended[number] for number in range(len(prompts))]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(("prefix", "rest"), [(450, 20), (450, 900), (1300, 20), (1100, 900)])
+def test_those_who_teach_or_wait_keep_their_place_before_a_backlog(prefix, rest, is_async):
+    prompts = [tokens(prefix, "p") + tokens(rest, n) for n in range(3)]
+    prompts += [tokens(500, f"backlog {n}") for n in range(200)]
+    stock = steps_to_first_token(ModellessEngine(Setup(B, is_async=is_async)), prompts)
+    engine = ModellessEngine(replace(OURS, learn=True, is_async=is_async))
+    ours = steps_to_first_token(engine, prompts)
+    assert engine.runtime.telemetry.amounts()["hits"]["(learned)"] == 1
+    assert max(a - b for a, b in zip(ours, stock, strict=True)) <= 3
+
+
+@pytest.mark.parametrize("learn", [False, True])
+@pytest.mark.parametrize("unit", [None, 64])
+@pytest.mark.parametrize("length", [700, 1000, 4000, 20_000])
+def test_choices_behind_a_registered_prompt_compute_no_more_than_on_stock(length, unit, learn):
+    prompt = tokens(100, "p") + tokens(length, "long")
+    stock = ModellessEngine(Setup(B, unit=unit))
+    ours = ModellessEngine(replace(OURS, learn=learn, unit=unit))
+    ours.register("p", prompt[:100])
+    steps = [steps_to_first_token(engine, [prompt] * 4) for engine in (stock, ours)]
+    assert ours.computed < stock.computed
+    assert max(steps[1]) <= max(steps[0]) + 3
+
+
+def test_without_waiting_those_choices_would_compute_more(monkeypatch):
+    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.has_sibling", lambda *_: False)
+    prompt = tokens(100, "p") + tokens(4000, "long")
+    stock, ours = ModellessEngine(Setup(B)), ModellessEngine(OURS)
+    ours.register("p", prompt[:100])
+    for engine in (stock, ours):
+        steps_to_first_token(engine, [prompt] * 4)
+    assert ours.computed > 1.5 * stock.computed
+
+
+def test_a_pause_that_vllm_will_not_schedule_is_given_up():
+    """As with a drafter that reads several tokens ahead."""
+    with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
+        engine.scheduler.num_prefill_lookahead = 4
+        for number in range(4):
+            assert cached(engine, [*tokens(96, "p"), number], steps=4) == 0
+        assert engine.runtime.telemetry.amounts()["learn_builds"]["failed"] == 3
+        assert [cached(engine, tokens(96, "p") + tokens(9, n)) for n in range(2)] == [0, 96]
+
+
+def test_a_refused_request_with_a_running_ones_id_stops_nothing():
+    from vllm.v1.request import Request
+
+    with closing(ModellessEngine(OURS)) as engine:
+        running = engine.add(tokens(30, "running"))
+        refused = Request(running.request_id, [0], running.sampling_params, None)
+        refused.abort_immediately = True
+        engine.scheduler.add_request(refused)
+        assert engine.scheduler.requests[running.request_id] is running
+        assert refused.request_id != running.request_id
+
+
+@pytest.mark.parametrize("reply", [1, B + 1])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_hit_that_runs_past_a_blocks_end_leaves_no_state_for_that_block(is_async, reply):
+    def reach_after(start):
+        request = tokens(B + 7, "p")
+        with closing(ModellessEngine(replace(OURS, unit=64, is_async=is_async))) as engine:
+            engine.register("p", request[:start])
+            engine.add(request, [0] * reply)
+            engine.run()
+            follower = engine.add([*request[:B], 1, 2])
+            manager = engine.scheduler.kv_cache_manager
+            return engine.passes, manager.get_computed_blocks(follower)[1]
+
+    assert reach_after(B - 11) == (1, 0)
+    assert reach_after(B - 64) == (1, B)  # from the grid, vLLM keeps it from inside the pass

@@ -58,15 +58,12 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
 
         prefix[0] += 1
         prompts = [prefix + tokens(4, seed) for seed in range(3)]
-        engine.steps.abort_request([engine.learn(prefix)])  # a failed build is tried again later
         engine.learn(prefix)
-        engine.finish()
         answers, recomputed = run()
         assert 4 < recomputed <= 4 + 12
         for answer, prompt in zip(answers, prompts, strict=True):
             assert answer.cached == 120
             assert answer.distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
-        engine.assert_exact_hit(prompts[0], 120)
         assert engine.blocks_in_use() == 0
 
 

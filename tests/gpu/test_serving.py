@@ -50,7 +50,7 @@ def test_a_learned_hit_and_a_kept_one_come_from_the_device(tmp_path, rehearsed):
     model = os.environ.get("PREFIXSTORE_TEST_MODEL", "Qwen/Qwen3.5-0.8B")
     if IS_REHEARSAL:
         model = make_model("tiny", tmp_path / "model")
-    length, wrong_by = (24, ROUNDING) if IS_REHEARSAL else (455, FAULT)
+    length, wrong_by = (32, ROUNDING) if IS_REHEARSAL else (455, FAULT)
     request, worker = tokens(length + 1, "serving"), "prefixstore.compat.worker.Worker"
     store, options = tmp_path / "store", ARGS | changes
     with Engine(model, store, budgets, learn=True, worker_cls=worker, **options) as engine:
@@ -64,9 +64,8 @@ def test_a_learned_hit_and_a_kept_one_come_from_the_device(tmp_path, rehearsed):
 
         cold = engine.cold(request)
         engine.learn(request[:length])
-        engine.finish()
         engines = sockets_on(engine.store.folder)
-        (learned,) = list_learned(engines)
+        (learned,) = list_learned(engines, str)
         assert_hits_from_the_device("(learned)")
 
         (kept,) = prompts_to_keep(engine.store, engines, [learned.id], "kept", common=False)

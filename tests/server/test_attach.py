@@ -26,7 +26,7 @@ def test_attach_waits_builds_follows_learns_and_outlives_a_restart(store, tmp_pa
         hit = server.ask(request)
         assert hit.cached == 60
         assert hit.distance(server.ask(request, cache_salt="cold")) < ROUNDING
-        assert [server.ask([*LEARNED, n]).cached for n in range(3)] == [0, 70, 70]
+        assert [server.ask([*LEARNED, n]).cached for n in range(3)] == [0, 0, 64]
 
     publish(FIRST[:60])
     (manifest := tmp_path / "prefixstore.toml").write_text('[[prompt]]\nfile = "p.json"\n')
@@ -41,7 +41,7 @@ def test_attach_waits_builds_follows_learns_and_outlives_a_restart(store, tmp_pa
         with Server(words, tmp_path / "log", {"VLLM_SERVER_DEV_MODE": "1"}, port=port) as server:
             server.wait_for(admin.is_ready)
             assert_hits(FIRST)
-            assert admin.metric("vllm:prefixstore_hits_total", "prompt") == {"p": 1, "(learned)": 2}
+            assert admin.metric("vllm:prefixstore_hits_total", "prompt") == {"p": 1, "(learned)": 1}
             assert admin.metric("vllm:prefixstore_follow_up", "none") == {None: 1}
             an_idle_server_shows_that_a_prompt_was_built(server, store)
             a_forced_reset_succeeds_beside_builds(server, store, tmp_path)

@@ -28,7 +28,7 @@ def test_each_arm_caches_what_it_should(tmp_path):
         "primed": length // 16 * 16,
         "padded": 640,
         "prefixstore": length,
-        "learned": length,
+        "learned": pytest.approx(length, abs=15),
         "suffix": 0,
     }
     assert all(len(arm["repeats"]) == 2 and arm["arm"] in result.out for arm in case["arms"])

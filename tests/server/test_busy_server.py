@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -147,8 +148,9 @@ def test_kill_9_while_vllm_starts_leaves_no_process_and_no_folder(store, tmp_pat
             family = psutil.Process(process.pid).children(recursive=True)
             assert list(Path(temporary).glob("prefixstore-*"))
             for member in family:  # as deaf to SIGTERM as vLLM can be while it starts
-                if member.name() != "sh":
-                    member.send_signal(signal.SIGSTOP)
+                with suppress(psutil.NoSuchProcess):
+                    if member.name() != "sh":
+                        member.send_signal(signal.SIGSTOP)
         finally:
             process.kill()
             process.wait()

@@ -39,7 +39,7 @@ def assert_hits_and_learns(server):
     hit = server.ask(REQUEST)
     assert hit.cached == 100
     assert hit.distance(server.ask(REQUEST, cache_salt="cold")) < ROUNDING
-    assert [server.ask([*LATER, n]).cached for n in range(3)] == [0, 70, 70]
+    assert [server.ask([*LATER, n]).cached for n in range(3)] == [0, 0, 64]
 
 
 def assert_follows(server, folder):

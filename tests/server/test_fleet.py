@@ -80,8 +80,9 @@ def test_tensor_parallel_two_builds_pushes_pulls_and_hits(store, tmp_path):
         assert again.same(hit)
 
         store.remove(["p"])
-        assert [server.ask([*REQUEST[:100], n]).cached for n in range(3)][-1] == 100
-        assert server.ask(REQUEST).same(hit)
+        assert [server.ask([*REQUEST[:100], n]).cached for n in range(3)][-1] == 96
+        learned = server.ask(REQUEST)
+        assert (learned.cached, learned.distance(cold) < ROUNDING) == (96, True)
 
 
 def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):
@@ -106,7 +107,7 @@ def test_serve_rebuilds_a_damaged_store_and_classify_hits(store, tmp_path):
         assert hit == pytest.approx(cold, rel=ROUNDING)
         for number in range(3):
             server.post("/classify", input=[*LATER, number])
-        assert server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["(learned)"] == 2 * 70
+        assert server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["(learned)"] == 64
 
 
 @pytest.mark.latest

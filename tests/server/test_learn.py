@@ -1,6 +1,8 @@
 """A server on an empty store learns its traffic's prompts."""
 
 import json
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,11 +12,12 @@ from engines import FAULT, Engine, tokens
 from miniatures import miniature
 from prefixstore.prompts.requests import as_sent
 from prefixstore.prompts.starts import shared_start
-from servers import SERVE, VLLM_ARGS, Server, cached
+from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached
 
 pytestmark = pytest.mark.engine
 MODEL = "qwen3.5-small"
 QUERIES = ["How do I pay?", "How do I book?", "Is it ready?", "Thanks!", "Where are you?", "Bye"]
+VARIED = [f"{word} it" for word in sorted({*SHOP.lower().split()}) if word.isalpha()][:40]
 SHOTS = [turn("user", "[[ ## question ## ]]\nHello"), turn("assistant", "[[ ## label ## ]]\nother")]
 APPLICATIONS = {
     "a system text": lambda q: chat(SHOP, q),
@@ -38,16 +41,17 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
     def run(*words):
         return cli(*words, "--store", store.path)
 
-    request, secret = tokens(130, "learn"), tokens(60, "secret")
+    request, secret = tokens(130, "learn"), tokens(48, "secret")
     with Engine(MODEL) as stock:
-        right, other = stock.cold(request, 100), stock.cold(tokens(100, 0) + request[100:], 100)
+        right, other = stock.cold(request, 96), stock.cold(tokens(96, 0) + request[96:], 96)
     words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS]
     env = {"PREFIXSTORE_ADMIN_KEY": "k"}
     with Server([*words, "--learn", "--learn-budget", "64MiB"], tmp_path / "log", env) as server:
         boundaries = {}
         for name, make in APPLICATIONS.items():
-            seen = [send(server, make(query)) for query in QUERIES]
+            seen = [send(server, make(query)) for query in QUERIES + VARIED]
             boundaries[name] = len(shared_start([each for _, each in seen]))
+            assert seen[3][0] == boundaries[name] // 16 * 16
             assert seen[-1][0] == boundaries[name] > 50
         listed = run("learned", "--json").json()
         assert sorted(each["tokens"] for each in listed) == sorted(boundaries.values())
@@ -60,22 +64,23 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
             return server.metric("vllm:prefixstore_learn_builds_total", "outcome")
 
         before = builds()
+        assert [server.ask([*request[:96], n]).cached for n in range(2)] == [0, 0]
         with ThreadPoolExecutor(64) as pool:
-            burst = list(pool.map(lambda n: server.ask([*request[:100], n, 9]), range(64)))
-        assert [each.cached for each in burst].count(100) == 63
+            burst = list(pool.map(lambda n: server.ask([*request[:96], n, 9]), range(64)))
+        assert {each.cached for each in burst} == {96}
         assert builds() - before == {"built": 1}
         hit = server.ask(request)
-        assert hit.cached == 100
+        assert hit.cached == 96
         assert hit.same(right)
         assert hit.distance(other) > FAULT
 
         asked = [server.ask([*secret, n], cache_salt=s).cached for n, s in enumerate("aaab")]
-        assert asked == [0, 60, 60, 0]
+        assert asked == [0, 0, 48, 0]
         (salted,) = (each["id"] for each in run("learned", "--json").json() if each["salted"])
         assert run("keep", salted).refused("--common")
         assert run("show", salted, "--json").json()["source"] == {"prompt_token_ids": secret}
         assert run("remove", salted, "nothing").refused("no prompt called 'nothing'")
-        assert server.ask([*secret, 7], cache_salt="a").cached == 60
+        assert server.ask([*secret, 7], cache_salt="a").cached == 48
         assert run("remove", salted).code == 0
         assert server.ask([*secret, 8], cache_salt="a").cached == 0
         assert run("keep", "nothing").refused("prefixstore learned")
@@ -127,9 +132,8 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
         found = run("status", "--json").json()
         vllm = server.metric("vllm:prompt_tokens_by_source_total", "source")
         assert found["computed"] == vllm["local_compute"]
-        # vLLM also counts what our builds skipped. Status counts clients' requests alone.
-        assert 0 < found["saved_by_prefixstore"] <= vllm["external_kv_transfer"]
-        assert 0 < found["saved_by_vllm"] <= vllm["local_cache_hit"]
+        assert 0 < found["saved_by_prefixstore"] == vllm["external_kv_transfer"]
+        assert 0 < found["saved_by_vllm"] == vllm["local_cache_hit"]
         saved = found["saved_by_vllm"] + found["saved_by_prefixstore"]
         assert saved == sum(told)
         assert found["prompt_tokens"] == saved + found["computed"] - found["built"]
@@ -138,7 +142,7 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
         assert "--prefix-match-unit 64" in run("status").out
 
         explained = run("explain", json.dumps({"prompt": [*document, 1]}), "--json").json()
-        assert explained["tokens_saved"] + explained["stock_tokens"] == 1400
+        assert explained["tokens_saved"] + explained["stock_tokens"] == 1392
         assert 0 < explained["tokens_saved"] < 640
         listed = run("learned", "--json").json()
         assert all(0 < each["cost"] <= each["tokens"] for each in listed)
@@ -146,3 +150,38 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
         assert len(kept.json()) == len(listed) - 1
         assert "1 salted one" in kept.err
     assert run("status").refused("No server")
+
+
+@pytest.mark.latest
+def test_the_connector_alone_learns_and_tells_a_probe_only_steps_of_16(store, tmp_path, cli):
+    config = cli("config", "--learn", "--store", store.path)
+    assert not config.err
+    words = [*VLLM_SERVE, miniature(MODEL), *VLLM_ARGS, "--enable-prompt-tokens-details"]
+    with Server([*words, "--kv-transfer-config", config.out], tmp_path / "log") as server:
+        for shared in (98, 99, 100, 101):
+            secret = tokens(130, shared)
+            server.ask(secret, max_tokens=1)
+            told = [server.ask([*secret[:shared], 7, n], max_tokens=1).cached for n in range(3)]
+            assert told == [0, 96, 96]
+        assert [cached(server.chat(SHOP, query)) > 50 for query in QUERIES][2:] == [True] * 4
+        listed = cli("learned", "--json", "--store", store.path).json()
+        (shop,) = (each for each in listed if "bicycle" in each["start"])
+        assert "prefixstore attach" in cli("keep", shop["id"], "--store", store.path).err
+
+
+@pytest.mark.latest
+def test_run_batch_learns_and_says_what_it_saved(store, tmp_path, cli):
+    model, (given, answers) = str(miniature(MODEL)), (tmp_path / "in", tmp_path / "out")
+    bodies = (chat(SHOP, query) | {"model": model, "max_tokens": 1} for query in QUERIES * 2)
+    route = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = (route | {"custom_id": str(n), "body": body} for n, body in enumerate(bodies))
+    given.write_text("\n".join(map(json.dumps, lines)))
+    words = [*VLLM_SERVE[:-1], "run-batch", "-i", given, "-o", answers, "--model", model]
+    config = cli("config", "--learn", "--store", store.path).out
+    words += [*VLLM_ARGS, "--enable-prompt-tokens-details", "--kv-transfer-config", config]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    saved = [cached(json.loads(line)["response"]["body"]) for line in answers.open()]
+    assert sum(map(bool, saved)) == 10
+    (line,) = re.findall(r"prefixstore: saved .*", done.stdout + done.stderr)
+    assert re.match(rf"prefixstore: saved {sum(saved):,} of .*, in 10 of 12 requests", line)

@@ -25,7 +25,7 @@ def test_a_state_hits_once_every_node_has_pulled_it_and_learning_needs_no_store(
     other = Server(follower, tmp_path / "second.log", env)
     try:
         with Server([*words, "--store", first], tmp_path / "first.log", env) as server:
-            assert [server.ask([*LATER, n]).cached for n in range(3)] == [0, 70, 70]
+            assert [server.ask([*LATER, n]).cached for n in range(3)] == [0, 0, 64]
             (file := tmp_path / "p.json").write_text(json.dumps({"prompt": REQUEST[:100]}))
             assert command("register", file, "--store", first).code == 0
             assert server.ask(REQUEST).cached == 0

@@ -62,13 +62,12 @@ def test_the_day(tmp_path, monkeypatch):
             assert names
             assert all(f"\n{each}{{" in exposed for each in names if "_follow_" not in each)
 
-        stop = threading.Event()
+        stop, seen = threading.Event(), {system: set(), edited: set()}
 
         def load(text):
-            seen = set()
             while not stop.is_set():
-                seen.add(cached(server.chat(text, queries[2])))  # raises if a request fails
-            return seen
+                seen[text].add(cached(server.chat(text, queries[2])))  # raises if a request fails
+            return seen[text]
 
         with ThreadPoolExecutor() as pool:
             old, new = (pool.submit(load, text) for text in (system, edited))
@@ -78,6 +77,7 @@ def test_the_day(tmp_path, monkeypatch):
                     file.write_text(text)
                     assert command("apply", manifest).code == 0  # finds the running server
                     assert command("gc").code == 0
+                    server.wait_for(lambda text=text: any(seen[text].copy()))
             finally:
                 stop.set()
         assert (old.result(), new.result()) == ({0, applied["tokens"]}, {0, live["tokens"]})

@@ -77,14 +77,14 @@ def test_it_follows_an_edit_and_its_metrics_say_so(server, folder):
 
 
 def test_it_learns_and_keeps(server, run):
-    prefix = tokens(50, "learned")
-    assert [server.ask([*prefix, n], cache_salt="a").cached for n in range(3)] == [0, 50, 50]
+    prefix = tokens(48, "learned")
+    assert [server.ask([*prefix, n], cache_salt="a").cached for n in range(3)] == [0, 0, 48]
     assert ADMIN.metric("vllm:prefixstore_hits_total", "prompt")["(learned)"] >= 1
     status = run("status", "--url", server.url, "--api-key", "secret", "--json").json()
-    assert status["saved_by_prefixstore"] >= 100
+    assert status["saved_by_prefixstore"] >= 48
     (salted,) = (each["id"] for each in run("learned", "--json").json() if each["salted"])
-    assert run("keep", salted, "--common", "--url", ADMIN.url, "--json").json()[0]["tokens"] == 50
-    assert server.ask([*prefix, 9], cache_salt="another").cached == 50
+    assert run("keep", salted, "--common", "--url", ADMIN.url, "--json").json()[0]["tokens"] == 48
+    assert server.ask([*prefix, 9], cache_salt="another").cached == 48
 
 
 def test_live_commands_work_and_a_route_that_it_lacks_is_no_error(server, run):

@@ -157,7 +157,7 @@ def test_two_api_servers_prove_an_untested_vllm_once(replicas):
 
 
 def test_a_plain_server_learns(replicas):
-    assert [replicas[1].ask([*range(100, 160), n]).cached for n in range(3)] == [0, 60, 60]
+    assert [replicas[1].ask([*range(100, 160), n]).cached for n in range(3)] == [0, 0, 48]
 
 
 def test_text_stored_beside_a_server_is_built_by_it(replicas, laptop):

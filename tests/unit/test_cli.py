@@ -206,7 +206,7 @@ def test_only_releases_in_the_range_count_as_tested():
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        (["--grpc", "--learn"], "--grpc"),
+        (["--grpc", "--follow", "s3://bucket/x"], "--grpc"),
         (["--grpc", "--admin-port", "9"], "--grpc"),
         (["--headless", "--admin-port", "9"], "prefixstore attach"),
         (["--port", "9", "--admin-port", "9"], "another --admin-port"),

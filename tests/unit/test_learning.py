@@ -5,23 +5,22 @@ import random
 import pytest
 
 from engines import connector_log, tokens
-from model_engine import BLOCK, GROUPS, ModelEngine
+from model_engine import GROUPS, ModelEngine
 from prefixstore.diagnose.status import savings
-from prefixstore.learning import learner
+from prefixstore.learning import partings, recent
 from prefixstore.learning.branches import Tree
+from prefixstore.learning.learned import NAME
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Miss, Traits, Wait
+from prefixstore.runtime.eligibility import Traits
 from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Admitted, Step
 
-P = 100
-STATE = footprint(shard_bytes(GROUPS, P + 1))
+P, COARSE = 101, 96
+STATE = footprint(shard_bytes(GROUPS, P))
 RNG = random.Random(0)
 
 
-def prompt(name, length=P + 1):
-    assert length % BLOCK
+def prompt(name, length=P):
     return tokens(length, name)
 
 
@@ -33,55 +32,110 @@ def engine(states=8, **options):
     return ModelEngine(learned=states * STATE, host=4 * STATE, **options)
 
 
-def cached(model, start, **traits):
-    client = model.submit(start + query(), traits=Traits(**traits))
-    model.drain()
+def length_of(client):
     return getattr(client.verdict, "length", 0)
 
 
+def cached(model, start, rest=12, **traits):
+    client = model.submit(start + query(rest), traits=Traits(**traits))
+    model.drain()
+    return length_of(client)
+
+
+def states(model):
+    return list(model.runtime.learner.states.by_id.values())
+
+
 def held(model):
-    return sorted(state.entry.length for state in model.runtime.learner.states.by_id.values())
+    return sorted(state.entry.length for state in states(model))
 
 
-def test_the_second_request_waits_and_hits_and_a_burst_builds_once():
+def test_the_second_request_pauses_and_a_burst_waits_for_it():
     model = engine()
-    assert [cached(model, prompt("a")) for _ in range(3)] == [0, P + 1, P + 1]
+    assert [cached(model, prompt("a")) for _ in range(3)] == [0, 0, COARSE]
     burst = model.ask(*(prompt("b") + query() for _ in range(64)))
-    assert [getattr(each.verdict, "length", 0) for each in burst] == [0] + [P + 1] * 63
-    assert model.built == [prompt("a"), prompt("b")]
+    assert [each.pauses for each in burst[:2]] == [0, 1]
+    assert all(length_of(each) >= COARSE for each in burst[2:])
+    assert model.learned[:2] == [COARSE, COARSE]
+    assert sum(each.pauses for each in burst) <= 2
 
 
-def test_a_first_branch_that_is_too_deep_gives_way():
+@pytest.mark.parametrize("rest", [1, 12, 200])
+def test_a_client_learns_only_in_steps_of_16_where_it_leaves_anothers_request(rest):
+    def told(shared):
+        model, secret = engine(), prompt("secret", 200)
+        model.ask(secret)
+        found = []
+        for _ in range(5):  # with one guess at the next token
+            (probe,) = model.ask([*secret[:shared], 7, *query(rest + 101 - shared)])
+            model.ask(secret)
+            found.append((length_of(probe), probe.pauses))
+        amounts = model.runtime.telemetry.amounts()
+        return found, amounts["avoidable_tokens"], amounts["prompt_tokens"]
+
+    assert told(98) == told(99) == told(100) == told(101) != told(95)
+
+
+def test_the_exact_token_takes_a_secret_number_of_continuations_and_replaces_the_step():
+    def continuations(name):
+        model = engine()
+        found = [cached(model, prompt(name)) for _ in range(30)]
+        assert (set(found[2:]), held(model)) == ({COARSE, P}, [P])
+        return found.count(COARSE)
+
+    needed = [continuations(name) for name in range(300)]
+    assert set(needed) == set(range(partings.FEWEST, partings.MOST + 1))
+    assert needed[:20] == [continuations(name) for name in range(20)]
+
+
+def test_repeats_and_few_continuations_never_reach_the_exact_token():
     model = engine()
-    for start in ([7, 8], [7, 8], [], [], []):
-        last = cached(model, prompt("a") + start)
-    assert (last, held(model)) == (P + 1, [P + 1])
+    for number in range(200):
+        model.ask([*prompt("a"), number % (partings.FEWEST - 1), *query(3)])
+    assert P not in held(model)
+
+
+def test_requests_that_leave_just_before_the_exact_token_get_the_step_back():
+    model = engine()
+    assert [cached(model, prompt("a")) for _ in range(30)][-1] == P
+    assert [cached(model, prompt("a")[:99]) for _ in range(3)] == [0, 0, COARSE]
+    assert cached(model, prompt("a")) == P
+
+
+@pytest.mark.parametrize("length", [COARSE, P])
+def test_text_that_an_image_follows_is_learned(length):
+    model, found = engine(), []
+    for number in range(30):
+        traits = Traits(first_media_token=length, first_media=f"image {number}")
+        found.append(model.submit(prompt("a", length) + [5] * 40, traits=traits))
+        model.drain()
+    assert [length_of(found[n]) for n in (1, 2, -1)] == [0, COARSE, length]
 
 
 def test_a_registered_prompt_is_deepened_and_a_kept_one_takes_over():
     model = engine()
     model.put("short", prompt("a")[:41])
-    assert [cached(model, prompt("a")) for _ in range(3)] == [41, P + 1, P + 1]
-    model.put("kept", prompt("a"))
-    assert (cached(model, prompt("a")), held(model)) == (P + 1, [])
+    assert [cached(model, prompt("a")) for _ in range(3)] == [41, 41, COARSE]
+    model.put("kept", prompt("a")[:COARSE])
+    assert ([cached(model, prompt("a")) for _ in range(2)], held(model)) == ([COARSE] * 2, [])
 
 
-@pytest.mark.parametrize("ending", [[], [1, 2, 3]])
-def test_conversations_and_repeats_build_nothing(ending):
+@pytest.mark.parametrize(("ending", "most"), [([], 0), ([1, 2, 3], 25)])
+def test_conversations_pause_only_where_a_template_takes_back_the_end_of_a_step(ending, most):
     model = engine()
     for name in range(5):
         history = prompt(name)
-        for _ in range(6):
-            model.ask(history + ending, history + ending)
-            history += query(30)
-    assert model.built == []
+        for _ in range(20):
+            model.ask(history + ending)
+            history += query(51)
+    assert len(model.learned) <= most
 
 
 def test_a_prefix_serves_only_its_own_salt_and_adapter():
     model, lora = engine(), {"adapter": "digest", "adapter_name": "x"}
     scopes = [{"salt": "a"}, {"salt": "b"}, {}, lora, lora | {"adapter_name": "y"}]
     for scope in scopes:
-        assert [cached(model, prompt("a"), **scope) for _ in range(2)] == [0, P + 1]
+        assert [cached(model, prompt("a"), **scope) for _ in range(3)] == [0, 0, COARSE]
 
 
 @pytest.mark.parametrize(
@@ -96,56 +150,80 @@ def test_a_prefix_serves_only_its_own_salt_and_adapter():
 def test_requests_that_may_not_hit_teach_nothing(traits):
     model = engine()
     assert not any(cached(model, prompt("a"), **traits) for _ in range(4))
-    assert (model.built, cached(model, prompt("a"))) == ([], 0)
+    assert (model.learned, cached(model, prompt("a"))) == ([], 0)
 
 
-def computed(model):
-    return sum(len(c.tokens) - getattr(c.verdict, "length", 0) for c in model.served)
-
-
-def test_endless_pairs_cost_no_token_soon_build_nothing_and_flush_nothing_busy():
+def test_endless_pairs_soon_pause_nothing_and_flush_nothing_busy():
     model = engine(states=4)
     for number in range(600):
-        model.ask(*(prompt(number) + query(1) for _ in range(2)))
+        for _ in range(2):
+            cached(model, prompt(number))
         if number % 4 == 0:
             last = cached(model, prompt("busy"))
-    clients = [each for each in model.served if not each.salt]
-    assert computed(model) <= sum(len(each.tokens) for each in clients)
-    assert (last, len(model.built) < 200) == (P + 1, True)
-    assert [cached(model, prompt("new")) for _ in range(3)] == [0, 0, P + 1]
+    assert (last, len(model.learned) < 200) == (P, True)
+    assert [cached(model, prompt("new")) for _ in range(4)] == [0, 0, 0, COARSE]
 
 
-def test_one_tenants_long_prefixes_stop_no_other_from_learning():
-    model = engine(states=400)
-    for number in range(3 * learner.MAX_PENDING):
-        for _ in range(3):
-            model.submit(prompt(number) + query(), traits=Traits("greedy"))
-    others = [model.submit(prompt("a") + query(), traits=Traits("modest")) for _ in range(3)]
-    model.drain()
-    assert [getattr(each.verdict, "length", 0) for each in others] == [0, P + 1, P + 1]
+@pytest.mark.parametrize("flood", ["pairs", "long documents", "popular prompts"])
+def test_one_tenants_traffic_changes_nothing_for_another(flood, monkeypatch):
+    monkeypatch.setattr(recent, "RECORD_BYTES", 200_000)
+
+    def others_traffic(model, number):
+        if flood == "popular prompts":
+            for each in range(12):
+                cached(model, prompt(f"popular {each}"), salt="greedy")
+        else:
+            for _ in range(2 if flood == "pairs" else 3):
+                cached(model, prompt(number, P if flood == "pairs" else 500), salt="greedy")
+
+    def modest_tenant(is_alone):
+        model, found = engine(states=8), []
+        for number in range(300):
+            if not is_alone:
+                others_traffic(model, number)
+            if number >= 200:
+                request = prompt(f"modest {number // 5}") + query()
+                client = model.submit(request, traits=Traits("modest"))
+                model.drain()
+                found.append((length_of(client), client.pauses))
+        return found
+
+    alone = modest_tenant(is_alone=True)
+    assert alone[:5] == [(0, 0), (0, 1), *[(COARSE, 0)] * 3]
+    assert modest_tenant(is_alone=False) == alone
 
 
-def test_a_build_has_its_requests_priority_and_nobody_waits_for_a_less_urgent_one():
-    model = engine()
-    cached(model, prompt("a"))
-    asking, urgent = (model.submit(prompt("a") + query()) for _ in range(2))
-    asking.priority, urgent.priority = -1, -5
-    model.drain()
-    (build,) = (each for each in model.served if each.salt)
-    assert (build.priority, asking.verdict.length, urgent.verdict) == (-1, P + 1, Miss.NO_MATCH)
+def test_a_state_goes_to_the_device_if_there_is_room_and_to_the_host_only_if_that_pays():
+    def tiers(**options):
+        model = engine(**options)
+        for _ in range(20):
+            cached(model, prompt("a"))
+        return {slot.tier for slot in model.workers[0].slots}
+
+    dear, cheap = 2 * P / STATE, P / 10 / STATE
+    assert tiers(device=STATE, bus=dear) == {"device"}
+    assert tiers(bus=cheap) == {"learned"}
+    assert tiers(bus=dear) == set()
+
+
+def test_hits_that_share_a_step_share_its_crossing():
+    model = engine(bus=2 * P / STATE)
+    for _ in range(3):
+        burst = model.ask(*(prompt("a") + query() for _ in range(32)))
+    assert all(map(length_of, burst))
 
 
 def test_a_forgotten_prefix_serves_nobody_and_takes_two_new_requests_to_learn():
     model = engine()
-    assert [cached(model, prompt("a")) for _ in range(3)][-1] == P + 1
-    model.runtime.learner.forget(*model.runtime.learner.states.by_id.values())
-    assert [cached(model, prompt("a")) for _ in range(2)] == [0, P + 1]
+    assert [cached(model, prompt("a")) for _ in range(3)][-1] == COARSE
+    model.runtime.learner.forget(*states(model))
+    assert [cached(model, prompt("a")) for _ in range(3)] == [0, 0, COARSE]
 
 
 def test_new_bytes_of_a_stored_state_drop_what_was_learned_from_the_old():
     model = engine()
     model.put("short", prompt("a")[:41])
-    assert [cached(model, prompt("a")) for _ in range(2)] == [41, P + 1]
+    assert [cached(model, prompt("a")) for _ in range(3)] == [41, 41, COARSE]
     model.put("short", prompt("a")[:41])
     assert (cached(model, prompt("a")), model.flushes) == (41, 1)
 
@@ -155,46 +233,39 @@ def test_stored_and_learned_states_share_the_device_and_stored_ones_come_first()
         return {slot.revision for slot in model.workers[0].slots if slot.tier == "device"}
 
     model = engine(device=STATE)
-    for _ in range(20):
+    for _ in range(30):
         cached(model, prompt("learned"))
     assert on_device() == set(model.runtime.learner.states.by_id)
     model.put("stored", prompt("stored"))
-    for name in ("stored", *["learned"] * 20):
-        assert cached(model, prompt(name)) == P + 1
-        assert on_device() == {model.stored["stored"].revision}
-
-
-def test_a_build_that_never_comes_fails_no_request():
-    model = engine()
-    model.builder_is_lost = True
-    assert [cached(model, prompt("a")) for _ in range(4)] == [0] * 4
-    model.builder_is_lost, model.now = False, model.now + 60
-    assert [cached(model, prompt("a")) for _ in range(3)][-1] == P + 1
+    assert cached(model, prompt("stored")) == P
+    assert [cached(model, prompt("learned")) for _ in range(5)][-1] == P
+    assert on_device() == {model.stored["stored"].revision}
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_slots_are_reused_safely_under_aborts_and_late_reports(seed):
-    model, rng = (
-        engine(states=3, seed=seed, ranks=2, lag=seed % 3, chaos=0.03, device=2 * STATE),
-        random.Random(seed),
-    )
+    model = engine(states=3, seed=seed, ranks=2, lag=seed % 3, chaos=0.03, device=2 * STATE)
+    rng = random.Random(seed)
     for step in range(600):
         for _ in range(rng.randrange(3)):
             model.submit(prompt(step // 60 + rng.randrange(3)) + query() * (1 + step // 60))
+        if step % 20 == 0:
+            model.put(f"stored {step % 3}", prompt(f"stored {step}"))
+            model.submit(prompt(f"stored {step}") + query())
         model.step()
     model.drain()
-    assert len(model.built) > 3
-    assert any(getattr(each.verdict, "name", "") == learner.NAME for each in model.served)
-    assert not model.runtime.learner._recent.sightings
+    assert len(model.learned) > 3
+    assert any(getattr(each.verdict, "name", "") == NAME for each in model.served)
+    assert not (model.runtime.learner._recent.sightings or model.prefills.pauses)
 
 
 def test_the_tree_stays_bounded_and_keeps_what_is_common():
     rng, tree, common = random.Random(0), Tree(1, 50_000), b"R" * 300
     for number in range(5000):
         start = common if number % 5 == 0 else common[: rng.randrange(300)]
-        tree.count(tree.add(None, start + b"x" + rng.randbytes(100)))
+        tree.add(start + b"x" + rng.randbytes(100))
         assert tree.bytes <= 53_000
-    path = tree.find(None, common + b"x")
+    path = tree.find(common + b"x")
     assert (path[-1].end, path[-1].weight) == (301, 1000)
     assert len(path) < 50
 
@@ -207,40 +278,21 @@ def test_hits_that_keep_crossing_a_block_are_warned_of_once():
     assert ["prefixstore status" in line for line in log] == [True]
 
 
-def test_nobody_waits_long_for_a_build_that_has_stopped_running():
-    model = engine()
-    cached(model, prompt("a"))
-    asking = model.submit(prompt("a") + query())
-    model.step()
-    model._send_builds()
-    (build,) = (each for each in model.waiting if each.salt)
-    model.waiting.remove(build)  # it runs for one token, and is preempted
-    model.runtime.orders(Step({build.id: 1}, lambda _: (), {build.id: Admitted(0, P + 1)}))
-    urgent = model.submit(prompt("a") + query())
-    urgent.priority = -1
-    for _ in range(5):
-        model.step()
-    assert (urgent.verdict, asking.verdict) == (Miss.NO_MATCH, Wait.BUILD)
-    model.now += 30
-    model.step()
-    assert asking.verdict is Miss.NO_MATCH
-
-
 def test_removing_a_prefix_removes_the_longer_ones_that_hold_its_text():
     model, longer = engine(), prompt("a") + prompt("b", 41)
     for start in (prompt("a"), longer) * 4:
         cached(model, start)
-    assert held(model) == [P + 1, P + 42]
-    states = model.runtime.learner.states.by_id.values()
-    model.runtime.learner.forget(min(states, key=lambda each: each.entry.length))
+    assert held(model) == [COARSE, 128]
+    model.runtime.learner.forget(min(states(model), key=lambda each: each.entry.length))
     assert (cached(model, longer), held(model)) == (0, [])
 
 
-def test_a_stored_state_loads_into_the_room_of_a_learned_copy_before_it_evicts_another():
+def test_a_stored_state_loads_into_the_room_of_a_learned_one_before_it_evicts_another():
     model = ModelEngine(learned=STATE, host=STATE, device=STATE)
-    assert [cached(model, prompt("learned")) for _ in range(2)] == [0, P + 1]
+    assert [cached(model, prompt("learned")) for _ in range(3)] == [0, 0, COARSE]
     entries = [Entry(f"{n}/1", "p", b"", 1, STATE) for n in range(2)]
     assert [model.runtime.loads.reserve(each, False).tier for each in entries] == ["host", "device"]
+    assert held(model) == []
 
 
 def status(model):

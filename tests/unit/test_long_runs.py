@@ -7,8 +7,10 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine
-from prefixstore.learning import branches, log_advice, recent
-from prefixstore.learning.branches import Tree
+from prefixstore.learning import log_advice, recent
+from prefixstore.learning.branches import NODE_BYTES, Tree
+from prefixstore.learning.learned import LearnedStates
+from prefixstore.learning.partings import PARTINGS_BYTES
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.runtime.residency import Residency
@@ -20,17 +22,15 @@ from prefixstore.transfer.pages import shard_bytes
 
 
 def check_tree(tree):
-    """Returns the nodes that hold a state."""
     nodes, waiting = [], list(tree.root.children.values())
     while waiting:
         nodes.append(node := waiting.pop())
         waiting += node.children.values()
-        assert node.parent.children[node.key] is node
+        assert node.parent.children[node.edge[: tree._unit]] is node
         assert node.end == node.parent.end + len(node.edge)
-        assert node.below == (node.held is not None) + sum(c.below for c in node.children.values())
     assert set(nodes) == set(tree._recent)
-    assert tree.bytes == sum(map(branches._cost, nodes))
-    return {node for node in nodes if node.held is not None}
+    extras = sum(len(node.edge) + PARTINGS_BYTES * bool(node.partings) for node in nodes)
+    assert tree.bytes == NODE_BYTES * len(nodes) + extras
 
 
 def check_slab(slab, slots):
@@ -42,19 +42,12 @@ def check_slab(slab, slots):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_full_tree_stays_whole_while_states_come_and_go(seed):
-    rng, tree, held = random.Random(seed), Tree(1, 20_000, half_life=50), []
+def test_a_full_tree_stays_whole(seed):
+    rng, tree = random.Random(seed), Tree(1, 20_000, stub=1)
     for _ in range(4000):
         data = bytes(rng.choices(b"ab", k=rng.randrange(1, 12)))
-        tree.count(path := tree.add(rng.randrange(3), data))
-        node = rng.choice(path)
-        if rng.random() < 0.2 and node.edge and node.held is None:
-            tree.hold(node, node.data())
-            held.append(node)
-        if len(held) > rng.randrange(4, 12):
-            tree.hold(held.pop(rng.randrange(len(held))), None)
-        assert check_tree(tree) == set(held)
-        assert all(node.data() == node.held for node in held)
+        assert tree.add(data).path[-1].data() == data
+        check_tree(tree)
         assert tree.bytes < 25_000
 
 
@@ -121,10 +114,11 @@ def learning_engine(**options):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed, monkeypatch):
-    monkeypatch.setattr(recent, "TREE_BYTES", 30_000)
-    monkeypatch.setattr(recent, "HALF_LIFE", 20)
+    monkeypatch.setattr(recent, "RECORD_BYTES", 60_000)
+    monkeypatch.setattr("prefixstore.learning.usage.HALF_LIFE", 20)
     rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01, device=2**14)
     learning, hits = model.runtime.learner, 0
+    record, residency = learning._recent, model.runtime.residency
     for step in range(4000):
         tenant, edit = step // 90 + rng.randrange(2), step // 30
         prompt = tokens(30, tenant) + tokens(rng.choice([30, 45]), f"{tenant} {edit}")
@@ -132,20 +126,21 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
         model.step()
         if rng.random() < 0.01 and learning.states.by_id:
             learning.forget(rng.choice(list(learning.states.by_id.values())))
-        states = learning.states.by_id.values()
         assert not learning.is_off
-        assert check_tree(learning._tree) == {state.node for state in states}
-        check_slab(learning.states.slab, [state.slot for state in states])
-        assert learning._tree.bytes < 35_000
+        assert residency._guests == set(learning.states.by_id)
+        for tier in ("device", "learned"):
+            check_slab(residency.slabs[tier], residency._slots[tier].values())
+        for scope in record._recorded.values():
+            check_tree(scope.tree)
+        assert record.bytes == sum(map(recent._cost, record._recorded.values())) < 70_000
+        assert len(record._in_use) < 50
         hits += sum(isinstance(each.verdict, Entry) for each in model.served)
         model.served.clear()
     model.drain()
     assert hits > 1000
-    assert learning.states.evictions > 50
-    assert not (
-        learning._recent.sightings or learning._builds or model.runtime.prospects._crowded_out
-    )
-    assert model.runtime.residency._guests <= set(learning.states.by_id)
+    assert residency.evictions["learned"] > 50
+    assert not (record.sightings or learning.checkpoints or learning.lessons.by_teacher)
+    assert not (model.prefills.pauses or residency._scores)
 
 
 def test_prompts_that_came_and_went_without_a_hit_take_no_label_from_one_that_hits():
@@ -171,7 +166,7 @@ def test_the_labels_of_prompts_are_bounded():
     ("part", "owner", "method"),
     [
         ("learning", Tree, "add"),
-        ("learning", Tree, "hold"),
+        ("learning", LearnedStates, "worth"),
         ("learning", Slab, "occupy"),
         ("advice", log_advice.LogAdvice, "_count_split"),
         ("metrics", None, "_hits"),

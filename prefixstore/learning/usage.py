@@ -1,0 +1,69 @@
+"""Telling from past requests how many are still to come."""
+
+import math
+
+# A request counts half as much after this many more.
+HALF_LIFE = 2000
+# Two requests in a row do not show that every request will be like them.
+_LEAST_AGE = 8
+# In requests that were expected and have not come. More would overflow, and change nothing.
+_LONG_OVERDUE = 50
+
+
+class Usage:
+    """The requests that came to something. Time is a count of requests."""
+
+    __slots__ = ("born", "seen", "step", "steps", "weight")
+
+    def __init__(self) -> None:
+        self.born = self.seen = self.step = 0
+        self.weight = self.steps = 0.0
+        """How many requests, and in how many of the engine's steps, as of `seen`."""
+
+    def count(self, now: int, step: int = 0) -> None:
+        if not self.weight:
+            self.born, self.steps, self.step = now, 0, -1
+        decay = math.exp2((self.seen - now) / HALF_LIFE)
+        self.weight, self.steps = self.weight * decay + 1, self.steps * decay + (step != self.step)
+        self.seen, self.step = now, step
+
+    def inherit(self, other: "Usage") -> None:
+        self.born, self.seen, self.step = other.born, other.seen, other.step
+        self.weight, self.steps = other.weight, other.steps
+
+    def rate(self, now: int, most: float = 1) -> float:
+        """The share of the next requests that can be expected here, up to `most`.
+
+        That is their share between its first and its last request, times the chance that they have
+        not stopped coming. A silence counts for more after few requests than after many.
+        """
+        if self.weight <= 0:
+            return 0
+        first_counts = math.exp2(-max(self.seen - self.born, _LEAST_AGE) / HALF_LIFE)
+        requests_seen = HALF_LIFE / math.log(2) * (1 - first_counts)
+        share = min(max(self.weight - first_counts, 0) / requests_seen, most)
+        overdue = min(share * (now - self.seen), _LONG_OVERDUE)
+        return share / (1 + math.expm1(overdue) / self.weight)
+
+
+class Outlook:
+    """How many more requests a shared prefix gets, once it has had some."""
+
+    MOST, _MEMORY = 10, 200
+
+    def __init__(self) -> None:
+        self._reached = [0.0] * (self.MOST + 1)
+        """For each number of requests, how many prefixes have lately had that many."""
+
+    def note(self, requests: int) -> None:
+        if requests <= self.MOST:
+            self._reached[requests] += 1
+            if self._reached[requests] > self._MEMORY:
+                self._reached = [each / 2 for each in self._reached]
+
+    def more(self, requests: int) -> float:
+        """One imagined prefix, which gets twice as many again, stands in for what is not known."""
+        if requests >= self.MOST:
+            return requests
+        later = sum(self._reached[requests + 1 :]) + requests * self._reached[self.MOST]
+        return (later + 2 * requests) / (self._reached[requests] + 1)
