@@ -12,23 +12,22 @@ from typing import Any
 from prefixstore.compat.neighbours import children
 from prefixstore.runtime.prefills import Prefills
 
-_SPLIT_PARAMETERS = [
-    *("self", "request", "num_new_tokens"),
-    *("num_new_local_computed_tokens", "num_external_computed_tokens"),
-]
-
 
 def install(vllm_config: Any) -> None:
     """Unless the base is not what we expect. The engine then says that it cannot learn."""
-    with suppress(AttributeError, ImportError, ValueError):
+    with suppress(AttributeError, ImportError, TypeError, ValueError):
         config = vllm_config.scheduler_config
         if str(config.scheduler_cls).startswith(__name__):
             return
         base = config.get_scheduler_cls()
-        name = f"{base.__module__}:{base.__qualname__}"
-        parameters = list(inspect.signature(base._mamba_block_aligned_split).parameters)
-        if parameters == _SPLIT_PARAMETERS and pkgutil.resolve_name(name) is base:
-            config.scheduler_cls = f"{__name__}.{name.replace('.', '/')}"
+        name = f"{base.__module__}:{base.__qualname__}".replace(".", "/")
+        ours = __getattr__(name)
+        if ours.__base__ is base and _parameters(ours) == _parameters(base):
+            config.scheduler_cls = f"{__name__}.{name}"
+
+
+def _parameters(scheduler: Any) -> list[str]:
+    return list(inspect.signature(scheduler._mamba_block_aligned_split).parameters)
 
 
 @functools.cache
@@ -56,11 +55,19 @@ def __getattr__(name: str) -> type:
                 self.need_mamba_block_aligned_split = True  # or the method below is not called
 
         def _mamba_block_aligned_split(
-            self, request: Any, tokens: int, local: int = 0, external: int = 0
+            self,
+            request: Any,
+            num_new_tokens: int,
+            num_new_local_computed_tokens: int = 0,
+            num_external_computed_tokens: int = 0,
         ) -> int:
-            start, prefills = request.num_computed_tokens + local + external, self._prefills
-            name = request.request_id
-            if self._vllm_splits and not (external and self._runs_on(request, start, tokens)):
+            local, external = num_new_local_computed_tokens, num_external_computed_tokens
+            name, tokens, prefills = request.request_id, num_new_tokens, self._prefills
+            start = request.num_computed_tokens + local + external
+            runs_on = (
+                external and prefills.caching.can_run_on and self._runs_on(request, start, tokens)
+            )
+            if self._vllm_splits and not runs_on:
                 tokens = super()._mamba_block_aligned_split(request, tokens, local, external)
             if start + tokens >= request.num_prompt_tokens and name not in prefills.pauses:
                 return tokens
@@ -69,8 +76,7 @@ def __getattr__(name: str) -> type:
         def _runs_on(self, request: Any, start: int, tokens: int) -> bool:
             """The one case where a chunk is longer than vLLM would make it."""
             return (
-                self._prefills.caching.can_run_on
-                and start + tokens == request.num_prompt_tokens == request.num_tokens
+                start + tokens == request.num_prompt_tokens == request.num_tokens
                 and request.shared_prefix_boundary <= start
                 and self._prefills.caching.runs_on(start, start + tokens)
             )

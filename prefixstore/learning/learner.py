@@ -8,7 +8,7 @@ from prefixstore.learning.branches import Node, Visit
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, gain
 from prefixstore.learning.learned import NAME, Learned, LearnedStates
 from prefixstore.learning.lessons import Lesson, Lessons
-from prefixstore.learning.partings import GRID, MOST, Tail
+from prefixstore.learning.partings import GRID, Tail
 from prefixstore.learning.recent import Recent, Sighting
 from prefixstore.learning.usage import Outlook, Usage
 from prefixstore.runtime.catalog import Entry
@@ -23,6 +23,8 @@ from prefixstore.transfer.plan import Planner, Step
 
 # What a state must save each request beyond vLLM's own cache.
 MIN_GAIN = 8
+# A prefix that reaches its exact token is popular, and expected to get this many more hits.
+_USES_OF_EXACT = 24
 
 
 class Learner(OptionalPart):
@@ -68,7 +70,8 @@ class Learner(OptionalPart):
         if last_step >= already + MIN_DEEPER or not is_settled:
             # Another connector's load may yet fail, and leave a teacher with a wrong state.
             sighting.can_pause = request.can_pause and not request.elsewhere
-            if self._learn(request, sighting, best, already):
+            teacher = self._learn(request, sighting, best, already)
+            if teacher and teacher != request.id and self.lessons.waits_for(teacher, request.id):
                 return Wait.LESSON
         return why_not if best is None else best.entry
 
@@ -139,13 +142,14 @@ class Learner(OptionalPart):
             elif request.local < state.start:
                 why_not = Miss.BLOCKS_EVICTED
             else:
-                best, state.already, already = state, already, length
+                state.already = already
+                best, already = state, length
         return best, why_not
 
     def _learn(
         self, request: Request, sighting: Sighting, best: Learned | None, already: int
-    ) -> bool:
-        """Returns whether the request is to wait for another's pause."""
+    ) -> str | None:
+        """Returns the request that will pause for a state that this one shares, if any will."""
         served, is_new = max(already, request.local, request.elsewhere), not sighting.is_recorded
         if is_new:
             visit = self._recent.record(sighting, served)
@@ -154,14 +158,13 @@ class Learner(OptionalPart):
         else:
             path = sighting.scope.tree.find(sighting.tokens)
         if sighting.shared < GRID:
-            return False
-        if self.lessons.by_teacher:
-            upcoming = self.lessons.upcoming(sighting)
-            if upcoming > served and self._start_for(upcoming, request) == upcoming:
-                return True
+            return None
+        upcoming, teacher = self.lessons.upcoming(sighting)
+        if upcoming > served and self._start_for(upcoming, request) == upcoming:
+            return teacher
         state = self._coarse(request, sighting, path, served, already)
         state = state or self._exact(request, sighting, path, best, already)
-        return state is not None and self._teach(state, request.id, sighting, best)
+        return None if state is None else self._teach(state, request.id, sighting, best)
 
     def _take_note(self, request: Request, sighting: Sighting, visit: Visit) -> None:
         scope, fork, caching = sighting.scope, visit.fork, self._caching
@@ -189,9 +192,12 @@ class Learner(OptionalPart):
                 length = self._start_for(node.end // TOKEN_BYTES, request)
                 chance = min(scope.outlook.more(max(2, round(node.weight))), 1)
                 saving = chance * node.rate(scope.now) * gain(length, already, self._caching.block)
-                if saving > most and self._is_useful(length, served, request):
+                if saving > most and self._is_useful(length, served + MIN_DEEPER, request):
                     chosen, most = (node, length), saving
-        return None if chosen is None else self._state(sighting, *chosen, already, chosen[0])
+        if chosen is None:
+            return None
+        node, length = chosen
+        return self._state(sighting, node, length, already, node)
 
     def _exact(
         self,
@@ -205,7 +211,8 @@ class Learner(OptionalPart):
         if node is None or node.partings is None or already * TOKEN_BYTES > node.end:
             return None
         extra = node.partings.exact(sighting.tokens[: node.end], _tail(request, node))
-        if extra is None:
+        # A state is known by its tokens, so it cannot reach past those that were recorded.
+        if extra is None or node.end + extra * TOKEN_BYTES > len(sighting.tokens):
             return None
         length = self._start_for(node.end // TOKEN_BYTES + extra, request)
         if best is not None and best.entry.length * TOKEN_BYTES == node.end:
@@ -213,7 +220,7 @@ class Learner(OptionalPart):
             if length <= already:
                 return None
             state = self._state(sighting, node, length, best.already, best.usage)
-        elif self._is_useful(length, max(already, request.local) - MIN_GAIN, request):
+        elif self._is_useful(length, max(already, request.local) + MIN_GAIN, request):
             state = self._state(sighting, node, length, already, node)
         else:
             return None
@@ -227,8 +234,8 @@ class Learner(OptionalPart):
         length = length if earlier is None else earlier
         return length if self._caching.can_resume(length, request.length) else 0
 
-    def _is_useful(self, length: int, served: int, request: Request) -> bool:
-        if length < max(MIN_TOKENS, served + MIN_DEEPER):
+    def _is_useful(self, length: int, shortest: int, request: Request) -> bool:
+        if length < max(MIN_TOKENS, shortest):
             return False
         # What vLLM has, or will have once this request has run.
         own = [length - gain(length, 0, self._caching.block)]
@@ -245,33 +252,31 @@ class Learner(OptionalPart):
         name = digest(ascii((self._secret, sighting.scope.key)).encode() + tokens)[:10]
         start = self._caching.whole_blocks(length - 1)
         size = shard_bytes(self._fingerprint.groups, length, start)
-        entry, usage = Entry(name, NAME, tokens, length, size), Usage()
+        entry, usage = Entry(name, NAME, tokens, len(tokens) // TOKEN_BYTES, size), Usage()
         usage.inherit(past)
         return Learned(sighting.scope, node, entry, start, already, usage)
 
     def _teach(
         self, state: Learned, request: str, sighting: Sighting, best: Learned | None
-    ) -> bool:
-        """Have the earliest request that has not passed the state's end pause there. Returns
-        whether that is another."""
-        if state.entry.revision in self.states.by_id:
-            return False
+    ) -> str | None:
+        """Have the earliest request that has not passed the state's end pause there."""
         running = self._running_teacher(state)
-        if running is None and not sighting.can_pause:
-            return False
+        has_teacher = running is not None or self.lessons.may_teach(request, sighting)
+        if not has_teacher or state.entry.revision in self.states.by_id:
+            return None
         uses = state.scope.outlook.more(max(2, round(state.usage.weight))) + (running is not None)
         if state.is_exact:
-            uses = max(uses, MOST)
+            uses = max(uses, _USES_OF_EXACT)
         replaces_best = state.is_exact and best is not None and best.node is state.node
         if not replaces_best and self.states.place_for(state, uses) is None:
-            return False
+            return None
         self.lessons.begin(running or request, Lesson(state, uses))
-        return running is not None
+        return running or request
 
     def _running_teacher(self, state: Learned) -> str | None:
         for name, chunk in self._prefills.chunks.items():
             other = self._recent.sightings.get(name)
-            if other is None or not other.can_pause or name in self.lessons.by_teacher:
+            if other is None or not self.lessons.may_teach(name, other):
                 continue
             is_on_its_way = other.scope is state.scope and chunk.end <= state.entry.length
             if is_on_its_way and other.tokens.startswith(state.entry.tokens):

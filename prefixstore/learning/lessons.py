@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from prefixstore.learning.learned import Learned, LearnedStates
 from prefixstore.learning.recent import Sighting
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.prefills import MOST_DELAY, Prefills
 from prefixstore.transfer.orders import Orders
 from prefixstore.transfer.plan import Planner, Step
 
@@ -33,15 +33,20 @@ class Lessons:
         if self.by_teacher.pop(teacher, None):
             del self._prefills.pauses[teacher]
 
-    def upcoming(self, sighting: Sighting) -> int:
-        """The longest prefix of this request that a running teacher is on its way to, or 0."""
-        longest = 0
-        for teacher, (state, _) in self.by_teacher.items():
-            if state.scope is sighting.scope and sighting.tokens.startswith(state.entry.tokens):
-                chunk = self._prefills.chunks.get(teacher)
-                if chunk is not None and chunk.end <= state.entry.length:
-                    longest = max(longest, state.entry.length)
-        return longest
+    def upcoming(self, sighting: Sighting) -> tuple[int, str]:
+        """The longest prefix of this request that a running teacher is on its way to, or 0, and
+        that teacher."""
+        lengths = ((self._on_its_way(each, sighting), each) for each in self.by_teacher)
+        return max(lengths, default=(0, ""))
+
+    def may_teach(self, request: str, sighting: Sighting) -> bool:
+        """Only one that we have not delayed yet, so that lessons do not add up."""
+        is_free = request not in self.by_teacher and request not in self._prefills.delays
+        return sighting.can_pause and is_free
+
+    def waits_for(self, teacher: str, request: str) -> bool:
+        """The hit that follows may cost one more step, at the end of its block."""
+        return self._prefills.waits_for(self._prefills.chunks[teacher], request, MOST_DELAY - 1)
 
     def order(self, step: Step, orders: Orders) -> None:
         """Call after the step's injections are planned. They read what a capture may displace."""
@@ -52,6 +57,7 @@ class Lessons:
             if reached < (length := state.entry.length):
                 continue
             self.end(teacher)
+            self._prefills.delays[teacher] = MOST_DELAY
             pages = place = None
             if reached == length and state.entry.revision not in self._states.by_id:
                 pages = self._planner.capture(length, step.tables(teacher), state.start)
@@ -64,6 +70,11 @@ class Lessons:
             self._states.add(state, *place)
             orders.learn.append((pages, place[0]))
             self.counts.update(built=1, build_tokens=state.cost)
+
+    def _on_its_way(self, teacher: str, sighting: Sighting) -> int:
+        state, chunk = self.by_teacher[teacher].state, self._prefills.chunks.get(teacher)
+        is_shared = state.scope is sighting.scope and sighting.tokens.startswith(state.entry.tokens)
+        return state.entry.length if is_shared and chunk and chunk.end <= state.entry.length else 0
 
     def _make_way(self, state: Learned) -> None:
         """An exact state replaces the others of its step that it could stand in for."""

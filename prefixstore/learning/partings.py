@@ -2,7 +2,8 @@
 
 The record of requests knows only steps of `GRID` tokens, as a transformer's cache does. A client
 that was told more could read another's request token by token. So an exact token takes many
-different continuations, and a secret picks how many. One more, from another client, does not show.
+different continuations, and a secret picks how many. So a client cannot tell whether
+another has added one.
 """
 
 import hmac

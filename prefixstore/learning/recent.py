@@ -20,7 +20,7 @@ from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 RECORD_BYTES, SMALL_RECORD_BYTES = 48 * 2**20, 8 * 2**20
 MAX_TOKENS = 2**16
 SCOPE_BYTES = 2500
-_ONE_SCOPES_SHARE = 2 / 3
+_ONE_SCOPES_SHARE, _LARGE_SHARE = 2 / 3, 1 / 8
 _STEP_BYTES = GRID * TOKEN_BYTES
 
 ScopeKey = tuple[str, str, str]
@@ -83,7 +83,7 @@ class Recent:
         """The request has `served` tokens without any new state."""
         scope, tokens = sighting.scope, sighting.tokens
         while self.bytes > self._max_bytes:
-            self._forget()
+            self._forget(scope)
         before = _cost(scope) if self._recorded.pop(scope.key, None) else 0
         self._recorded[scope.key] = scope
         whole_steps = tokens[: len(tokens) - len(tokens) % _STEP_BYTES]
@@ -107,8 +107,11 @@ class Recent:
     def _new_tree(self) -> Tree:
         return Tree(_STEP_BYTES, int(self._max_bytes * _ONE_SCOPES_SHARE), stub=0)
 
-    def _forget(self) -> None:
+    def _forget(self, newcomer: Scope) -> None:
+        """From the least recent scope, unless the one that needs room is both large and larger."""
         scope = next(iter(self._recorded.values()))
+        if newcomer.tree.bytes > max(scope.tree.bytes, self._max_bytes * _LARGE_SHARE):
+            scope = newcomer
         if before := scope.tree.bytes:
             scope.tree.forget()
             self.bytes -= before - scope.tree.bytes

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from prefixstore.control.caching import NO_CACHING
+from prefixstore.runtime.eligibility import Request
 from prefixstore.transfer.plan import Step
 
 CANNOT_PAUSE = (
@@ -15,11 +16,15 @@ CANNOT_PAUSE = (
 )
 # A pause may be why vLLM leaves a request out. After this many steps, it is spared it for one.
 _TRIES = 2
+# In steps, against stock vLLM.
+MOST_DELAY = 3
 
 
 class Chunk(NamedTuple):
     start: int
     end: int
+    is_ours: bool
+    """Whether it is short because of a hit or a pause."""
 
 
 class Prefills:
@@ -31,9 +36,11 @@ class Prefills:
         """The token at which each of these requests is to end a chunk."""
         self.chunks: dict[str, Chunk] = {}
         """Those of this step, the earliest request first."""
+        self.delays: dict[str, int] = {}
+        """How many steps each request has lost to waiting or pausing, if any."""
         self._block = self._hashed = 0
         self._is_throttled = False
-        self._next_hashes: set[Hashable] = set()
+        self._by_next_hash: dict[Hashable, Chunk] = {}
         self._shortened: set[str] = set()
         self._left_out: dict[str, int] = {}
         """In how many steps in a row each request was shortened, and then not scheduled."""
@@ -55,18 +62,28 @@ class Prefills:
             end = pause
             if starts_inside_block:  # or vLLM could cache the state from its start as the block's
                 end = min(end, start - start % block + block)
-        self.chunks[request] = Chunk(start, end)
+        chunk = self.chunks[request] = Chunk(start, end, starts_inside_block or end == pause)
         # Where vLLM limits every chunk, siblings run side by side on stock too.
-        if self._hashed and (not self._is_throttled or starts_inside_block or end == pause):
-            self._next_hashes.update(hashes[end // self._hashed :][:1])
+        may_be_awaited = self._hashed and (chunk.is_ours or not self._is_throttled)
+        if may_be_awaited and end // self._hashed < len(hashes):
+            self._by_next_hash[hashes[end // self._hashed]] = chunk
         return end
 
-    def has_sibling(self, hashes: Sequence[Hashable], served: int, length: int) -> bool:
+    def waits_for_sibling(self, request: Request, served: int) -> bool:
         """Whether a running request is about to compute a block that this one would compute too."""
-        if not self._next_hashes:
+        if not self._by_next_hash:
             return False
-        to_compute = hashes[served // self._hashed : (length - 1) // self._hashed]
-        return not self._next_hashes.isdisjoint(to_compute)
+        to_compute = request.hashes[served // self._hashed : (request.length - 1) // self._hashed]
+        chunk = next(filter(None, map(self._by_next_hash.get, to_compute)), None)
+        return chunk is not None and self.waits_for(chunk, request.id, MOST_DELAY)
+
+    def waits_for(self, chunk: Chunk, request: str, most_delay: int) -> bool:
+        """A chunk that is not ours is no delay, as the request would wait for it on stock too."""
+        if chunk.is_ours:
+            if (delay := self.delays.get(request, 0)) >= most_delay:
+                return False
+            self.delays[request] = delay + 1
+        return True
 
     def reached(self, request: str, step: Step) -> int | None:
         """For a request with a pause, the token that this step really takes it to."""
@@ -80,4 +97,4 @@ class Prefills:
         self._left_out = {each: self._left_out.get(each, 0) + 1 for each in left_out}
         self._shortened.clear()
         self.chunks.clear()
-        self._next_hashes.clear()
+        self._by_next_hash.clear()

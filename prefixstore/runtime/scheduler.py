@@ -199,6 +199,7 @@ class Scheduler:
         self._verdicts.pop(request, None)
         self._stalls.forget(request)
         self._recent.sightings.pop(request, None)
+        self.prefills.delays.pop(request, None)
         self.prospects.finish(request)
         if self.learner is not None:
             self.learner.finish(request)
@@ -283,7 +284,7 @@ class Scheduler:
             self.prospects.deny(request, verdict)
         if self.prefills.chunks and not isinstance(verdict, Wait):
             served = max(request.local, verdict.length if isinstance(verdict, Entry) else 0)
-            if self.prefills.has_sibling(request.hashes, served, request.length):
+            if self.prefills.waits_for_sibling(request, served):
                 return Wait.SIBLING
         return verdict
 

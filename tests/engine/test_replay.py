@@ -216,7 +216,12 @@ def test_every_offer_is_what_its_slot_holds_under_churn_aborts_and_preemption(op
     assert min(amounts["evictions"]["learned"], amounts["evictions"]["device"]) > 10
     assert amounts["misses"]["blocks_evicted"] > 0
     assert not any(amounts["disabled"].values())
-    assert not (runtime._own or runtime.prefills.pauses or runtime._recent.sightings)
+    assert not (
+        runtime._own
+        or runtime.prefills.pauses
+        or runtime.prefills.delays
+        or runtime._recent.sightings
+    )
 
 
 def test_the_checker_sees_a_state_that_is_offered_to_another_tenant(monkeypatch):

@@ -167,7 +167,7 @@ def test_choices_behind_a_registered_prompt_compute_no_more_than_on_stock(length
 
 
 def test_without_waiting_those_choices_would_compute_more(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.has_sibling", lambda *_: False)
+    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.waits_for_sibling", lambda *_: False)
     prompt = tokens(100, "p") + tokens(4000, "long")
     stock, ours = ModellessEngine(Setup(B)), ModellessEngine(OURS)
     ours.register("p", prompt[:100])
@@ -213,3 +213,23 @@ def test_a_hit_that_runs_past_a_blocks_end_leaves_no_state_for_that_block(is_asy
 
     assert reach_after(B - 11) == (1, 0)
     assert reach_after(B - 64) == (1, B)  # from the grid, vLLM keeps it from inside the pass
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_in_a_burst_of_nested_prefixes_nobody_ends_over_three_steps_later(seed):
+    rng, document = random.Random(seed), tokens(1600, "nested")
+    depths = rng.choices(range(50, 1600), k=8) if seed else [50, *range(100, 1100, 64)]
+    prompts = [
+        document[:depth] + tokens(rng.randrange(20, 99), n) for n, depth in enumerate(depths)
+    ]
+    stock = steps_to_first_token(ModellessEngine(Setup(B)), prompts)
+    ours = steps_to_first_token(ModellessEngine(replace(OURS, learn=True)), prompts)
+    assert max(a - b for a, b in zip(ours, stock, strict=True)) <= 3
+
+
+def test_no_state_reaches_past_the_tokens_that_are_recorded(monkeypatch):
+    monkeypatch.setattr("prefixstore.learning.recent.MAX_TOKENS", 2 * B)
+    prefix = tokens(2 * B + 12, "p")
+    with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
+        assert [cached(engine, prefix + tokens(9, n)) for n in range(40)][-1] == 2 * B
+        assert not engine.runtime.learner.states.by_id
