@@ -4,6 +4,7 @@ import pytest
 
 from engines import ROUNDING, stored, tokens
 from prefixstore import PrefixStoreError
+from tails import check_a_pause
 
 B = 64
 
@@ -23,7 +24,9 @@ def test_a_match_unit_and_a_hit_across_a_block_leave_vllms_cache_right(start):
 
 def test_mtp(start):
     request = tokens(14, "mtp")
-    with start(speculative_config={"method": "mtp", "num_speculative_tokens": 1}) as engine:
+    drafter = {"method": "mtp", "num_speculative_tokens": 1}
+    with start(speculative_config=drafter, learn=True) as engine:
+        check_a_pause(engine, 32, ROUNDING, rest=5)
         engine.register("p", request[:11])
         right = engine.assert_exact_hit(request, 11, max_tokens=3)
         with engine.zeroed("p", "recurrent"):

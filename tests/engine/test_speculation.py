@@ -11,6 +11,7 @@ from engines import FAULT, ROUNDING, Engine, stored, tokens, vllm_is_before
 from miniatures import miniature
 from prefixstore.identity import weights_identities
 from prefixstore.store.store import Store
+from tails import check_a_pause
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(50, "prefix") * 2
@@ -29,7 +30,7 @@ def drafts(engine):
 
 def check(model, store, new_tokens, **options):
     request = PREFIX + PREFIX[:7]
-    with Engine(model, Path(store), **options) as engine:
+    with Engine(model, Path(store), learn=True, **options) as engine:
         engine.register("p", PREFIX)
         # Only the prompt's own tokens, so that the n-gram drafter always has a proposal.
         asked = {"max_tokens": new_tokens, "allowed_token_ids": PREFIX}
@@ -37,6 +38,8 @@ def check(model, store, new_tokens, **options):
         assert drafts(engine) > 0
         with engine.zeroed("p", "attention"):
             assert engine.ask(request, **asked).distance(right) > FAULT
+        if "qwen" in model:  # an attention-only model's own blocks leave nothing to learn
+            check_a_pause(engine, 48, FAULT, rest=5)
 
 
 def test_mtp(tmp_path):
