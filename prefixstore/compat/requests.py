@@ -41,7 +41,8 @@ class RequestReader:
     def _can_pause(self, request: Any) -> bool:
         """On CPU, vLLM's engine dies if a request that samples with a seed is cut short. Without
         chunked prefill, it will not schedule part of one that has media."""
-        if self._is_on_cpu and getattr(request.sampling_params, "seed", None) is not None:
+        params = request.sampling_params
+        if self._is_on_cpu and params and params.seed is not None and params.temperature > 0:
             return False
         return self._chunks_media or not request.mm_features
 

@@ -162,7 +162,9 @@ class Learner(OptionalPart):
         upcoming, teacher = self.lessons.upcoming(sighting)
         if upcoming > served and self._start_for(upcoming, request) == upcoming:
             return teacher
-        state = self._coarse(request, sighting, path, served, already)
+        # A state on the grid may yet move up to its exact token, anywhere in the next step.
+        may_reach = already + GRID - 1 if best is not None and not best.is_exact else 0
+        state = self._coarse(request, sighting, path, max(served, may_reach), already)
         state = state or self._exact(request, sighting, path, best, already)
         return None if state is None else self._teach(state, request.id, sighting, best)
 

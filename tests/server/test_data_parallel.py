@@ -54,7 +54,7 @@ def test_engines_on_one_node_share_one_build(store, tmp_path):
         for rank in "01":
             server.http.headers["X-data-parallel-rank"] = rank
             assert_hits_and_learns(server)
-        assert server.metric("vllm:prefixstore_hits_total", "engine") == {"0": 3, "1": 3}
+        assert server.metric("vllm:prefixstore_hits_total", "engine") == {"0": 2, "1": 2}
         assert server.log.count("prefixstore: built") == 1
         budgets = server.metric("vllm:prefixstore_setting", "name")["learn_budget"]
         assert budgets <= sizing.host_memory(1) // 32  # those of both, though the model is dense

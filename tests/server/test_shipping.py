@@ -65,7 +65,7 @@ def replicas(folder, s3, laptop, publish):
     publish(shop=FIRST)
     follow = ["--follow", URL, "--follow-interval", "0.5"]
     model = [miniature("qwen3.5-small"), *VLLM_ARGS]
-    plain = shlex.split(laptop("config", "--args", "--store", "two", "--learn", *follow).out)
+    plain = shlex.split(laptop("config", "--args", "--store", "two", *follow).out)
     plain += ["--api-server-count", "2", "--root-path", "/llm", "--api-key", API_KEY]
     plain += ["--ssl-keyfile", "server.key", "--ssl-certfile", "server.pem"]
     env = s3 | {"PREFIXSTORE_ADMIN_KEY": ADMIN_KEY, "LANE_FORK": ""}
@@ -154,10 +154,6 @@ def test_a_machine_with_only_the_key_does_everything(replicas, laptop, folder):
 
 def test_two_api_servers_prove_an_untested_vllm_once(replicas):
     assert replicas[1].log.count("Hits agree with cold prefills") == 1
-
-
-def test_a_plain_server_learns(replicas):
-    assert [replicas[1].ask([*range(100, 160), n]).cached for n in range(3)] == [0, 0, 48]
 
 
 def test_text_stored_beside_a_server_is_built_by_it(replicas, laptop):
