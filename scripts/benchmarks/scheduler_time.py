@@ -86,9 +86,9 @@ def by_hook(name: str) -> None:
     spent: defaultdict[str, float] = defaultdict(float)
 
     def timed(hook: Callable[..., Any], *args: Any) -> Any:
-        began = time.perf_counter()
+        began = time.thread_time()
         result = hook(*args)
-        spent[hook.__name__] += time.perf_counter() - began
+        spent[hook.__name__] += time.thread_time() - began
         return result
 
     with ExitStack() as stack:
