@@ -15,7 +15,7 @@ from prefixstore.prompts.routes import Body, Route
 
 TIMEOUT = httpx.Timeout(1800, connect=10)
 # vLLM closes a connection after 5 idle seconds, and a request sent just then would be lost.
-_LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
+LIMITS = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=2)
 # About half a minute in all.
 _RETRY_DELAYS = (0.05, 0.1, 0.2, 0.4, *[0.5] * 60)
 NOT_SERVED = (403, 404, 405, 501)
@@ -47,14 +47,14 @@ def open_http(
     verify = parsed.scheme == "https" and _trust(certificate)
     # With a transport of its own, httpx puts no proxy in between.
     direct = not remote or parsed.host in ("localhost", "127.0.0.1", "::1")
-    transport = httpx.HTTPTransport(verify, uds=socket, limits=_LIMITS) if direct else None
+    transport = httpx.HTTPTransport(verify, uds=socket, limits=LIMITS) if direct else None
     return httpx.Client(
         base_url=base,
         headers=bearer(key),
         timeout=TIMEOUT,
         verify=verify,
         transport=transport,
-        limits=_LIMITS,
+        limits=LIMITS,
     )
 
 

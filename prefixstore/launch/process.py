@@ -18,7 +18,7 @@ import httpx
 from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client
-from prefixstore.frontends.connection import TIMEOUT
+from prefixstore.frontends.connection import LIMITS, TIMEOUT
 from prefixstore.launch.commandline import expanded, launchable
 from prefixstore.launch.guardians import guarded_group, private_folder
 from prefixstore.launch.vllm_flags import RUST_VARIABLE, rust_setting
@@ -109,7 +109,7 @@ def private_server(
         words = [*command, *launchable(model, kept, folder), "--uds", socket]
         env = {name: text for name, text in os.environ.items() if name != "VLLM_API_KEY"}
         env[RUST_VARIABLE] = str(int(rust))
-        transport = httpx.HTTPTransport(uds=socket)
+        transport = httpx.HTTPTransport(uds=socket, limits=LIMITS)
         with (
             log.open("wb") as output,
             vllm_process(words, output, env) as child,

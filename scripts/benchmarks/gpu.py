@@ -53,8 +53,8 @@ def read_task(banking77: Path | None) -> tuple[str, list[str]]:
     if banking77 is None:
         queries = (EXAMPLES / "queries.txt").read_text().splitlines()
         return (EXAMPLES / "intent.txt").read_text().strip(), queries
-    intents = ", ".join(json.loads((banking77 / "categories.json").read_text()))
-    with (banking77 / "test.csv").open(newline="") as file:
+    intents = ", ".join(json.loads((banking77 / "categories.json").read_bytes()))
+    with (banking77 / "test.csv").open(newline="", encoding="utf-8-sig") as file:
         queries = [row["text"] for row in csv.DictReader(file)]
     return f"Classify the customer's message. Answer with one of these intents: {intents}", queries
 

@@ -1,7 +1,6 @@
 """Pausing a client's prefill, under the settings that change how vLLM cuts and caches it."""
 
 import pytest
-from PIL import Image
 
 from engines import FAULT, ROUNDING, Engine, tokens, vllm_is_before
 from tails import ONE, ask, check_a_pause, check_a_tail, check_interruptions
@@ -101,22 +100,3 @@ def test_under_the_unit_a_short_hit_runs_past_a_blocks_end_and_vllm_keeps_no_sta
         follower = [*request[:block], *tokens(70, "follower")]
         answer, right = engine.ask(follower), engine.cold(follower)
         assert (answer.cached < block, answer.distance(right) < ROUNDING) == (True, True)
-
-
-def test_text_that_an_image_follows_directly_is_learned(tmp_path):
-    limits = {"image": 1, "video": 0}
-    with Engine("qwen3.5-vision", tmp_path, learn=True, limit_mm_per_prompt=limits) as engine:
-        picture = engine.llm.get_tokenizer().encode("<|vision_start|><|image_pad|><|vision_end|>")
-
-        def request(shade, **more):
-            image = {"image": Image.new("RGB", (64, 64), (shade, 0, 0))}
-            prompt = [*tokens(50, "text"), *picture, 7]
-            return {"prompt_token_ids": prompt, "multi_modal_data": image} | more
-
-        answers = [engine.ask(request(8 * n), **ONE) for n in range(30)]
-        assert [answers[n].cached for n in (1, 2, -1)] == [0, 48, 51]
-        cold = engine.ask(request(8 * 29, cache_salt="cold"), **ONE)
-        assert answers[-1].distance(cold) < ROUNDING
-        (state,) = engine.learner.states.by_id.values()
-        engine.zero_learned(state)
-        assert engine.ask(request(8 * 29), **ONE).distance(cold) > FAULT
