@@ -288,7 +288,7 @@ def _cache_layout(setup: Setup, config: Any) -> Any:
         setup.pages, [], groups, prefix_cache_retention_interval=retention
     )
     layout.needs_kv_cache_zeroing = True
-    if hasattr(caches, "KVCacheStage"):  # from which an offloader sizes itself
+    if "OffloadingConnector" in str(config.kv_transfer_config):  # which sizes itself from these
         names = frozenset(name for group in groups for name in group.layer_names)
         layout.pipeline_stages = (caches.KVCacheStage(PAGE_BYTES, names),)
         layout.global_kv_cache_groups = tuple(groups)

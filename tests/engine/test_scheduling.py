@@ -16,7 +16,7 @@ from modelless import ModellessEngine, Setup
 from traces import turn
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
-aligns_chunks = pytest.mark.skipif(vllm_is_before(36), reason="needs vLLM 0.36 or later")
+needs_0_36 = pytest.mark.skipif(vllm_is_before(36), reason="needs vLLM 0.36 or later")
 B = 576
 OURS = Setup(B, connector=True)
 
@@ -32,7 +32,7 @@ def cached(engine, prompt, steps=200):
     raise TimeoutError("The request was never scheduled.")
 
 
-@aligns_chunks
+@needs_0_36
 @pytest.mark.parametrize("unit", [None, 64])
 @pytest.mark.parametrize("prefix", [70, 470, 540, B, B + 70])
 def test_under_batch_invariance_every_request_ends_and_nearly_all_hit(prefix, unit):
@@ -50,7 +50,7 @@ def test_under_batch_invariance_every_request_ends_and_nearly_all_hit(prefix, un
         assert engine.runtime.telemetry.amounts()["misses"]["unschedulable"] == 1
 
 
-@aligns_chunks
+@needs_0_36
 @pytest.mark.parametrize("has_other_traffic", [False, True])
 def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traffic):
     """As on a vLLM with a rule that we do not know."""
@@ -103,6 +103,7 @@ def test_under_the_match_unit_hits_take_about_as_many_passes_as_stock(prefix, lo
     assert ours.computed <= stock.computed
 
 
+@needs_0_36
 def test_under_the_match_unit_a_hit_that_takes_one_pass_is_exact_to_the_token():
     with closing(ModellessEngine(replace(OURS, unit=64))) as engine:
         engine.register("p", prefix := tokens(455, "p"))
@@ -154,7 +155,7 @@ def test_those_who_teach_or_wait_keep_their_place_before_a_backlog(prefix, rest,
 
 
 @pytest.mark.parametrize("learn", [False, True])
-@pytest.mark.parametrize("unit", [None, 64])
+@pytest.mark.parametrize("unit", [None, pytest.param(64, marks=needs_0_36)])
 @pytest.mark.parametrize("length", [700, 1000, 4000, 20_000])
 def test_choices_behind_a_registered_prompt_compute_no_more_than_on_stock(length, unit, learn):
     prompt = tokens(100, "p") + tokens(length, "long")
