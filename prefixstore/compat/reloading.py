@@ -14,10 +14,10 @@ from prefixstore.errors import UnsupportedError
 def loaded_models(vllm_config: Any) -> list[torch.nn.Module]:
     """This engine's model, and its drafter. A connector is handed neither, but vLLM lists every
     module for reloading, outermost first, and a model is one that holds this engine's layers."""
-    layers = {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
+    layers = _layer_ids(vllm_config)
     models, inner = [], set[int]()
     for module in list(LAYERWISE_INFO):
-        if id(module) not in inner and any(id(each) in layers for each in module.modules()):
+        if id(module) not in inner and _holds_any(module, layers):
             models.append(module)
             inner |= {id(each) for each in module.modules()}
     if not models:
@@ -28,12 +28,20 @@ def loaded_models(vllm_config: Any) -> list[torch.nn.Module]:
 def active_parameters(vllm_config: Any, model: torch.nn.Module) -> float:
     """About how many of this worker's weights one prompt token meets. Those are in the stack of
     layers, where a weight with three axes holds all of a layer's experts."""
-    ours = {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
+    layers = _layer_ids(vllm_config)
     stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
-    stack = next((s for s in stacks if any(id(each) in ours for each in s.modules())), model)
+    stack = next((each for each in stacks if _holds_any(each, layers)), model)
     chosen = getattr(vllm_config.model_config.hf_text_config, "num_experts_per_tok", None) or 1
     counts = (w.numel() * (chosen / len(w) if w.ndim == 3 else 1) for w in stack.parameters())
     return max(sum(counts), 1.0)
+
+
+def _layer_ids(vllm_config: Any) -> set[int]:
+    return {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
+
+
+def _holds_any(module: torch.nn.Module, layers: set[int]) -> bool:
+    return any(id(each) in layers for each in module.modules())
 
 
 def listen_for_reloads(model: torch.nn.Module, on_reload: Callable[[], None]) -> None:

@@ -18,7 +18,6 @@ class RequestReader:
         self._cache, self._has_unit = cache, config.cache_config.prefix_match_unit is not None
         self._is_on_cpu = config.device_config.device_type == "cpu"
         self._chunks_media = config.scheduler_config.enable_chunked_prefill
-        self._all_can_pause = self._chunks_media and not self._is_on_cpu
         pooler = config.model_config.pooler_config
         self._pools_last_token = pooler is not None and pooler.seq_pooling_type == "LAST"
         self._started_ns = compat.started_ns(config)
@@ -35,7 +34,7 @@ class RequestReader:
         name, tokens = request.request_id, request.prompt_token_ids
         reach = partial(self._cache.reach, request) if self._has_unit else None
         length, hashes = request.num_tokens, request.block_hashes
-        can_pause = self._all_can_pause or self._can_pause(request)
+        can_pause = self._can_pause(request)
         return Request(name, tokens, length, traits, local, reach, elsewhere, hashes, can_pause)
 
     def _can_pause(self, request: Any) -> bool:
@@ -60,10 +59,8 @@ class RequestReader:
         )
         if request.mm_features:
             first = min(request.mm_features, key=lambda each: each.mm_position.offset)
-            traits.first_media_token, traits.first_media = (
-                first.mm_position.offset,
-                first.identifier,
-            )
+            traits.first_media_token = first.mm_position.offset
+            traits.first_media = first.identifier
         if (pooling := request.pooling_params) is not None:
             last_only = self._pools_last_token and pooling.task in WHOLE_SEQUENCE_TASKS
             traits.pools_every_token = not last_only

@@ -1,6 +1,6 @@
 """A subclass of the scheduler that vLLM would have used, which lets a prefill pause.
 
-vLLM takes the class by name. This module has each subclass under that of its base.
+vLLM takes the class by name. Each subclass is an attribute of this module, named after its base.
 """
 
 import functools
@@ -14,7 +14,8 @@ from prefixstore.runtime.prefills import Prefills
 
 
 def install(vllm_config: Any) -> None:
-    """Unless the base is not what we expect. The engine then says that it cannot learn."""
+    """Name our subclass as the engine's scheduler. If the class that it would replace is not what
+    we expect, nothing is changed, and the engine later says that it cannot learn."""
     with suppress(AttributeError, ImportError, TypeError, ValueError):
         config = vllm_config.scheduler_config
         if str(config.scheduler_cls).startswith(__name__):

@@ -94,7 +94,8 @@ class PromMetrics(PromMetricsBase, OptionalPart):
         }
         for engine in per_engine_labelvalues:  # so that rate() sees each first increase
             self.observe(zeros, engine)
-        if "run-batch" in sys.argv:  # which kills its engine, so that cannot have the last word
+        # run-batch kills its engine's process, so the closing line has to come from this one.
+        if "run-batch" in sys.argv:
             atexit.register(self._log_total)
 
     def _log_total(self) -> None:

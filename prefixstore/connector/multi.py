@@ -67,7 +67,7 @@ class MultiConnector(interfaces.MultiBase):
         if (request.cache_salt or "").startswith(SALT_PREFIX):
             theirs, is_async = 0, False
 
-        # Ours is asked last, so that it loads and builds nothing that another would beat.
+        # Ours is asked last, so that it loads and learns nothing that another would beat.
         their_end = start + theirs if theirs else 0
         ours, _ = self._ours.offer(request, local, their_end)
         if ours is None:

@@ -22,7 +22,8 @@ class Node(Usage):
         self.parent, self.edge, self.end = parent, edge, end
         self.children: dict[bytes, Node] = {}
         self.ways = 0
-        """How many have parted here. Each request that ends here is one, until its next turn."""
+        """In how many different ways requests have gone on from here. Each request that ends here
+        counts as one. A conversation's next turn takes the place of its last, and adds none."""
         self.ended = False
         self.partings: Partings | None = None
 
@@ -83,11 +84,10 @@ class Tree:
             path.append(node := child)
         return path
 
-    def partings(self, node: Node) -> Partings:
+    def start_partings(self, node: Node) -> None:
         if node.partings is None:
             node.partings = Partings()
             self.bytes += PARTINGS_BYTES
-        return node.partings
 
     def forget(self) -> None:
         """Remove the least recent node. No parent is less recent than its child."""

@@ -64,7 +64,8 @@ class Learner(OptionalPart):
         sighting = self._recent.see(request)
         best, why_not = self._best(request, sighting, registered)
         already = registered if best is None else best.entry.length
-        # A longer state would have to end on the grid, unless the best one is still to be refined.
+        # The request is recorded only if it could teach something: it has room for a longer state
+        # on the grid, or the state that serves it is still new or has yet to reach its exact token.
         last_step = len(sighting.tokens) // TOKEN_BYTES // GRID * GRID
         is_settled = best is None or (best.is_exact and best.hits >= Outlook.MOST)
         if last_step >= already + MIN_DEEPER or not is_settled:
@@ -98,7 +99,8 @@ class Learner(OptionalPart):
         self._has_unwanted = True
 
     def forget_all(self) -> None:
-        """They, and the requests that are running, may come from a replaced state."""
+        """A stored state has new bytes. Any learned state, and any running request's cache, may
+        have been computed from the old ones."""
         for state in self.states.by_id.values():
             state.is_unwanted = self._has_unwanted = True
         for request, sighting in self._recent.sightings.items():
@@ -150,8 +152,8 @@ class Learner(OptionalPart):
         self, request: Request, sighting: Sighting, best: Learned | None, already: int
     ) -> str | None:
         """Returns the request that will pause for a state that this one shares, if any will."""
-        served, is_new = max(already, request.local, request.elsewhere), not sighting.is_recorded
-        if is_new:
+        served = max(already, request.local, request.elsewhere)
+        if not sighting.is_recorded:
             visit = self._recent.record(sighting, served)
             self._take_note(request, sighting, visit)
             path = visit.path
@@ -178,7 +180,7 @@ class Learner(OptionalPart):
                 fork.partings.add(_tail(request, fork))
             length = self.states.crowded_out(visit.path) // TOKEN_BYTES
             sighting.crowded_out = length if request.local >= caching.whole_blocks(length) else 0
-        # A salt may well be made for one request.
+        # A salt may be made for one request alone, so its first gets no checkpoint.
         may_recur = scope.now > 1 or not request.traits.salt
         if self._fingerprint.recurrent and request.can_pause and may_recur:
             token = scope.checkpoints.choose(caching, request.length, sighting.shared)
@@ -192,7 +194,7 @@ class Learner(OptionalPart):
         for node in path:
             if node.ways >= 2 and node.weight > 1 and node.end > served * TOKEN_BYTES:
                 length = self._start_for(node.end // TOKEN_BYTES, request)
-                chance = min(scope.outlook.more(max(2, round(node.weight))), 1)
+                chance = min(scope.outlook.more(node), 1)
                 saving = chance * node.rate(scope.now) * gain(length, already, self._caching.block)
                 if saving > most and self._is_useful(length, served + MIN_DEEPER, request):
                     chosen, most = (node, length), saving
@@ -240,7 +242,7 @@ class Learner(OptionalPart):
         if length < max(MIN_TOKENS, shortest):
             return False
         # What vLLM has, or will have once this request has run.
-        own = [length - gain(length, 0, self._caching.block)]
+        own = [self._fingerprint.stock_tokens(length) if self._caching.block else 0]
         if request.reach is not None:
             own.append(request.reach())
         if (checkpoint := self._caching.checkpoint(request.length)) <= length:
@@ -266,7 +268,7 @@ class Learner(OptionalPart):
         has_teacher = running is not None or self.lessons.may_teach(request, sighting)
         if not has_teacher or state.entry.revision in self.states.by_id:
             return None
-        uses = state.scope.outlook.more(max(2, round(state.usage.weight))) + (running is not None)
+        uses = state.scope.outlook.more(state.usage) + (running is not None)
         if state.is_exact:
             uses = max(uses, _USES_OF_EXACT)
         replaces_best = state.is_exact and best is not None and best.node is state.node

@@ -1,9 +1,9 @@
 """Finding the exact token at which a popular prefix ends, without giving away anyone's text.
 
 The record of requests knows only steps of `GRID` tokens, as a transformer's cache does. A client
-that was told more could read another's request token by token. So an exact token takes many
-different continuations, and a secret picks how many. So a client cannot tell whether
-another has added one.
+that was told more could read another's request token by token. So a state moves to an exact
+token only after many different continuations have parted there. A secret picks how many, so that a
+client cannot tell whether one of them was another client's.
 """
 
 import hmac

@@ -31,7 +31,8 @@ class Prospects(OptionalPart):
 
     @optional
     def observe(self, request: Request, registered: int) -> None:
-        """Where no learner does. `registered` is the length of its longest stored prefix."""
+        """Record a client's request, in an engine that has no learner to do so. `registered` is the
+        length of its longest stored prefix."""
         is_served = registered and request.length - registered < _FEW_TOKENS
         if not is_served and request.id not in self._recent.sightings:
             self._recent.record(self._recent.see(request))

@@ -89,7 +89,7 @@ class Recent:
         whole_steps = tokens[: len(tokens) - len(tokens) % _STEP_BYTES]
         visit = scope.tree.add(whole_steps, served * TOKEN_BYTES, scope.now, self.step)
         if visit.fork.edge and visit.fork.ways > 2:
-            scope.tree.partings(visit.fork)
+            scope.tree.start_partings(visit.fork)
         self.bytes += _cost(scope) - before
         sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
         sighting.shared = visit.fork.end // TOKEN_BYTES

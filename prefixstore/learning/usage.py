@@ -11,7 +11,7 @@ _LONG_OVERDUE = 50
 
 
 class Usage:
-    """The requests that came to something. Time is a count of requests."""
+    """The recent requests of one prefix, state or scope. Time is a count of requests."""
 
     __slots__ = ("born", "seen", "step", "steps", "weight")
 
@@ -61,8 +61,13 @@ class Outlook:
             if self._reached[requests] > self._MEMORY:
                 self._reached = [each / 2 for each in self._reached]
 
-    def more(self, requests: int) -> float:
-        """One imagined prefix, which gets twice as many again, stands in for what is not known."""
+    def more(self, usage: Usage) -> float:
+        """The average of what the prefixes that had as many requests went on to get.
+
+        That average includes one made-up prefix, which got twice as many again. It decides while
+        few real ones have been seen.
+        """
+        requests = max(2, round(usage.weight))
         if requests >= self.MOST:
             return requests
         later = sum(self._reached[requests + 1 :]) + requests * self._reached[self.MOST]

@@ -104,7 +104,7 @@ class Loads:
         reasons = []
         for entry in candidates:
             found = entry if self.residency.ready(entry.revision) else self._bring(request, entry)
-            if found is entry or not isinstance(found, Miss):
+            if not isinstance(found, Miss):
                 self._claims[request] = entry.revision
                 return found
             reasons.append(found)

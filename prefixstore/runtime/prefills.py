@@ -14,9 +14,10 @@ CANNOT_PAUSE = (
     "Nothing is learned, as vLLM did not take prefixstore's scheduler class. Unset "
     "VLLM_KV_CACHE_LAYOUT, and derive any --scheduler-cls from vLLM's own scheduler."
 )
-# A pause may be why vLLM leaves a request out. After this many steps, it is spared it for one.
+# vLLM may leave a request out of a step because of its pause. After this many such steps in a row,
+# the request is offered once without the pause.
 _TRIES = 2
-# In steps, against stock vLLM.
+# The most steps that a request waits for chunks that we have shortened.
 MOST_DELAY = 3
 
 
