@@ -164,9 +164,7 @@ class Learner(OptionalPart):
         upcoming, teacher = self.lessons.upcoming(sighting)
         if upcoming > served and self._start_for(upcoming, request) == upcoming:
             return teacher
-        # A state on the grid may yet move up to its exact token, anywhere in the next step.
-        may_reach = already + GRID - 1 if best is not None and not best.is_exact else 0
-        state = self._coarse(request, sighting, path, max(served, may_reach), already)
+        state = self._coarse(request, sighting, path, max(served, _may_reach(best)), already)
         state = state or self._exact(request, sighting, path, best, already)
         return None if state is None else self._teach(state, request.id, sighting, best)
 
@@ -219,12 +217,13 @@ class Learner(OptionalPart):
         if extra is None or node.end + extra * TOKEN_BYTES > len(sighting.tokens):
             return None
         length = self._start_for(node.end // TOKEN_BYTES + extra, request)
+        served = max(already, request.local, _may_reach(best))
         if best is not None and best.entry.length * TOKEN_BYTES == node.end:
             best.is_exact |= extra == 0
             if length <= already:
                 return None
             state = self._state(sighting, node, length, best.already, best.usage)
-        elif self._is_useful(length, max(already, request.local) + MIN_GAIN, request):
+        elif self._is_useful(length, served + MIN_GAIN, request):
             state = self._state(sighting, node, length, already, node)
         else:
             return None
@@ -286,6 +285,11 @@ class Learner(OptionalPart):
             if is_on_its_way and other.tokens.startswith(state.entry.tokens):
                 return name
         return None
+
+
+def _may_reach(state: Learned | None) -> int:
+    """A state on the grid may yet move up to its exact token, anywhere in the next step."""
+    return 0 if state is None or state.is_exact else state.entry.length + GRID - 1
 
 
 def _tail(request: Request, node: Node) -> Tail:

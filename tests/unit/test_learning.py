@@ -88,7 +88,9 @@ def test_the_exact_token_takes_a_secret_number_of_continuations_and_replaces_the
     assert needed[:20] == [continuations(name) for name in range(20)]
 
 
-def test_a_common_first_word_gets_no_state_just_past_the_exact_token():
+@pytest.mark.parametrize("secret", range(20))
+def test_a_common_first_word_gets_no_state_just_past_the_exact_token(secret, monkeypatch):
+    monkeypatch.setattr(partings, "_KEY", bytes([secret]))
     model, start = engine(), prompt("a", 111)
     for number in range(60):
         cached(model, [*start, 7 if number % 2 else number])
