@@ -15,8 +15,8 @@ from prefixstore.control.messages import GetIdentity, Identity
 from prefixstore.diagnose.explain import Explanation, explain
 from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore.frontends.engine import LiveEngine, NotReachedError
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import LiveEngine, NotReachedError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts

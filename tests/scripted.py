@@ -13,7 +13,7 @@ from prefixstore.control.messages import Identity
 from prefixstore.control.spool import Spool
 from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Saved
 from prefixstore.errors import RefusedError
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait

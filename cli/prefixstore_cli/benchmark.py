@@ -12,11 +12,11 @@ from typer import Argument, Context, Option
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.store.store import require_prompt
-from prefixstore_cli.options import AsJson, Model, OwnEngine, Raw, StoreDir, open_store
+from prefixstore_cli.flags import AsJson, Model, OwnEngine, Raw, StoreDir, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
-    from prefixstore.bench.results import Report
+    from prefixstore.bench.results import BenchReport
 
 DEFAULT_LENGTH = 455
 MAX_LENGTH = 1_000_000
@@ -128,7 +128,7 @@ def bench(
     _save(report, Path(output), sweep)
 
 
-def _say_report(report: "Report") -> None:
+def _say_report(report: "BenchReport") -> None:
     say(f"{report.model} on vLLM {report.vllm}, {report.device}, block size {report.block_size}")
     header = ("arm", "requests/s", "range", "x stock", "TTFT ms", "p99 ms", "first ms", "cached")
     for case in report.cases:
@@ -149,7 +149,7 @@ def _say_report(report: "Report") -> None:
         say_table((*header, "API CPU ms", "agreement"), rows)
 
 
-def _save(report: "Report", folder: Path, sweep: bool) -> None:
+def _save(report: "BenchReport", folder: Path, sweep: bool) -> None:
     (folder / "bench.json").write_text(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
     warn(f"Wrote {folder / 'bench.json'}.")
     if sweep and find_spec("matplotlib") is None:

@@ -8,7 +8,7 @@ from typer import Argument, Context, Exit, Option
 from prefixstore.errors import UsageError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.store.summary import Registered
-from prefixstore_cli.options import (
+from prefixstore_cli.flags import (
     ApiKey,
     AsJson,
     Model,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from prefixstore.display import count, format_size
-from prefixstore_cli.options import AsJson, StoreDir, TrustSettings, open_store
+from prefixstore_cli.flags import AsJson, StoreDir, TrustSettings, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json
 
 if TYPE_CHECKING:

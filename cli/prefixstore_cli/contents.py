@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from prefixstore.arguments import json_object
-from prefixstore.control import learned
+from prefixstore.control import learned_prefixes
 from prefixstore.control.channel import identities_on, sockets_on
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
@@ -19,7 +19,7 @@ from prefixstore.launch.vllm_flags import launch_arguments, rust_setting, transf
 from prefixstore.model_files import load_tokenizer
 from prefixstore.store import summary
 from prefixstore.store.store import Store
-from prefixstore_cli.options import (
+from prefixstore_cli.flags import (
     AsJson,
     DeviceBudget,
     Follow,
@@ -93,7 +93,7 @@ def show(
 
 
 def _show_here(store: Store, name: str) -> summary.Shown:
-    shown = learned.show(store, sockets_on(store.folder), name)
+    shown = learned_prefixes.show(store, sockets_on(store.folder), name)
     tokens = shown.source.get("prompt_token_ids")
     return replace(shown, text=decoder(store)(tokens) or None) if tokens else shown
 
@@ -121,7 +121,7 @@ def remove(
     if admin := open_admin(opened, url):
         admin.remove(names)
     else:
-        learned.remove(opened, sockets_on(opened.folder), names)
+        learned_prefixes.remove(opened, sockets_on(opened.folder), names)
     say(f"Removed {', '.join(names)}.")
 
 

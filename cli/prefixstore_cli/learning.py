@@ -8,11 +8,11 @@ from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
 from prefixstore_cli.building import report
 from prefixstore_cli.contents import decoder
-from prefixstore_cli.options import AsJson, StoreDir, Url, open_admin, open_store
+from prefixstore_cli.flags import AsJson, StoreDir, Url, open_admin, open_store
 from prefixstore_cli.output import ShownProgress, say_json, say_table, warn
 
 if TYPE_CHECKING:
-    from prefixstore.building.keeping import LearnedInfo
+    from prefixstore.building.from_learned import LearnedInfo
 
 
 def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
@@ -20,7 +20,7 @@ def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) ->
 
     Example: prefixstore learned --json
     """
-    from prefixstore.building import keeping as job
+    from prefixstore.building import from_learned as job
     from prefixstore.control.channel import sockets_on
 
     admin = open_admin(opened := open_store(store), url)
@@ -64,7 +64,7 @@ def keep(
 
     Example: prefixstore keep 3f9a1c02d7 --name support
     """
-    from prefixstore.building import keeping as job
+    from prefixstore.building import from_learned as job
     from prefixstore.control.channel import sockets_on
 
     if bool(ids) == every:

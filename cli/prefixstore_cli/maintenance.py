@@ -12,7 +12,7 @@ from prefixstore.options import ConnectorOptions
 from prefixstore.store import repair as repairs
 from prefixstore.store.garbage import collect
 from prefixstore.store.store import Store
-from prefixstore_cli.options import (
+from prefixstore_cli.flags import (
     ApiKey,
     AsJson,
     OwnEngine,

@@ -12,7 +12,7 @@ from prefixstore.errors import DamageError, PrefixStoreError, UsageError
 from prefixstore.store.records import Settings
 from prefixstore.store.repair import repair_and_report
 from prefixstore.store.store import Store
-from prefixstore_cli.options import (
+from prefixstore_cli.flags import (
     ApiKey,
     DeviceBudget,
     Follow,

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from prefixstore.display import count
-from prefixstore_cli.options import ApiKey, AsJson, StoreDir, open_store
+from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, open_store
 from prefixstore_cli.output import say, say_json, say_table
 
 if TYPE_CHECKING:
-    from prefixstore.diagnose.status import Savings
+    from prefixstore.diagnose.savings import Savings
 
 
 def status(
@@ -27,7 +27,7 @@ def status(
 
     Example: prefixstore status --url http://127.0.0.1:8000
     """
-    from prefixstore.diagnose.status import savings
+    from prefixstore.diagnose.savings import savings
     from prefixstore.keeper.figures import engine_figures
 
     found = savings(engine_figures(open_store(store).folder, url, api_key))

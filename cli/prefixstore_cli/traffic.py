@@ -10,7 +10,7 @@ from typer import Argument, Option
 from prefixstore.control import presence
 from prefixstore.display import count, format_size, visible
 from prefixstore.prompts.text import label, parse_json, read_text
-from prefixstore_cli.options import ApiKey, AsJson, Model, StoreDir, Url, open_admin, open_store
+from prefixstore_cli.flags import ApiKey, AsJson, Model, StoreDir, Url, open_admin, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
 
 if TYPE_CHECKING:

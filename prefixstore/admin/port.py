@@ -13,11 +13,11 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
+from prefixstore.admin.handlers import add_admin_routes
 from prefixstore.admin.protocol import AdminPort
-from prefixstore.admin.routes import add_admin_routes
 from prefixstore.control.messages import GetMetrics, GetStatus, KeeperReport, Metrics, Status
 from prefixstore.errors import PrefixStoreError
-from prefixstore.keeper.metrics import EngineMetrics, FollowMetrics
+from prefixstore.keeper.collectors import EngineMetrics, FollowMetrics
 from prefixstore.keeper.roster import Roster
 from prefixstore.threads import in_thread
 

@@ -62,7 +62,7 @@ class Sent(msgspec.Struct, forbid_unknown_fields=True):
         return make_prompt(self.name, parse_request(bytes(self.request), where), where, **flags)
 
 
-class Change(msgspec.Struct, forbid_unknown_fields=True):
+class Registration(msgspec.Struct, forbid_unknown_fields=True):
     prompts: Annotated[list[Sent], msgspec.Meta(max_length=MAX_PROMPTS)]
     force: bool = False
     prune: bool = False

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from prefixstore.bench.results import Report
+from prefixstore.bench.results import BenchReport
 
 # arm: (legend, colour, line)
 _STYLES = {
@@ -17,7 +17,7 @@ _STYLES = {
 }
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: BenchReport, path: Path) -> None:
     cases = [case for case in report.cases if case.sweep]
     figure = Figure(figsize=(8, 4.4), dpi=110, layout="constrained")
     axes = figure.subplots()

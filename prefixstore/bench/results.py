@@ -38,7 +38,7 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     model: str
     vllm: str
     device: str

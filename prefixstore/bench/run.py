@@ -14,12 +14,12 @@ from prefixstore import arguments
 from prefixstore.bench import cases
 from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
 from prefixstore.bench.load import Burst, send
-from prefixstore.bench.results import CaseResult, Report, summarise
+from prefixstore.bench.results import BenchReport, CaseResult, summarise
 from prefixstore.building import service
 from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.commandline import expanded
 from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.process import private_server
@@ -48,7 +48,7 @@ class Workload:
     concurrency: int
 
 
-def run(settings: Settings, work: Workload, progress: Progress) -> Report:
+def run(settings: Settings, work: Workload, progress: Progress) -> BenchReport:
     with private_folder() as scratch, ExitStack() as stack:
         store = Store(scratch / "store")
         store.folder.create()
@@ -106,7 +106,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> Report:
             trial.repeat()
     results = [trial.result() for trial in trials]
     version, device = engine.fields["vllm"], engine.fields["device"]
-    return Report(
+    return BenchReport(
         settings.model, version, device, engine.block_size, work.requests, work.concurrency, results
     )
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from prefixstore.building.capturing import Captured, Wanted, capture
+from prefixstore.building.capturing import Spooled, Wanted, capture
 from prefixstore.building.planning import BuildError, Plan
 from prefixstore.control import suspects
 from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.store import space
 from prefixstore.store.records import TOKEN_BYTES, Built, Settings
 from prefixstore.store.store import Store
@@ -80,7 +80,7 @@ class Batches:
         with open_spool(self._engine.folder) as spool:
             results = capture(self._engine, spool, list(batch.wanted.values()))
             outcomes = dict(zip(batch.wanted, results, strict=True))
-            captured = {state: c for state, c in outcomes.items() if isinstance(c, Captured)}
+            captured = {state: c for state, c in outcomes.items() if isinstance(c, Spooled)}
             with self._store.filling() as put_chunks:
                 put_chunks(chunk for each in captured.values() for chunk in each.chunks())
                 with self._store.write() as txn:
@@ -95,7 +95,7 @@ class Batches:
         return done
 
     def _commit(
-        self, txn: Transaction, plan: Plan, outcomes: dict[str, Captured | PrefixStoreError]
+        self, txn: Transaction, plan: Plan, outcomes: dict[str, Spooled | PrefixStoreError]
     ) -> Result:
         prompt, binding, states = plan.prompt, plan.binding, []
         for outcome in (outcomes[each] for each in binding.states if each in outcomes):

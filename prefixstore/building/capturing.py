@@ -6,8 +6,8 @@ from typing import NamedTuple
 from prefixstore.control.spool import Spool
 from prefixstore.control.tickets import EngineFacts, Ticket, ToSpool
 from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends.engine import LiveEngine, checked
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import LiveEngine, checked
 from prefixstore.store.records import TOKEN_BYTES, ChunkRef, State
 from prefixstore.transfer.pages import shard_bytes
 
@@ -26,7 +26,7 @@ class Wanted(NamedTuple):
     adapter_digest: str
 
 
-class Captured(NamedTuple):
+class Spooled(NamedTuple):
     """A state whose bytes lie in a spool."""
 
     state: State
@@ -38,7 +38,7 @@ class Captured(NamedTuple):
             yield from zip(shard.refs(), self.spool.chunks(self.salt, rank), strict=True)
 
 
-Outcome = Captured | PrefixStoreError
+Outcome = Spooled | PrefixStoreError
 
 
 def capture(engine: LiveEngine[Frontend], spool: Spool, wanted: Sequence[Wanted]) -> list[Outcome]:
@@ -68,7 +68,7 @@ def _capture_wave(
                 raise PrefixStoreError("The adapter changed during the build. Try again.")
             shards = spool.shards(ticket.salt, answer.checksums)
             state = State(engine.facts.fingerprint.id, answer.adapter, wanted.tokens, shards)
-            outcomes.append(Captured(state, spool, ticket.salt))
+            outcomes.append(Spooled(state, spool, ticket.salt))
         except PrefixStoreError as error:
             outcomes.append(error)
     return outcomes

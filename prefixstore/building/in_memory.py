@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from prefixstore.building import service
-from prefixstore.building.planning import BuildError, Planner
+from prefixstore.building.planning import BuildError, BuildPlanner
 from prefixstore.control import messages
 from prefixstore.control.tickets import Ticket, ToMemory
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.engine import LiveEngine, checked
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import LiveEngine, checked
 from prefixstore.learning.branches import Tree
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, Candidate, choose
 from prefixstore.progress import Progress
@@ -24,7 +24,7 @@ _TREE_BYTES = 160 * 2**20
 
 
 def build_prompts(
-    store: Store, planner: Planner, names: Sequence[str], progress: Progress
+    store: Store, planner: BuildPlanner, names: Sequence[str], progress: Progress
 ) -> list[BuildError]:
     """For prompts in a store that cannot be written."""
     errors = []

@@ -7,8 +7,8 @@ from itertools import islice, starmap
 
 from prefixstore.display import count, format_size
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend, renderer_digest
+from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
 from prefixstore.prompts.prompt import MARKER, Prompt, require_text
 from prefixstore.prompts.routes import Body, Route, route_of
@@ -34,7 +34,7 @@ class Plan:
     warnings: tuple[str, ...]
 
 
-class Planner:
+class BuildPlanner:
     def __init__(self, live: LiveEngine[Frontend]) -> None:
         self.live, self._frontend = live, live.frontend
         self._fingerprint = live.facts.fingerprint

@@ -8,12 +8,12 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from prefixstore.building.batches import Batches
-from prefixstore.building.planning import BuildError, Plan, Planner
+from prefixstore.building.planning import BuildError, BuildPlanner, Plan
 from prefixstore.control import suspects
 from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.bindings import Engine, current_binding, lacks_stops
@@ -86,21 +86,21 @@ def register(
     return results
 
 
-def unserved(store: Store, planner: Planner, names: Sequence[str]) -> list[Prompt]:
+def unserved(store: Store, planner: BuildPlanner, names: Sequence[str]) -> list[Prompt]:
     """Those of these stored prompts that the engine has something to build for."""
     is_served = _is_served(store, planner)
     return [p for p, binding in bound(store, names, planner.engine) if not is_served(p, binding)]
 
 
 def rebuild(
-    store: Store, planner: Planner, names: Sequence[str], progress: Progress
+    store: Store, planner: BuildPlanner, names: Sequence[str], progress: Progress
 ) -> list[BuildError]:
     """Build what these stored prompts lack. One failure stops no other."""
     return _build_each(store, planner, unserved(store, planner, names), progress, rebuild=True)
 
 
 def adopt(
-    store: Store, planner: Planner, prompts: Sequence[Prompt], progress: Progress
+    store: Store, planner: BuildPlanner, prompts: Sequence[Prompt], progress: Progress
 ) -> list[BuildError]:
     """Add or replace prompts, each once its states are ready. Returns why the others were not."""
     is_served = _is_served(store, planner)
@@ -109,7 +109,7 @@ def adopt(
     return _build_each(store, planner, [p for p in prompts if p not in served], progress)
 
 
-def remember_engine(store: Store, planner: Planner, model: str) -> None:
+def remember_engine(store: Store, planner: BuildPlanner, model: str) -> None:
     """After an upgrade, `list` and `gc --old` should take this engine for the current one."""
     with store.write() as txn:
         old = txn.settings()
@@ -128,7 +128,7 @@ def _build(
     force: bool,
     progress: Progress,
 ) -> list[Registered]:
-    planner = Planner(engine)
+    planner = BuildPlanner(engine)
     if not planner.room and settings.host_budget is not None:
         planner.room = max(settings.host_budget, settings.device_budget or 0)
     plans = [planner.plan(each) for each in progress.over("Finding boundaries", prompts)]
@@ -145,7 +145,7 @@ def _build(
     return results
 
 
-def _add_stops(store: Store, planner: Planner, progress: Progress) -> None:
+def _add_stops(store: Store, planner: BuildPlanner, progress: Progress) -> None:
     """To the other prompts, where looking at them all is quick. `serve` does it in any store."""
     with store.read() as txn:
         names = txn.names() if txn.key_count() <= SMALL_KEYS else []
@@ -159,7 +159,7 @@ def _add_stops(store: Store, planner: Planner, progress: Progress) -> None:
 
 def _build_each(
     store: Store,
-    planner: Planner,
+    planner: BuildPlanner,
     prompts: Sequence[Prompt],
     progress: Progress,
     rebuild: bool = False,
@@ -184,7 +184,7 @@ def _build_each(
     return errors
 
 
-def _built_by(settings: Settings, planner: Planner) -> Settings:
+def _built_by(settings: Settings, planner: BuildPlanner) -> Settings:
     return replace(settings, fingerprint=planner.engine.fingerprint, renderer=planner.renderer)
 
 
@@ -197,7 +197,7 @@ def bound(
     return (each for batch in store.in_batches(names, read) for each in batch)
 
 
-def _is_served(store: Store, planner: Planner) -> Callable[[Prompt, Binding | None], bool]:
+def _is_served(store: Store, planner: BuildPlanner) -> Callable[[Prompt, Binding | None], bool]:
     doubted = suspects.reported(store.folder)
 
     def is_served(prompt: Prompt, binding: Binding | None) -> bool:

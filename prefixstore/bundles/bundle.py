@@ -44,7 +44,7 @@ class Version(msgspec.Struct, frozen=True):
     items: Annotated[tuple[Item, ...], msgspec.Meta(max_length=MAX_ITEMS)]
 
 
-class Entry(msgspec.Struct, frozen=True):
+class BundleEntry(msgspec.Struct, frozen=True):
     """One prompt, and what serves it on one engine."""
 
     prompt: Prompt
@@ -108,8 +108,8 @@ def decode_version(number: int, data: Buffer) -> Version:
     return version
 
 
-def decode_entry(item: Item, data: Buffer) -> Entry:
-    entry = unseal(_ENTRY_KEY, data, Entry)
+def decode_entry(item: Item, data: Buffer) -> BundleEntry:
+    entry = unseal(_ENTRY_KEY, data, BundleEntry)
     if entry._item(data) != item or not entry._is_consistent():
         raise DamageError(f"{object_name(item.entry)} is not the entry that the version lists.")
     entry.prompt.check()

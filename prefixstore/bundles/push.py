@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from prefixstore.bundles import bundle
-from prefixstore.bundles.bundle import Entry, Item, Version
+from prefixstore.bundles.bundle import BundleEntry, Item, Version
 from prefixstore.bundles.remote import Remote, in_parallel
 from prefixstore.bundles.staging import Staging, Transferred
 from prefixstore.errors import DamageError, PrefixStoreError
@@ -67,7 +67,7 @@ def _snapshot(store: Store, staging: Staging, progress: Progress) -> Settings:
         return replace(store.settings(), inputs="")
 
 
-def _entries(progress: Progress, txn: Transaction, names: Sequence[str]) -> list[Entry]:
+def _entries(progress: Progress, txn: Transaction, names: Sequence[str]) -> list[BundleEntry]:
     fingerprints, entries = txn.fingerprints(), []
     for name in names:
         if (prompt := txn.prompt(name)) is None:
@@ -82,8 +82,8 @@ def _entries(progress: Progress, txn: Transaction, names: Sequence[str]) -> list
             states = tuple(state for each in binding.states if (state := txn.state(each)))
             if len(states) < len(binding.states) or binding.fingerprint not in fingerprints:
                 raise txn.folder.damaged(f"a state of {name!r} is incomplete")
-            entries.append(Entry(prompt, binding, fingerprints[binding.fingerprint], states))
-        entries += [] if bindings else [Entry(prompt)]
+            entries.append(BundleEntry(prompt, binding, fingerprints[binding.fingerprint], states))
+        entries += [] if bindings else [BundleEntry(prompt)]
     return entries
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from prefixstore.bundles.bundle import Entry, Item
+from prefixstore.bundles.bundle import BundleEntry, Item
 from prefixstore.bundles.history import by_name
 from prefixstore.bundles.pull import blaming_bundle, fetch_chunks, stage
 from prefixstore.bundles.remote import Remote
@@ -31,7 +31,7 @@ class Offer(NamedTuple):
     created: int
     prompts: dict[str, Prompt]
     """All that the source holds, by name."""
-    built: list[Entry]
+    built: list[BundleEntry]
     """Those with states for this engine, whose chunks are in the store."""
     may_remove: bool = True
 

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prefixstore.bundles.bundle import Entry, Item, decode_entry
+from prefixstore.bundles.bundle import BundleEntry, Item, decode_entry
 from prefixstore.store.records import Buffer, ChunkRef
 
 # Chunks that prompts share come close together, so a short memory of them catches most repeats.
@@ -41,7 +41,7 @@ class Staging:
         for item, length in zip(self.items, self._lengths, strict=True):
             yield item, self._file.read(length)
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[BundleEntry]:
         return (decode_entry(*each) for each in self.encoded())
 
     def chunks(self) -> Iterator[tuple[ChunkRef, bool]]:

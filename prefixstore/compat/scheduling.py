@@ -37,7 +37,7 @@ def __getattr__(name: str) -> type:
         raise AttributeError(name)
     base: Any = pkgutil.resolve_name(name.replace("/", "."))
 
-    class Scheduler(base):
+    class PausingScheduler(base):
         need_mamba_block_aligned_split: bool
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -89,4 +89,4 @@ def __getattr__(name: str) -> type:
                 request.request_id += "-refused"
             super().add_request(request)
 
-    return Scheduler
+    return PausingScheduler

@@ -13,7 +13,7 @@ from prefixstore.compat import doors, interfaces, scheduling
 from prefixstore.compat.neighbours import is_ahead_of_a_cache, other_roles
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.zeroing import spare_overwritten_blocks
-from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
+from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
 from prefixstore.display import printable
 from prefixstore.errors import UnsupportedError, UsageError
@@ -26,8 +26,8 @@ from prefixstore.transfer.orders import Orders, Report
 from prefixstore.versions import RANGE, is_tested
 
 if TYPE_CHECKING:
-    from prefixstore.connector.scheduler import SchedulerHalf
-    from prefixstore.connector.worker import WorkerHalf
+    from prefixstore.connector.scheduler_half import SchedulerHalf
+    from prefixstore.connector.worker_half import WorkerHalf
 
 Hook = Callable[..., Any]
 
@@ -132,7 +132,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: Handshake(None, fault=self._fault))
     def _start_worker(self) -> Handshake:
-        from prefixstore.connector.worker import WorkerHalf
+        from prefixstore.connector.worker_half import WorkerHalf
 
         if self._worker is None:
             self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
@@ -210,7 +210,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     @_or_else()
     def _start_scheduler(self, handshakes: list[Any]) -> None:
         from prefixstore.compat import engine, support
-        from prefixstore.connector.scheduler import SchedulerHalf
+        from prefixstore.connector.scheduler_half import SchedulerHalf
 
         if self._scheduler is not None:
             return  # sent again on waking, when nothing of ours has changed

@@ -11,14 +11,14 @@ from prefixstore import arguments
 from prefixstore.control import presence
 from prefixstore.control.caching import NO_CACHING
 from prefixstore.control.channel import sockets_on
-from prefixstore.control.learned import learned_states
+from prefixstore.control.learned_prefixes import learned_states
 from prefixstore.control.messages import GetStatus, ListPrepared, Prepared, Status
 from prefixstore.control.tickets import EngineFacts
 from prefixstore.diagnose.advice import advise
 from prefixstore.diagnose.related import Nearby, find_nearby, likeness
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.engine import AdapterInDoubtError, find_engine
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import AdapterInDoubtError, find_engine
 from prefixstore.learning.choosing import MIN_TOKENS
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media

@@ -9,8 +9,8 @@ from prefixstore.control import messages
 from prefixstore.control.tickets import Seen, Ticket, ToProof, Trial
 from prefixstore.diagnose.comparing import distance
 from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend, Prefill, Scores
+from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.store.records import pack_tokens
 
 # In nats. A hit equals a cold prefill that pauses with it, and is near one that does not.

@@ -6,7 +6,7 @@ from prefixstore.control.tickets import Trial, cold_salt
 from prefixstore.diagnose.comparing import compare
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.client import Client, run_trials
-from prefixstore.frontends.engine import LiveEngine, find_engine
+from prefixstore.frontends.live_engine import LiveEngine, find_engine
 from prefixstore.progress import Progress
 from prefixstore.prompts.boundary import with_input
 from prefixstore.prompts.prompt import Prompt

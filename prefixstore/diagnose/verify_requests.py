@@ -9,7 +9,7 @@ from prefixstore.control.tickets import Trial
 from prefixstore.diagnose.comparing import is_changed
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.client import Client, run_trials
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.progress import Progress
 from prefixstore.prompts.logs import logged_requests
 from prefixstore.prompts.requests import each_input, without_tool_parser

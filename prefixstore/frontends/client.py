@@ -10,8 +10,8 @@ import httpx
 from prefixstore.control.tickets import Seen, Ticket, Trial
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.connection import NOT_SERVED, UNIX, Connection, open_http
-from prefixstore.frontends.engine import LiveEngine, find_engine
 from prefixstore.frontends.frontend import CANARIES, TOP_TOKENS, Prefill, Scores, pooled_scores
+from prefixstore.frontends.live_engine import LiveEngine, find_engine
 from prefixstore.frontends.public_routes import PublicRoutes
 from prefixstore.prompts.requests import rendered_fields, without_tool_parser
 from prefixstore.prompts.routes import Body

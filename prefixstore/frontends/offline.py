@@ -8,7 +8,7 @@ from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMError
 
 from prefixstore.compat.config import pools_every_token
-from prefixstore.compat.offline import finish_saving, render_offline
+from prefixstore.compat.llm import finish_saving, render_offline
 from prefixstore.errors import RefusedError
 from prefixstore.frontends.frontend import TOP_TOKENS, Prefill, Scores, pooled_scores
 from prefixstore.prompts.requests import rendered_fields

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from prefixstore.control.channel import sockets_on
-from prefixstore.diagnose.status import ask_engines, parse_metrics
+from prefixstore.diagnose.savings import ask_engines, parse_metrics
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client, connect
 from prefixstore.frontends.connection import UNIX, open_http

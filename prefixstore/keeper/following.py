@@ -8,12 +8,12 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from prefixstore.building import service
-from prefixstore.building.planning import Planner
+from prefixstore.building.planning import BuildPlanner
 from prefixstore.bundles.sources import Offer, open_source
 from prefixstore.control.messages import FollowFigures
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
-from prefixstore.keeper.patience import Complaints
+from prefixstore.frontends.live_engine import LiveEngine
+from prefixstore.keeper.retries import Complaints
 from prefixstore.keeper.turns import PROMPTS_IN_A_TURN, turn_to_build
 from prefixstore.prompts.manifest import no_prompts_listed
 from prefixstore.prompts.prompt import Prompt
@@ -62,7 +62,7 @@ class Follower:
         store = self._store
         try:
             with turn_to_build(store):
-                errors = service.adopt(store, Planner(self.engine), prompts, store.progress)
+                errors = service.adopt(store, BuildPlanner(self.engine), prompts, store.progress)
             failed = {error.name: error for error in errors}
             for prompt in prompts:
                 if prompt.name in failed:
@@ -100,7 +100,10 @@ class Follower:
         """States that fit this engine are committed with their prompts, and need no build."""
         store = self._store
         store.folder.require_writable()
-        with self._source.offer(store, Planner(self.engine).engine) as offer, store.write() as txn:
+        with (
+            self._source.offer(store, BuildPlanner(self.engine).engine) as offer,
+            store.write() as txn,
+        ):
             self._origin.claim(txn, {e.prompt.name: e.prompt.source for e in offer.built})
             for entry in offer.built:
                 assert entry.binding is not None and entry.fingerprint is not None

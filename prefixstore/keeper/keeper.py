@@ -15,12 +15,12 @@ from prefixstore.control.channel import Address
 from prefixstore.control.messages import FollowFigures, KeeperReport
 from prefixstore.diagnose.proof import ProofError, prove_if_needed
 from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
+from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.keeper.following import Follower
-from prefixstore.keeper.patience import STORE_SECONDS, Backoff, Complaints, Logged
+from prefixstore.keeper.missing_states import MissingStates
+from prefixstore.keeper.retries import STORE_SECONDS, Backoff, Complaints, Logged
 from prefixstore.keeper.roster import Roster
-from prefixstore.keeper.upkeep import Upkeep
 from prefixstore.store.store import Store
 
 TICK_SECONDS = 0.25
@@ -29,11 +29,11 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Ward:
+class _KeptEngine:
     """What the keeper knows of one engine."""
 
     engine: LiveEngine[Frontend]
-    upkeep: Upkeep
+    missing: MissingStates
     faults: Complaints
     retries: Backoff = field(default_factory=lambda: Backoff(longest=_LONGEST_RETRY_SECONDS))
     has_begun: bool = False
@@ -55,7 +55,7 @@ class Keeper:
         self._roster, self._stopped, self._model = roster, stopped, model
         self._show_follow = show_follow
         self._store = Store(roster.folder.path, Logged(), STORE_SECONDS)
-        self._wards: dict[Address, _Ward] = {}
+        self._engines: dict[Address, _KeptEngine] = {}
         self._follower: Follower | None = None
         self._faults = Complaints(self._store.progress)
         self._retries = Backoff(longest=_LONGEST_RETRY_SECONDS)
@@ -72,48 +72,48 @@ class Keeper:
 
     def _look(self) -> bool:
         """Whether there may be more to do."""
-        self._surviving("reach the server", self._update_wards)
-        for ward in self._wards.values():
-            if not ward.has_begun:
-                self._surviving("check the store's states", partial(self._begin, ward), ward)
+        self._surviving("reach the server", self._update_engines)
+        for kept in self._engines.values():
+            if not kept.has_begun:
+                self._surviving("check the store's states", partial(self._begin, kept), kept)
         self._surviving("follow the source", self._look_at_source)
         self._report()
         if self._follower is not None and self._follower.has_work:
             self._follower.build_some()
             return True
-        wards = self._wards.values()
-        built = [self._surviving("build states", ward.upkeep.build_some, ward) for ward in wards]
+        engines = self._engines.values()
+        built = [self._surviving("build states", kept.missing.build_some, kept) for kept in engines]
         if any(built):
             return True
-        for ward in wards:
-            ward.has_caught_up = True
-            ward.is_ready |= ward.has_begun and not ward.upkeep.has_work
-            self._surviving("refresh vLLM's metrics", partial(_refresh_gauges, ward), ward)
+        for kept in engines:
+            kept.has_caught_up = True
+            kept.is_ready |= kept.has_begun and not kept.missing.has_work
+            self._surviving("refresh vLLM's metrics", partial(_refresh_gauges, kept), kept)
         self._report()
         return False
 
-    def _update_wards(self) -> None:
+    def _update_engines(self) -> None:
         try:
             self._roster.refresh()
         finally:
             engines = {each.address: each for each in self._roster.engines}
-            for address in self._wards.keys() - engines.keys():
-                del self._wards[address]
-        for address in sorted(engines.keys() - self._wards.keys()):
+            for address in self._engines.keys() - engines.keys():
+                del self._engines[address]
+        for address in sorted(engines.keys() - self._engines.keys()):
             engine = engines[address]
-            upkeep = Upkeep(self._store, engine, self._model or engine.identity.model)
-            self._wards[address] = _Ward(engine, upkeep, Complaints(self._store.progress))
+            missing = MissingStates(self._store, engine, self._model or engine.identity.model)
+            self._engines[address] = _KeptEngine(engine, missing, Complaints(self._store.progress))
 
-    def _begin(self, ward: _Ward) -> None:
-        prove_if_needed(ward.engine)
-        ward.upkeep.begin()
-        ward.has_begun = True
+    def _begin(self, kept: _KeptEngine) -> None:
+        prove_if_needed(kept.engine)
+        kept.missing.begin()
+        kept.has_begun = True
 
     def _look_at_source(self) -> None:
-        if self._follower is not None and self._follower.engine.address not in self._wards:
+        if self._follower is not None and self._follower.engine.address not in self._engines:
             self._follower = None
         if self._follower is None:
-            engines = [w.engine for w in self._wards.values() if w.engine.identity.follow]
+            engines = [w.engine for w in self._engines.values() if w.engine.identity.follow]
             if not engines:
                 return
             self._follower = Follower(self._store, engines[0])
@@ -123,15 +123,17 @@ class Keeper:
         figures = None if self._follower is None else self._follower.figures
         if figures is not None:
             self._surviving("show its metrics", partial(self._show_follow, figures))
-        for ward in self._wards.values():
+        for kept in self._engines.values():
             # An engine that does not answer has gone, as the next look will find.
             with suppress(PrefixStoreError):
-                ward.engine.ask(KeeperReport(ward.has_caught_up, ward.is_ready, figures))
+                kept.engine.ask(KeeperReport(kept.has_caught_up, kept.is_ready, figures))
 
-    def _surviving(self, task: str, job: Callable[[], T], ward: _Ward | None = None) -> T | None:
+    def _surviving(
+        self, task: str, job: Callable[[], T], kept: _KeptEngine | None = None
+    ) -> T | None:
         """None if the job failed, now or so lately that it was not tried."""
-        retries = self._retries if ward is None else ward.retries
-        faults = self._faults if ward is None else ward.faults
+        retries = self._retries if kept is None else kept.retries
+        faults = self._faults if kept is None else kept.faults
         if not retries.is_due(task):
             return None
         try:
@@ -148,10 +150,10 @@ class Keeper:
         return result
 
 
-def _refresh_gauges(ward: _Ward) -> None:
+def _refresh_gauges(kept: _KeptEngine) -> None:
     """vLLM takes our figures only after a step, so an idle engine is given one."""
-    status = ward.engine.status()
-    is_news = status.catalog_version != ward.stepped_at_version
-    if status.gauges_lag and is_news and not ward.engine.frontend.is_rust:
-        ward.stepped_at_version = status.catalog_version
-        ward.engine.step()
+    status = kept.engine.status()
+    is_news = status.catalog_version != kept.stepped_at_version
+    if status.gauges_lag and is_news and not kept.engine.frontend.is_rust:
+        kept.stepped_at_version = status.catalog_version
+        kept.engine.step()

@@ -10,8 +10,8 @@ from prefixstore.control.channel import Address, NoAnswerError, sockets_on
 from prefixstore.control.messages import Identity
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
-from prefixstore.frontends.engine import LiveEngine, NotReachedError, reach
-from prefixstore.keeper.patience import Backoff
+from prefixstore.frontends.live_engine import LiveEngine, NotReachedError, reach
+from prefixstore.keeper.retries import Backoff
 from prefixstore.store.folder import Folder
 
 # Once there are engines, others are looked for this often.

@@ -14,11 +14,11 @@ from prefixstore.control.scratch import scratch_folder
 
 # vLLM gets SIGTERM when we die, but ignores it at some moments of its start-up.
 _END_GROUP = """
-for second in 1 2 3 4 5; do kill -s 0 -- "-$WARD" || exit; sleep 1; done
-kill -s KILL -- "-$WARD"
+for second in 1 2 3 4 5; do kill -s 0 -- "-$TARGET" || exit; sleep 1; done
+kill -s KILL -- "-$TARGET"
 """
 # Again once vLLM has gone, in case it was writing there.
-_REMOVE_FOLDER = 'rm -rf -- "$WARD"; sleep 6; rm -rf -- "$WARD"'
+_REMOVE_FOLDER = 'rm -rf -- "$TARGET"; sleep 6; rm -rf -- "$TARGET"'
 
 
 @contextmanager
@@ -36,14 +36,14 @@ def guarded_group(leader: int) -> Iterator[None]:
 
 
 @contextmanager
-def _guardian(script: str, ward: str) -> Iterator[None]:
+def _guardian(script: str, target: str) -> Iterator[None]:
     guardian = subprocess.Popen(
         ["/bin/sh", "-c", f"read -r dismissed && exit; {script}"],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
-        env={"PATH": os.defpath, "WARD": ward},
+        env={"PATH": os.defpath, "TARGET": target},
         start_new_session=True,
     )
     try:

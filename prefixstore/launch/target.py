@@ -15,8 +15,8 @@ from prefixstore.control import presence
 from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client, connect
-from prefixstore.frontends.engine import LiveEngine, find_engine
-from prefixstore.launch import neighbours
+from prefixstore.frontends.live_engine import LiveEngine, find_engine
+from prefixstore.launch import other_connectors
 from prefixstore.launch.commandline import expanded, model_in
 from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.models import inputs_digest, require_model
@@ -62,8 +62,8 @@ class Target:
 def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> list[str]:
     """Any other connector that `vllm_args` ask for runs beside ours."""
     vllm_args = expanded(vllm_args)
-    config = json.dumps(transfer_config(options, neighbours.other_connectors(vllm_args)))
-    kept = arguments.without(vllm_args, *neighbours.FLAGS)
+    config = json.dumps(transfer_config(options, other_connectors.other_connectors(vllm_args)))
+    kept = arguments.without(vllm_args, *other_connectors.FLAGS)
     return [*kept, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
 
 
@@ -146,7 +146,7 @@ class _Temporary:
             (scratch := Folder(path / "store")).create()
             options = ConnectorOptions(scratch.path, host_budget=0)  # it serves nothing
             # Another connector would only take ports and memory.
-            alone = arguments.without(expanded(self.settings.vllm_args), *neighbours.FLAGS)
+            alone = arguments.without(expanded(self.settings.vllm_args), *other_connectors.FLAGS)
             settings = replace(self.settings, vllm_args=tuple(alone))
             with own_server(settings, options, self.progress) as engine:
                 yield engine
@@ -158,6 +158,6 @@ def renderer(settings: Settings, progress: Progress) -> Iterator[Client]:
     installed_vllm()
     require_model(settings.model, settings.vllm_args)
     progress.note(f"Loading the tokenizer and chat template of {settings.model}.")
-    kept = arguments.without(expanded(settings.vllm_args), *neighbours.FLAGS)
+    kept = arguments.without(expanded(settings.vllm_args), *other_connectors.FLAGS)
     with private_server(["launch", "render"], settings.model, [*kept, *RENDER_ROUTE]) as client:
         yield client

@@ -13,7 +13,7 @@ from prefixstore.options import CONNECTOR, LOADING_ROLES, ROLE, ConnectorOptions
 from prefixstore.versions import installed_vllm, is_tested
 
 BUILD_BEFORE_SERVING = ("--middleware", "prefixstore.server.middleware.BuildBeforeServing")
-RENDER_ROUTE = ("--middleware", "prefixstore.keeper.middleware.RenderRoute")
+RENDER_ROUTE = ("--middleware", "prefixstore.server.middleware.RenderRoute")
 _WORKER = ("--worker-cls", "prefixstore.compat.worker.Worker")
 RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
 

@@ -19,7 +19,7 @@ from prefixstore.runtime.residency import Residency
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.orders import Orders, Tier
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Planner, Step
+from prefixstore.transfer.plan import CopyPlanner, Step
 
 # What a state must save each request beyond vLLM's own cache.
 MIN_GAIN = 8
@@ -36,7 +36,7 @@ class Learner(OptionalPart):
         residency: Residency,
         tokens_per_byte: float,
         prefills: Prefills,
-        planner: Planner,
+        planner: CopyPlanner,
         fingerprint: Fingerprint,
         caching: Caching,
         secret: str,

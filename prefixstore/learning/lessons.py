@@ -11,7 +11,7 @@ from prefixstore.learning.learned import Learned, LearnedStates
 from prefixstore.learning.recent import Sighting
 from prefixstore.runtime.prefills import MOST_DELAY, Prefills
 from prefixstore.transfer.orders import Orders
-from prefixstore.transfer.plan import Planner, Step
+from prefixstore.transfer.plan import CopyPlanner, Step
 
 
 class Lesson(NamedTuple):
@@ -20,7 +20,7 @@ class Lesson(NamedTuple):
 
 
 class Lessons:
-    def __init__(self, prefills: Prefills, states: LearnedStates, planner: Planner) -> None:
+    def __init__(self, prefills: Prefills, states: LearnedStates, planner: CopyPlanner) -> None:
         self._prefills, self._states, self._planner = prefills, states, planner
         self.by_teacher: dict[str, Lesson] = {}
         self.counts: Counter[str] = Counter()

@@ -11,7 +11,7 @@ from prefixstore.control.tickets import Answer, Saved, Ticket
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
 from prefixstore.store.records import TOKEN_BYTES
 from prefixstore.transfer.orders import Capture, Captured, Orders, Slot
-from prefixstore.transfer.plan import Planner, Step
+from prefixstore.transfer.plan import CopyPlanner, Step
 
 Deliver = Callable[[Answer, list[Saved]], None]
 
@@ -34,7 +34,7 @@ class _Job:
 
 
 class Captures:
-    def __init__(self, planner: Planner, ranks: int) -> None:
+    def __init__(self, planner: CopyPlanner, ranks: int) -> None:
         self._planner, self._ranks = planner, ranks
         self._jobs: dict[str, _Job] = {}
 

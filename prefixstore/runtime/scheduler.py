@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 import msgspec
 
 from prefixstore.control.tickets import EngineFacts
+from prefixstore.learning.avoidable import AvoidableTokens
 from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
 from prefixstore.learning.log_advice import LogAdvice
-from prefixstore.learning.prospects import Prospects
 from prefixstore.learning.recent import Recent
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures
@@ -28,7 +28,7 @@ from prefixstore.runtime.trials import Trials
 from prefixstore.runtime.trust import Trust
 from prefixstore.store.records import revised_state
 from prefixstore.transfer.orders import Orders, Report, Slot, Started
-from prefixstore.transfer.plan import Injection, Planner, Step
+from prefixstore.transfer.plan import CopyPlanner, Injection, Step
 
 # With these, a stored state is there, and another setting would let the request use it.
 _REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
@@ -57,7 +57,7 @@ class Scheduler:
         self._catalog, self._ranks = catalog, len(workers)
         self._caching = caching = engine.caching
         self._stalls = Stalls(clock)
-        self._planner = Planner(engine.fingerprint.groups, block_sizes)
+        self._planner = CopyPlanner(engine.fingerprint.groups, block_sizes)
         self.loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, len(workers))
         self.prefills, self.trials = prefills, Trials(prefills)
@@ -78,9 +78,9 @@ class Scheduler:
         elif wants_to_learn:
             log.warning("prefixstore: %s", CANNOT_PAUSE)
         self.advice = LogAdvice(catalog, wants_to_learn)
-        self.prospects = Prospects(catalog, recent, wants_to_learn, caching)
+        self.avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching)
         self.telemetry = Telemetry(
-            catalog, self.residency, self.learner, self.trust, self.advice, self.prospects, caching
+            catalog, self.residency, self.learner, self.trust, self.advice, self.avoidable, caching
         )
         self.checkpoints = {} if self.learner is None else self.learner.checkpoints
         self._own: set[str] = set()
@@ -200,7 +200,7 @@ class Scheduler:
         self._stalls.forget(request)
         self._recent.sightings.pop(request, None)
         self.prefills.delays.pop(request, None)
-        self.prospects.finish(request)
+        self.avoidable.finish(request)
         if self.learner is not None:
             self.learner.finish(request)
         self.loads.release(request)
@@ -242,7 +242,7 @@ class Scheduler:
         offers = (offer for request, offer in self._accepted.items() if request in clients)
         hits = [(offer.local, offer.entry.length) for offer in offers]
         self.telemetry.prefills(clients.values(), hits, own)
-        self.prospects.count(clients)
+        self.avoidable.count(clients)
 
     def _decide(self, request: Request) -> Entry | Miss | Wait:
         if request.id in self._own:
@@ -271,7 +271,7 @@ class Scheduler:
         if request.id in self._own:
             return self._claim(request, found)
         if self.learner is None:
-            self.prospects.observe(request, registered)
+            self.avoidable.observe(request, registered)
         elif isinstance(learned := self.learner.match(request, registered), Entry):
             found = [learned, *found] if isinstance(found, list) else [learned]
         elif isinstance(learned, Wait):
@@ -281,7 +281,7 @@ class Scheduler:
             found = learned or Miss.NO_MATCH  # the learner may know a better reason
         verdict = self._claim(request, found)
         if isinstance(verdict, Miss) and verdict in _REMEDIABLE:
-            self.prospects.deny(request, verdict)
+            self.avoidable.deny(request, verdict)
         if self.prefills.chunks and not isinstance(verdict, Wait):
             served = max(request.local, verdict.length if isinstance(verdict, Entry) else 0)
             if self.prefills.waits_for_sibling(request, served):

@@ -8,9 +8,9 @@ from typing import Any
 from prefixstore.control.caching import Caching
 from prefixstore.control.messages import Histogram
 from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.learning.avoidable import AvoidableTokens
 from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
-from prefixstore.learning.prospects import Prospects
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
@@ -43,12 +43,12 @@ class Telemetry(OptionalPart):
         learner: Learner | None,
         trust: Trust,
         advice: OptionalPart,
-        prospects: Prospects,
+        avoidable: AvoidableTokens,
         caching: Caching,
     ) -> None:
         self._catalog, self._residency, self._learner = catalog, residency, learner
-        self._trust, self._prospects = trust, prospects
-        self._parts = [part for part in (learner, advice, prospects, self) if part is not None]
+        self._trust, self._avoidable = trust, avoidable
+        self._parts = [part for part in (learner, advice, avoidable, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
         self._prompt_tokens = dict.fromkeys(SOURCES, 0)
@@ -140,8 +140,8 @@ class Telemetry(OptionalPart):
             "prompt_tokens": self._prompt_tokens.copy(),
             "own_tokens": {"": self._own_tokens},
             "vllm_only_tokens": {"": self._vllm_only_tokens},
-            "avoidable_tokens": self._prospects.avoidable.copy(),
-            "salted_tokens": dict(self._prospects.salted),
+            "avoidable_tokens": self._avoidable.by_remedy.copy(),
+            "salted_tokens": dict(self._avoidable.salted),
             "setting": self._settings.copy(),
             "misses": self._misses.copy(),
             "evictions": {tier: residency.evictions[tier] for tier in TIERS},

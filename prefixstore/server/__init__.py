@@ -1,1 +1,1 @@
-"""The middleware's public name, which `config --args` prints."""
+"""What runs in vLLM's API server. `config --args` prints the name of the middleware."""

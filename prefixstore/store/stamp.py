@@ -17,19 +17,19 @@ ALWAYS_WALK_BYTES = 16 * 2**20
 _HEADER_BYTES = 8192
 
 
-class Identity(NamedTuple):
+class FileIdentity(NamedTuple):
     inode: int
     size: int
     changed_ns: int
 
 
 class _Stamped(NamedTuple):
-    identity: Identity
+    identity: FileIdentity
     header: int
 
 
 class _Verdict(NamedTuple):
-    identity: Identity
+    identity: FileIdentity
     fault: str
 
 
@@ -75,9 +75,9 @@ class Stamp:
         except (MemoryError, IndexError, RecursionError):
             return "its header or tree is malformed"
 
-    def identity(self) -> Identity:
+    def identity(self) -> FileIdentity:
         status = self._folder.data.stat()
-        return Identity(status.st_ino, status.st_size, status.st_ctime_ns)
+        return FileIdentity(status.st_ino, status.st_size, status.st_ctime_ns)
 
     def header(self) -> int:
         with self._folder.data.open("rb") as file:
@@ -96,7 +96,7 @@ class Stamp:
                 text = json.dumps([*stamped.identity, stamped.header])
                 self._folder.write(self._path, text.encode())
 
-    def _vouches(self, stamped: _Stamped, now: Identity) -> bool:
+    def _vouches(self, stamped: _Stamped, now: FileIdentity) -> bool:
         # A very large transaction writes some of its new pages before it commits.
         grown = now.inode == stamped.identity.inode and now.size >= stamped.identity.size
         return stamped.identity == now or (
@@ -108,4 +108,4 @@ class Stamp:
             inode, size, changed_ns, header = map(int, json.loads(self._path.read_bytes()))
         except (OSError, ValueError, TypeError, OverflowError):
             return None
-        return _Stamped(Identity(inode, size, changed_ns), header)
+        return _Stamped(FileIdentity(inode, size, changed_ns), header)

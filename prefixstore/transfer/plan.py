@@ -45,7 +45,7 @@ class Injection(NamedTuple):
     tables: BlockTables
 
 
-class Planner:
+class CopyPlanner:
     def __init__(self, groups: Sequence[Group], block_sizes: Sequence[int]) -> None:
         """`block_sizes` are the engine's own, which recurrent groups have too."""
         self._recurrent = [group.kind == "recurrent" for group in groups]

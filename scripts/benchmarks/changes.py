@@ -29,7 +29,7 @@ import miniatures
 from prefixstore import PrefixStore
 from prefixstore.bundles.push import push
 from prefixstore.frontends.client import Client
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.options import ConnectorOptions

@@ -23,7 +23,7 @@ from serving import RNG, spread
 from prefixstore.bench.load import cpu_seconds
 from prefixstore.building import service
 from prefixstore.frontends.client import Client, at_once
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.launch.vllm_flags import RENDER_ROUTE

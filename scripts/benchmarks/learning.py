@@ -17,10 +17,10 @@ from pathlib import Path
 from serving import RNG, burst, metric, race, register, spread, tokens
 
 from prefixstore.bench.load import send
-from prefixstore.building.keeping import list_learned
+from prefixstore.building.from_learned import list_learned
 from prefixstore.control.channel import sockets_on
 from prefixstore.frontends.client import Client
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING

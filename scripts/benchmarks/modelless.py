@@ -26,7 +26,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from prefixstore.connector.messages import FromWorkers, Handshake, ToWorkers
+from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
 from prefixstore.launch.vllm_flags import transfer_config
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.listings import Listing, Stored, Update

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from serving import CONCURRENCY, Jobs, burst, register, tokens
 
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.store.store import Store
 

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from traces import Conversations, Turn, least_possible, read_trace
 
-from prefixstore.diagnose.status import Savings, savings
+from prefixstore.diagnose.savings import Savings, savings
 from prefixstore.display import parse_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.starts import common_length

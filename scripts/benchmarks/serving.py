@@ -25,7 +25,7 @@ from prefixstore.building import service
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
 from prefixstore.frontends.client import Client
-from prefixstore.frontends.engine import find_engine
+from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.process import private_server
 from prefixstore.launch.target import connector_arguments
 from prefixstore.options import ConnectorOptions

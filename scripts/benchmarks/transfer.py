@@ -20,7 +20,7 @@ from prefixstore.store.records import Group
 from prefixstore.transfer.copier import make_copier
 from prefixstore.transfer.layout import CacheLayout, Layer
 from prefixstore.transfer.orders import TIERS, Slot
-from prefixstore.transfer.plan import Injection, Planner
+from prefixstore.transfer.plan import CopyPlanner, Injection
 from prefixstore.transfer.tiers import Tiers
 
 # name: (layers in each of four groups, KV heads, linear value heads)
@@ -70,7 +70,7 @@ def measure(model: str, requests: int) -> str:
     tiers = Tiers(DEVICE, size, size)
     for slab in tiers.slabs.values():
         slab.fill_(7)
-    copy, planner = make_copier(layout, tiers), Planner(groups, [block] * 4)
+    copy, planner = make_copier(layout, tiers), CopyPlanner(groups, [block] * 4)
     order = (torch.randperm(blocks - 1) + 1).view(requests, 4, 1).tolist()
 
     hits = {

@@ -23,7 +23,7 @@ def start(tmp_path_factory):
         # The CUDA worker does this, and the CPU worker does not.
         init_workspace_manager(portable.torch.device("cpu"))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("prefixstore.connector.worker.make_copier", KernelCopier)
+            patch.setattr("prefixstore.connector.worker_half.make_copier", KernelCopier)
             store = tmp_path_factory.mktemp("store")
             with Engine(model, store, connector, **usual | portable.ENGINE_ARGS | options) as it:
                 assert type(it.scheduler).__base__.__name__ == "AsyncScheduler"

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from engines import FAULT, ROUNDING, USUAL, Engine, tokens
-from prefixstore.building.keeping import list_learned, prompts_to_keep
+from prefixstore.building.from_learned import list_learned, prompts_to_keep
 from prefixstore.control.channel import sockets_on
 
 ARGS = {
@@ -33,7 +33,7 @@ def rehearsed(monkeypatch):
         return {}, {}
     from prefixstore.transfer.kernel import KernelCopier
 
-    monkeypatch.setattr("prefixstore.connector.worker.make_copier", KernelCopier)
+    monkeypatch.setattr("prefixstore.connector.worker_half.make_copier", KernelCopier)
     profile = "vllm.v1.worker.cpu_worker.CPUWorker.determine_available_memory"
     monkeypatch.setattr(profile, lambda _: 2**24)
     small = {"enforce_eager": True, "gpu_memory_utilization": 0.05, "max_model_len": 512}

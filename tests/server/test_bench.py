@@ -8,7 +8,7 @@ from commands import command
 from miniatures import miniature
 from prefixstore.bench.cases import sweep
 from prefixstore.bench.plot import plot
-from prefixstore.bench.results import ArmResult, CaseResult, Report
+from prefixstore.bench.results import ArmResult, BenchReport, CaseResult
 from servers import VLLM_ARGS
 
 
@@ -39,5 +39,5 @@ def test_the_sweep_brackets_each_cliff_and_is_plotted(tmp_path):
     assert {176, 639, 641, 1279, 1281, 1376} <= set(lengths)
     arm = ArmResult("stock", 2.0, [1.0, 3.0], 1.0, 1.0, 1.0, 1.0, 0.0, 1.0)
     cases = [CaseResult("", length, 24, True, [arm]) for length in lengths]
-    plot(Report("$model$", "0.32", "cpu", 640, 2, 2, cases), tmp_path / "plot.png")
+    plot(BenchReport("$model$", "0.32", "cpu", 640, 2, 2, cases), tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

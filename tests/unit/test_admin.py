@@ -11,8 +11,8 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.admin import protocol
+from prefixstore.admin.handlers import add_admin_routes
 from prefixstore.admin.port import make_app
-from prefixstore.admin.routes import add_admin_routes
 from prefixstore.keeper.keeper import Keeper
 from prefixstore.keeper.roster import Roster
 from scripted import Scripted, prompt

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from prefixstore.building import service
-from prefixstore.building.planning import Planner
+from prefixstore.building.planning import BuildPlanner
 from prefixstore.control.caching import Caching
 from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
@@ -47,7 +47,7 @@ def test_only_force_or_a_removal_gives_a_prompt_new_bytes(store, monkeypatch, sm
 def test_an_engine_with_the_match_unit_adds_a_state_on_its_grid_once(store):
     register(store, [prompt("p", *[1] * 21)])
     frontend = Scripted(store, caching=Caching(block=32, unit=8, checkpoint_alignment=8))
-    planner = Planner(frontend.engine)
+    planner = BuildPlanner(frontend.engine)
     (stale,) = service.unserved(store, planner, ["p"])
     assert register(store, [stale], frontend) == [True]
     assert frontend.waves == [[[1] * 16]]
@@ -68,7 +68,7 @@ def test_a_rebuild_undoes_no_edit_or_removal_and_goes_on_after_a_failure(store):
                 txn.delete_prompt("removed")
         return "No room." if tokens[0] == 1 else None
 
-    errors = service.rebuild(store, Planner(Scripted(store, during).engine), names, Notes())
+    errors = service.rebuild(store, BuildPlanner(Scripted(store, during).engine), names, Notes())
     assert (store.names(), list(bound(store))) == (names[:3], ["kept"])
     assert "Cannot build 'fails'. No room." in map(str, errors)
 
@@ -78,7 +78,7 @@ def test_a_prompt_that_vllm_refuses_or_whose_adapter_is_in_doubt_fails_alone(sto
     frontend.adapter_states = {"doubtful": Adapter.IN_DOUBT}
     prompts = [prompt("a", 1, 2), prompt("beyond", 1, 10**6), prompt("c", 3, 4)]
     prompts.insert(0, prompt("adapted", 5, 6, adapter="doubtful"))
-    errors = service.adopt(store, Planner(frontend.engine), prompts, Notes())
+    errors = service.adopt(store, BuildPlanner(frontend.engine), prompts, Notes())
     assert [error.name for error in errors] == ["adapted", "beyond"]
     assert list(bound(store)) == ["a", "c"]
 

@@ -188,15 +188,17 @@ def forged_entries():
     image = '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}'
     template = '{"messages": [{"role": "user"}], "chat_template_kwargs": {"chat_template": "x"}}'
     return {
-        "control characters": bundle.Entry(replace(prompt, name="\x1b[2J")),
-        "media": bundle.Entry(Prompt("p", image)),
-        "a template": bundle.Entry(Prompt("p", template)),
-        "other fields": bundle.Entry(Prompt("p", '{"prompt": "x", "model": "y"}')),
-        "other tokens": bundle.Entry(
+        "control characters": bundle.BundleEntry(replace(prompt, name="\x1b[2J")),
+        "media": bundle.BundleEntry(Prompt("p", image)),
+        "a template": bundle.BundleEntry(Prompt("p", template)),
+        "other fields": bundle.BundleEntry(Prompt("p", '{"prompt": "x", "model": "y"}')),
+        "other tokens": bundle.BundleEntry(
             prompt, binding, fingerprint, (replace(state, tokens=b"abcd"),)
         ),
-        "another engine": bundle.Entry(prompt, binding, engine("b"), (state,)),
-        "a path": bundle.Entry(prompt, replace(binding, states=("../x",)), fingerprint, (state,)),
+        "another engine": bundle.BundleEntry(prompt, binding, engine("b"), (state,)),
+        "a path": bundle.BundleEntry(
+            prompt, replace(binding, states=("../x",)), fingerprint, (state,)
+        ),
     }
 
 

@@ -148,7 +148,7 @@ def test_a_prompt_that_cannot_be_recovered_is_reported(store):
 def examples():
     prompt, binding, fingerprint, _ = made = made_up("p", "text", ENGINE)
     (state,) = made.states()
-    entry = bundle.Entry(prompt, binding, fingerprint, (state,))
+    entry = bundle.BundleEntry(prompt, binding, fingerprint, (state,))
     version = bundle.Version(1, 1, SETTINGS, (entry.encode()[0],))
     return [
         records.seal(b"", r)[16:] for r in (prompt, binding, fingerprint, state, entry, version)
@@ -178,7 +178,7 @@ def test_decoders_return_a_record_or_a_clear_error(payload):
     with suppress(PrefixStoreError):
         assert bundle.decode_version(1, sealed(b"versions/00000001")).format == 1
     with suppress(PrefixStoreError):
-        entry = records.unseal(b"entry", sealed(b"entry"), bundle.Entry)
+        entry = records.unseal(b"entry", sealed(b"entry"), bundle.BundleEntry)
         assert bundle.decode_entry(*entry.encode()) == entry
 
 

@@ -12,9 +12,9 @@ from prefixstore.building import service
 from prefixstore.control.messages import Ranks
 from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, RefusedError, UnsupportedError
-from prefixstore.keeper import patience, upkeep
+from prefixstore.keeper import missing_states, retries
 from prefixstore.keeper.keeper import Keeper
-from prefixstore.keeper.patience import Backoff
+from prefixstore.keeper.retries import Backoff
 from prefixstore.keeper.roster import Roster
 from prefixstore.runtime.trust import PROOF_SECONDS
 from prefixstore.store.folder import Folder
@@ -70,8 +70,8 @@ def test_each_server_on_a_store_builds_what_its_own_settings_lack(store):
 def test_a_prompt_that_keeps_failing_is_logged_once_and_its_edit_is_built_at_once(
     store, monkeypatch
 ):
-    monkeypatch.setattr(patience, "_FIRST_DELAY", 1000)
-    monkeypatch.setattr(upkeep, "_REVIEW_SECONDS", 0)
+    monkeypatch.setattr(retries, "_FIRST_DELAY", 1000)
+    monkeypatch.setattr(missing_states, "_REVIEW_SECONDS", 0)
     store_text(store, prompt("bad", 6, 6), prompt("good", 1, 2))
     engine = Scripted(store, lambda tokens: "No." if tokens == [6, 6] else "")
     keeper = keeper_of(store, engine)
@@ -113,7 +113,7 @@ def test_a_fault_of_the_store_delays_readiness_and_loses_no_prompt(store, monkey
     def no_room(*arguments):
         raise PrefixStoreError("The disk is full.")
 
-    monkeypatch.setattr(patience, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(retries, "_FIRST_DELAY", 0)
     store_text(store, prompt("p", 1, 2))
     engine = Scripted(store)
     keeper = keeper_of(store, engine)
@@ -130,12 +130,12 @@ def test_one_engines_fault_is_logged_once_and_holds_up_no_other(store, monkeypat
     def breaks():
         raise PrefixStoreError("The engine is down.")
 
-    monkeypatch.setattr(upkeep, "_REVIEW_SECONDS", 0)
+    monkeypatch.setattr(missing_states, "_REVIEW_SECONDS", 0)
     engines = [Scripted(store, name=str(n), ranks=Ranks(n, n)) for n in range(2)]
     keeper = keeper_of(store, Balancer(engines))
     keeper.catch_up()
     first, second = keeper._wards.values()
-    first.upkeep.build_some = breaks
+    first.missing_states.build_some = breaks
     store_text(store, prompt("p", 1, 2))
     with connector_log() as log:
         for _ in range(3):

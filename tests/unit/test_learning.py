@@ -6,7 +6,7 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine
-from prefixstore.diagnose.status import savings
+from prefixstore.diagnose.savings import savings
 from prefixstore.learning import partings, recent
 from prefixstore.learning.branches import Tree
 from prefixstore.learning.learned import NAME

@@ -12,7 +12,7 @@ from prefixstore.runtime.residency import HALF_LIFE, Residency
 from prefixstore.store.records import Group
 from prefixstore.transfer.orders import NULL_BLOCK, TIERS, PageCopy, Slot
 from prefixstore.transfer.pages import Page, pages, shard_bytes
-from prefixstore.transfer.plan import Injection, Planner
+from prefixstore.transfer.plan import CopyPlanner, Injection
 
 words = st.text("ab", min_size=1, max_size=6).map(str.encode)
 GROUPS = (Group("recurrent", 0, 1000), Group("window", 4, 100, 6), Group("attention", 4, 10))
@@ -38,7 +38,7 @@ def test_pages_are_in_the_order_of_the_format():
 
 
 def test_a_plan_reads_each_page_once_and_spares_shared_and_null_blocks():
-    planner, slot = Planner(GROUPS, (4, 4, 4)), Slot("host", 5000, 1230, "s")
+    planner, slot = CopyPlanner(GROUPS, (4, 4, 4)), Slot("host", 5000, 1230, "s")
     cold = Injection(slot, 11, 0, 1, ([0, 0, 1], [0, 0, 2], [3, 4, 5]))
     warm = Injection(slot, 11, 8, 5, ([0, 0, 6, 7], [0, 2, 8, 9], [3, 4, 10, 11]))
     assert sorted(PageCopy(*c[:3], sorted(c.blocks)) for c in planner.injection([cold, warm])) == [
@@ -51,7 +51,7 @@ def test_a_plan_reads_each_page_once_and_spares_shared_and_null_blocks():
 
 
 def test_a_capture_leaves_out_a_page_that_the_window_has_just_left():
-    planner, tables = Planner(GROUPS, (4, 4, 4)), ([0, 0, 1], [2, 3, 4], [5, 6, 7])
+    planner, tables = CopyPlanner(GROUPS, (4, 4, 4)), ([0, 0, 1], [2, 3, 4], [5, 6, 7])
     assert planner.capture(9, tables)[3:] == [(1, NULL_BLOCK), (1, 3), (1, 4), (0, 1)]
     assert planner.capture(9, ([0, 0, 0], *tables[1:])) is None
 

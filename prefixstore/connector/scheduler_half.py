@@ -7,8 +7,8 @@ from typing import Any
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.plugging import vllm_version
-from prefixstore.compat.requests import RequestReader
-from prefixstore.connector.messages import Handshake
+from prefixstore.compat.request_reader import RequestReader
+from prefixstore.connector.envelopes import Handshake
 from prefixstore.control.channel import Listener
 from prefixstore.control.presence import Presence
 from prefixstore.control.tickets import SALT_PREFIX

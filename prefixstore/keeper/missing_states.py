@@ -4,11 +4,11 @@ import time
 from collections import deque
 
 from prefixstore.building import in_memory, service
-from prefixstore.building.planning import BuildError, Planner
+from prefixstore.building.planning import BuildError, BuildPlanner
 from prefixstore.control import messages
-from prefixstore.frontends.engine import LiveEngine
 from prefixstore.frontends.frontend import Frontend
-from prefixstore.keeper.patience import Backoff, Complaints
+from prefixstore.frontends.live_engine import LiveEngine
+from prefixstore.keeper.retries import Backoff, Complaints
 from prefixstore.keeper.turns import PROMPTS_IN_A_TURN, turn_to_build
 from prefixstore.store.repair import repair_if_in_the_way
 from prefixstore.store.store import Store
@@ -18,7 +18,7 @@ _REVIEW_SECONDS = 1.0
 _RENDERER_SECONDS = 60.0
 
 
-class Upkeep:
+class MissingStates:
     def __init__(self, store: Store, engine: LiveEngine[Frontend], model: str) -> None:
         self._store, self._engine, self._model = store, engine, model
         self._renderer = ""
@@ -97,9 +97,9 @@ class Upkeep:
         batches = self._store.in_batches(names, lambda txn, some: [*map(txn.intact_prompt, some)])
         return [(p.name, p.source) for batch in batches for p in batch if p is not None]
 
-    def _planner(self) -> Planner:
+    def _planner(self) -> BuildPlanner:
         """The engine is told of its renderer, which changes daily if the template has the date."""
-        planner = Planner(self._engine)
+        planner = BuildPlanner(self._engine)
         if planner.renderer != self._renderer:
             self._engine.ask(messages.SetRenderer(planner.renderer))
             deadline = time.monotonic() + _RENDERER_SECONDS

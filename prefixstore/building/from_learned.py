@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from prefixstore.building import service
 from prefixstore.control.channel import Address, sockets_on
-from prefixstore.control.learned import learned_states
+from prefixstore.control.learned_prefixes import learned_states
 from prefixstore.control.messages import GetStatus, LearnedState, Status
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.progress import Progress

@@ -24,14 +24,14 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from prefixstore.admin import protocol
-from prefixstore.admin.protocol import Change, Changed, Keeping, Line, Removal
-from prefixstore.building import keeping, manifests, service
-from prefixstore.control import learned
+from prefixstore.admin.protocol import Changed, Keeping, Line, Registration, Removal
+from prefixstore.building import from_learned, manifests, service
+from prefixstore.control import learned_prefixes
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
 from prefixstore.display import format_size, printable
 from prefixstore.errors import PrefixStoreError
-from prefixstore.keeper.patience import ADMIN_STORE_SECONDS
+from prefixstore.keeper.retries import ADMIN_STORE_SECONDS
 from prefixstore.keeper.roster import Roster
 from prefixstore.log import log
 from prefixstore.options import ADMIN_VARIABLE
@@ -67,7 +67,7 @@ def add_admin_routes(app: FastAPI, roster: Roster, inference_keys: Sequence[str 
     )
     router.get("/prompts")(routes.list_prompts)
     router.get("/prompts/{name:path}")(routes.show_prompt)
-    router.post("/prompts", openapi_extra=_takes(Change))(routes.register)
+    router.post("/prompts", openapi_extra=_takes(Registration))(routes.register)
     router.post("/remove", openapi_extra=_takes(Removal))(routes.remove)
     router.post("/explain", openapi_extra=_takes(dict))(routes.explain)
     router.get("/learned")(routes.list_learned)
@@ -90,7 +90,7 @@ class _Routes:
         """Show a prompt's text and states."""
 
         def job(_: bytes) -> Shown:
-            shown = learned.show(self._store(), self._known_sockets(), name)
+            shown = learned_prefixes.show(self._store(), self._known_sockets(), name)
             if tokens := shown.source.get("prompt_token_ids"):
                 with suppress(PrefixStoreError):
                     return replace(shown, text=self._roster.first().frontend.decode(tokens))
@@ -103,7 +103,7 @@ class _Routes:
 
         def job(body: bytes) -> list[str]:
             names = _parsed(body, Removal).names
-            learned.remove(self._store(), self._known_sockets(), names)
+            learned_prefixes.remove(self._store(), self._known_sockets(), names)
             return names
 
         return _json({"removed": await self._run(request, job)})
@@ -121,7 +121,7 @@ class _Routes:
         """List the prefixes that the server has learned."""
 
         def job(_: bytes) -> object:
-            return keeping.list_learned(self._sockets(), self._roster.first().frontend.decode)
+            return from_learned.list_learned(self._sockets(), self._roster.first().frontend.decode)
 
         return _json(await self._run(None, job))
 
@@ -130,10 +130,10 @@ class _Routes:
 
         def job(body: bytes) -> object:
             wanted, store = _parsed(body, Keeping), self._store()
-            prompts = keeping.prompts_to_keep(
+            prompts = from_learned.prompts_to_keep(
                 store, self._sockets(), wanted.ids, wanted.name, wanted.common
             )
-            return self._change(Change([]), prompts, SILENT).prompts
+            return self._change(Registration([]), prompts, SILENT).prompts
 
         return _json(await self._run(request, job))
 
@@ -141,8 +141,8 @@ class _Routes:
         """Add or replace prompts. The answer is JSON Lines: progress, then `result` or `error`."""
         lines = _Lines()
 
-        def check(body: bytes) -> tuple[Change, list[Prompt]]:
-            change = _parsed(body, Change)
+        def check(body: bytes) -> tuple[Registration, list[Prompt]]:
+            change = _parsed(body, Registration)
             prompts = [each.checked() for each in change.prompts]
             if len({prompt.name for prompt in prompts}) < len(prompts):
                 raise PrefixStoreError("Two prompts in the body have one name. Rename one.")
@@ -164,7 +164,7 @@ class _Routes:
             return self._sockets()
         return []
 
-    def _change(self, change: Change, prompts: list[Prompt], progress: Progress) -> Changed:
+    def _change(self, change: Registration, prompts: list[Prompt], progress: Progress) -> Changed:
         with self._one_change:
             store = self._store(progress)
             settings = store.settings() if change.dry_run else service.prepare(store, prompts)

@@ -9,7 +9,7 @@ from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
 from prefixstore.compat.reloading import active_parameters, loaded_models
-from prefixstore.connector.messages import Handshake
+from prefixstore.connector.envelopes import Handshake
 from prefixstore.connector.weights import WeightWatch
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log

@@ -18,13 +18,13 @@ ADVISED_UNIT = 64
 _FEW_TOKENS = 48
 
 
-class Prospects(OptionalPart):
+class AvoidableTokens(OptionalPart):
     part = "advice"
 
     def __init__(self, catalog: Catalog, recent: Recent, learns: bool, caching: Caching) -> None:
         self._catalog, self._recent, self._learns = catalog, recent, learns
         self._caching = caching
-        self.avoidable = dict.fromkeys(REMEDIES, 0)
+        self.by_remedy = dict.fromkeys(REMEDIES, 0)
         self.salted: Counter[str] = Counter()
         """Tokens that --common would have saved, by prompt."""
         self._denied: dict[str, tuple[Miss, Entry]] = {}
@@ -53,7 +53,7 @@ class Prospects(OptionalPart):
                 self._count(request, each)
 
     def _count(self, request: str, admitted: Admitted) -> None:
-        has, avoidable = admitted.computed, self.avoidable
+        has, avoidable = admitted.computed, self.by_remedy
         if (denied := self._denied.get(request)) is not None:
             reason, entry = denied
             if reason is not Miss.SALTED:

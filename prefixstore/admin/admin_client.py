@@ -10,8 +10,8 @@ import httpx
 import msgspec
 
 from prefixstore.admin import protocol
-from prefixstore.admin.protocol import Change, Changed, Keeping, Line, Removal, Sent
-from prefixstore.building.keeping import LearnedInfo
+from prefixstore.admin.protocol import Changed, Keeping, Line, Registration, Removal, Sent
+from prefixstore.building.from_learned import LearnedInfo
 from prefixstore.control import presence
 from prefixstore.diagnose.explain import Explanation
 from prefixstore.display import format_size
@@ -80,7 +80,9 @@ class Admin:
         return self._call("POST", "/keep", Keeping(list(ids), name, common), list[Registered])
 
     def change(self, prompts: Sequence[Prompt], progress: Progress, **flags: bool) -> Changed:
-        with self._open("POST", "/prompts", Change([*map(Sent.of, prompts)], **flags)) as response:
+        with self._open(
+            "POST", "/prompts", Registration([*map(Sent.of, prompts)], **flags)
+        ) as response:
             # Not `iter_lines`, which also splits at separators that JSON leaves in strings.
             rest = b""
             for piece in response.iter_bytes():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from prefixstore.control.channel import Address
 from prefixstore.control.messages import GetMetrics, Metrics
-from prefixstore.learning.prospects import ADVISED_UNIT
+from prefixstore.learning.avoidable import ADVISED_UNIT
 from prefixstore.runtime.optional import PARTS
 from prefixstore.runtime.series import PREFIX, SERIES
 from prefixstore.runtime.telemetry import Amounts

@@ -13,7 +13,7 @@ from prefixstore.store.store import Store
 from prefixstore_cli.output import ShownProgress
 
 if TYPE_CHECKING:
-    from prefixstore.admin.client import Admin
+    from prefixstore.admin.admin_client import Admin
 
 StoreDir = Annotated[
     str | None,
@@ -102,7 +102,7 @@ def open_admin(store: Store, url: str | None, shared_will_do: bool = False) -> "
     """The server's admin routes, unless the command is to use the store here."""
     if not url:
         return None
-    from prefixstore.admin.client import admin_for
+    from prefixstore.admin.admin_client import admin_for
 
     return admin_for(store, url, shared_will_do)
 
