@@ -1,9 +1,12 @@
 """Send each line of queries.txt to a vLLM server, behind the system prompt in intent.txt.
 
 python examples/classify.py [URL]
+
+If the server has an API key, set VLLM_API_KEY.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,8 @@ def ask(query: str) -> dict[str, Any]:
     system = {"role": "system", "content": (HERE / "intent.txt").read_text()}
     body = {"messages": [system, {"role": "user", "content": query}], "max_tokens": 1}
     headers = {"Content-Type": "application/json"}
+    if key := os.environ.get("VLLM_API_KEY"):
+        headers["Authorization"] = f"Bearer {key}"
     with urlopen(
         Request(f"{URL}/v1/chat/completions", json.dumps(body).encode(), headers)
     ) as reply:
@@ -25,7 +30,10 @@ def ask(query: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    usages = [ask(query) for query in (HERE / "queries.txt").read_text().splitlines()]
+    try:
+        usages = [ask(query) for query in (HERE / "queries.txt").read_text().splitlines()]
+    except (OSError, ValueError) as error:
+        sys.exit(f"{URL} gave no answer: {error}. Check the URL, and any key in VLLM_API_KEY.")
     sent = sum(each["prompt_tokens"] for each in usages)
     cached = sum((each["prompt_tokens_details"] or {}).get("cached_tokens", 0) for each in usages)
     print(f"{len(usages)} requests had {sent:,} prompt tokens, and {cached:,} of them were cached.")

@@ -3,18 +3,16 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from prefixstore import arguments
 from prefixstore.building import manifests, service
 from prefixstore.building.in_memory import build_shared
 from prefixstore.compat.config import connector_options, server_id
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.messages import GetIdentity, Identity
+from prefixstore.control.channel import engines_on
 from prefixstore.diagnose.explain import Explanation, explain
 from prefixstore.diagnose.proof import prove_if_needed
-from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.errors import UsageError
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.frontends.live_engine import LiveEngine, NotReachedError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
@@ -163,11 +161,8 @@ def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
 def _engine(folder: Folder, llm: Any, frontend: Frontend) -> LiveEngine[Frontend] | None:
     """The `LLM`'s, with its hits proved, if it runs on this store."""
     server = server_id(llm.llm_engine.vllm_config)
-    for address in sockets_on(folder):
-        identity = None
-        with suppress(PrefixStoreError):  # another engine's
-            identity = address.ask(GetIdentity(), Identity)
-        if identity is not None and identity.server == server:
+    for address, identity in engines_on(folder).items():
+        if identity.server == server:
             engine = LiveEngine(folder, address, identity, frontend)
             prove_if_needed(engine)
             return engine

@@ -17,6 +17,10 @@ class UnsupportedError(PrefixStoreError):
     """An engine on which a hit could not be trusted."""
 
 
+class NotListeningError(PrefixStoreError):
+    """Nothing takes connections at a server's address, as while it starts."""
+
+
 class DiskFullError(PrefixStoreError):
     """A write failed for lack of room, and changed nothing."""
 

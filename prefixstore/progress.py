@@ -23,7 +23,8 @@ class Progress:
         for done, item in enumerate(items):
             self.update(stage, done, len(items))
             yield item
-        self.update(stage, len(items), len(items))
+        if items:
+            self.update(stage, len(items), len(items))
 
 
 SILENT = Progress()

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from prefixstore.building import service
 from prefixstore.control.caching import NO_CACHING
-from prefixstore.control.channel import Listener
+from prefixstore.control.listener import Listener
 from prefixstore.control.messages import Identity
 from prefixstore.control.spool import Spool
 from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Saved

@@ -40,7 +40,10 @@ def bench(
         ),
     ] = None,
     column: Annotated[
-        str | None, Option(metavar="NAME", help="The column or field that holds the query.")
+        str | None,
+        Option(
+            metavar="NAME", help="The field or column that holds the query, or its number from 1."
+        ),
     ] = None,
     raw: Raw = False,
     length: Annotated[
@@ -78,9 +81,8 @@ def bench(
     Example: prefixstore bench intent --requests queries.csv
     """
     from prefixstore.bench.cases import ARMS
-    from prefixstore.control import presence
     from prefixstore.launch.models import require_model
-    from prefixstore.launch.target import Target
+    from prefixstore.launch.target import Target, is_in_use
     from prefixstore.prompts.queries import read_queries
     from prefixstore.versions import installed_vllm
 
@@ -99,7 +101,7 @@ def bench(
     if requests and not prompts:
         raise UsageError("--requests needs a prompt to go before them. Name a prompt file.")
     queries = read_queries(requests, column, ShownProgress()) if requests else []
-    if presence.servers(opened.folder) and not own_engine:
+    if is_in_use(opened) and not own_engine:
         raise PrefixStoreError(
             "A server is running on this store, and four more could run it out of memory. Stop "
             "it, or add --own-engine."

@@ -38,7 +38,9 @@ def register(
     context: Context,
     files: Annotated[
         list[str],
-        Argument(metavar="FILE...", help="Text or JSON files, folders, or - for standard input."),
+        Argument(
+            metavar="FILE...", help="Text, JSON or YAML files, folders, or - for standard input."
+        ),
     ],
     store: StoreDir = None,
     model: Model = None,
@@ -70,16 +72,15 @@ def register(
     """
     prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
     from prefixstore.building import service
-    from prefixstore.launch.target import Target, engine_source, require_shared
+    from prefixstore.launch.target import Target, engine_source
 
     _check_no_build(no_build, force or own_engine)
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
     target.check()
     with ShownProgress() as progress:
-        if admin := open_admin(opened, url, shared_will_do=True):
+        if admin := open_admin(opened, url, api_key):
             results = admin.change(prompts, progress, force=force, build=not no_build).prompts
         else:
-            require_shared(opened, target)
             settings = target.settings(service.prepare(opened, prompts))
             engine = None if no_build else engine_source(opened, settings, target, progress)
             results = service.register(opened, prompts, settings, engine, force, progress=progress)
@@ -111,14 +112,14 @@ def apply(
     Example: prefixstore apply prefixstore.toml --prune
     """
     from prefixstore.building import manifests, service
-    from prefixstore.launch.target import Target, engine_source, require_shared
+    from prefixstore.launch.target import Target, engine_source
     from prefixstore.prompts.manifest import no_prompts_listed, read_manifest
 
     _check_no_build(no_build, own_engine)
     wanted, opened, dry_run = read_manifest(manifest), open_store(store), dry_run or check
     results: Sequence[Registered] = []
     with ShownProgress() as progress:
-        if admin := open_admin(opened, url, shared_will_do=True):
+        if admin := open_admin(opened, url, api_key):
             if prune and not wanted.lists_prompts and admin.prompts():
                 raise no_prompts_listed(manifest)
             flags = {"prune": prune, "dry_run": dry_run, "build": not no_build}
@@ -126,7 +127,6 @@ def apply(
             changes, results = done.differences, done.prompts
         else:
             target = Target(url, api_key, own_engine=own_engine)
-            require_shared(opened, target)
             remembered = opened.settings() if dry_run else service.prepare(opened, wanted.prompts)
             settings = remembered.following(wanted)
             changes = manifests.compare(opened, wanted.prompts, settings)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from prefixstore.arguments import json_object
 from prefixstore.control import learned_prefixes
-from prefixstore.control.channel import identities_on, sockets_on
+from prefixstore.control.channel import engines_on, sockets_on
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
 from prefixstore.launch.vllm_flags import launch_arguments, rust_setting, transfer_config
@@ -100,7 +100,7 @@ def _show_here(store: Store, name: str) -> summary.Shown:
 
 def decoder(store: Store) -> Callable[[list[int]], str]:
     """Token ids are read with the tokenizer of a running server's model, or of the store's."""
-    model = next((each.model for each in identities_on(store.folder)), store.settings().model)
+    model = next((each.model for each in engines_on(store.folder).values()), store.settings().model)
     try:
         return partial(load_tokenizer(model).decode, skip_special_tokens=False)
     except Exception:

@@ -1,18 +1,21 @@
 """What a server has learned from its traffic: learned and keep."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import Annotated
 
 from typer import Argument, Option
 
-from prefixstore.display import count, format_size
-from prefixstore.errors import UsageError
+from prefixstore.control.channel import sockets_on
+from prefixstore.control.learned_prefixes import LearnedInfo, learned_states, list_learned
+from prefixstore.display import format_size
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.store.summary import Registered
 from prefixstore_cli.building import report
 from prefixstore_cli.contents import decoder
-from prefixstore_cli.flags import AsJson, StoreDir, Url, open_admin, open_store
+from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, Url, open_admin, open_store
 from prefixstore_cli.output import ShownProgress, say_json, say_table, warn
 
-if TYPE_CHECKING:
-    from prefixstore.building.from_learned import LearnedInfo
+_START_SHOWN, _END_SHOWN = 36, 44
 
 
 def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
@@ -20,27 +23,32 @@ def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) ->
 
     Example: prefixstore learned --json
     """
-    from prefixstore.building import from_learned as job
-    from prefixstore.control.channel import sockets_on
-
     admin = open_admin(opened := open_store(store), url)
-    found = (
-        admin.learned() if admin else job.list_learned(sockets_on(opened.folder), decoder(opened))
-    )
+    found = admin.learned() if admin else list_learned(sockets_on(opened.folder), decoder(opened))
     if as_json:
         say_json(found)
     elif not found:
         warn("Nothing is learned yet. That takes two requests with the same start.")
     else:
-        header = ("id", "tokens", "hits", "tokens saved", "cost", "size", "starts")
+        header = ("id", "tokens", "hits", "tokens saved", "cost", "size", "last hit", "text")
         say_table(header, map(_row, found))
 
 
-def _row(info: "LearnedInfo") -> tuple[object, ...]:
+def _row(info: LearnedInfo) -> tuple[object, ...]:
     salted = "(salted) " if info.salted else ""
     adapter = f"(adapter {info.adapter}) " if info.adapter else ""
     figures = (info.tokens, info.hits, info.tokens_saved, info.cost, format_size(info.bytes))
-    return (info.id, *figures, salted + adapter + info.start[:70])
+    text = f"{info.start[:_START_SHOWN]} … {info.end[-_END_SHOWN:]}"
+    return (info.id, *figures, _ago(info.seconds_since_hit), salted + adapter + text)
+
+
+def _ago(seconds: int | None) -> str:
+    if seconds is None:
+        return "never"
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size} {unit} ago"
+    return f"{seconds} s ago"
 
 
 def keep(
@@ -48,7 +56,7 @@ def keep(
         list[str] | None, Argument(metavar="[ID...]", help="As `learned` lists them.")
     ] = None,
     every: Annotated[
-        bool, Option("--all", help="Keep all of them. Salted ones only with --common.")
+        bool, Option("--all", help="Keep the text that comes before any user's turn, of them all.")
     ] = False,
     store: StoreDir = None,
     name: Annotated[
@@ -58,31 +66,38 @@ def keep(
         bool, Option("--common", help="All tenants share it. A salted prefix needs this.")
     ] = False,
     url: Url = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Register learned prefixes, so that they outlast a restart and can be pushed.
 
     Example: prefixstore keep 3f9a1c02d7 --name support
     """
-    from prefixstore.building import from_learned as job
-    from prefixstore.control.channel import sockets_on
+    from prefixstore.building.from_learned import Keeping
+    from prefixstore.launch.target import Target, reach, server_to_ask
 
     if bool(ids) == every:
         raise UsageError("Give either ids or --all. `prefixstore learned` lists the ids.")
-    admin = open_admin(opened := open_store(store), url)
-    if not ids:
-        found = admin.learned() if admin else job.list_learned(sockets_on(opened.folder), str)
-        ids = [each.id for each in found if common or not each.salted]
-        if left_out := len(found) - len(ids):
-            warn(f"Left out {count(left_out, 'salted one')}. --common keeps them, for all.")
+    admin = open_admin(opened := open_store(store), url, api_key)
+    results: Sequence[Registered]
     with ShownProgress() as progress:
-        if not ids:
-            warn("There is nothing to keep.")
-            results = []
-        elif admin:
-            results = admin.keep(ids, name, common)
+        if admin:
+            results = (
+                admin.keep(ids, name, common) if ids else admin.keep_all(name, common, progress)
+            )
         else:
-            prompts = job.prompts_to_keep(opened, sockets_on(opened.folder), ids, name, common)
-            results = job.keep(opened, prompts, progress)
+            keeping = Keeping(opened, sockets_on(opened.folder), name, common, progress)
+            if ids:
+                results = keeping.these(ids)
+            elif server := server_to_ask(opened, Target(url)):
+                results = keeping.before_users(reach(opened, server.url, api_key))
+            else:
+                learned_states(keeping.engines)  # if none learns, that is the thing to say
+                raise PrefixStoreError(
+                    "--all needs the server's templates, to tell users' words from the rest. Name "
+                    "the server with --url."
+                )
+    if not results:
+        warn("Nothing was kept.")
     if results or as_json:
         report(results, as_json)

@@ -1,14 +1,16 @@
 """Looking after a store: verify and gc."""
 
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from prefixstore.control import presence, spool
+from prefixstore.control import spool
+from prefixstore.control.channel import sockets_on
+from prefixstore.control.messages import GetIdentity, Identity
 from prefixstore.display import count, format_size
 from prefixstore.errors import UsageError
 from prefixstore.options import ConnectorOptions
+from prefixstore.progress import Progress
 from prefixstore.store import repair as repairs
 from prefixstore.store.garbage import collect
 from prefixstore.store.store import Store
@@ -18,14 +20,22 @@ from prefixstore_cli.flags import (
     OwnEngine,
     StoreDir,
     Url,
+    open_admin,
     open_store,
 )
-from prefixstore_cli.output import ShownProgress, say, say_json, say_table
+from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
-    from prefixstore.diagnose.verify_prompts import Agreement
+    from prefixstore.diagnose.verify import Verified
     from prefixstore.diagnose.verify_requests import Changes
+    from prefixstore.diagnose.verify_states import Agreement
     from prefixstore.launch.target import Target
+    from prefixstore.prompts.routes import Body
+
+_NOTHING_TO_COMPARE = (
+    "FAILED: there is nothing to compare, as no prompt is registered and no server has learned "
+    "one. Register a prompt, or send traffic to `prefixstore serve --learn` first."
+)
 
 
 def verify(
@@ -35,7 +45,7 @@ def verify(
         bool, Option("--repair", help="Restore damaged prompts and drop damaged states.")
     ] = False,
     answers: Annotated[
-        bool, Option("--answers", help="Run each prompt with and without its state, and compare.")
+        bool, Option("--answers", help="Compare answers with and without each saved prefix.")
     ] = False,
     requests: Annotated[
         str | None,
@@ -49,71 +59,90 @@ def verify(
     own_engine: OwnEngine = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check the store, and exit 1 if it is damaged or an answer differs.
+    """Check the store, and exit 1 if it is damaged, or --answers does not show that they agree.
 
     Example: prefixstore verify --deep --answers
     """
+    from prefixstore.diagnose.verify import Verified
+    from prefixstore.diagnose.verify_requests import read_inputs
+    from prefixstore.launch.target import Target
+
     if (url or own_engine or requests) and not answers:
         raise UsageError("--url, --own-engine and --requests are for --answers. Add --answers.")
-    opened = open_store(store)
-    opened.folder.require()
-    if repair and url:
-        from prefixstore.launch.target import Target, require_shared
-
-        require_shared(opened, Target(url, api_key))
-    found = (repairs.repair if repair else repairs.find_damage)(opened, deep)
-    damaged = bool(found.problems) and not repair
-    remedy = opened.folder.command("verify --deep --repair") if damaged else None
-    agreements: list[Agreement] = []
-    changes = None
-    if answers and not damaged:
-        from prefixstore.launch.target import Target
-
-        target = Target(url, api_key, own_engine=own_engine)
-        agreements, changes = _compare(opened, target, tolerance, requests)
-    ok = not damaged and all(each.ok for each in agreements) and (not changes or changes.ok)
+    opened, target = open_store(store), Target(url, api_key, own_engine=own_engine)
+    target.check()
+    admin = open_admin(opened, url, api_key)
+    if admin and repair:
+        raise UsageError("--repair works only on a store here. Run it on the server's machine.")
+    with ShownProgress() as progress:
+        inputs = read_inputs(requests, progress) if requests else []
+        if admin:
+            found = admin.verify(inputs, deep, tolerance, progress)
+        else:
+            opened.folder.require()
+            damage = (repairs.repair if repair else repairs.find_damage)(opened, deep)
+            found = Verified(damage.prompts, damage.states, damage.problems)
+            if answers and (repair or not damage.problems):
+                found = _with_answers(found, opened, target, inputs, tolerance, progress)
+    remedy = None
+    if found.problems and not repair:
+        words = "verify --deep --repair"
+        remedy = f"prefixstore {words}" if admin else opened.folder.command(words)
+    ok = not remedy and (found.answers_agree or not answers)
     if as_json:
-        report = {"ok": ok, "problems": found.problems, "repair": remedy, "answers": agreements}
-        say_json(report | ({"requests": changes} if changes else {}))
-        raise Exit(int(not ok))
+        report = {"ok": ok, "problems": found.problems, "repair": remedy, "answers": found.answers}
+        say_json(report | ({"requests": found.requests} if found.requests else {}))
+    else:
+        _say_verified(found, remedy, deep, tolerance)
+    if not (ok or remedy or found.answers or found.requests):
+        warn(_NOTHING_TO_COMPARE)
+    raise Exit(int(not ok))
+
+
+def _with_answers(
+    found: "Verified",
+    store: Store,
+    target: "Target",
+    inputs: "list[Body]",
+    tolerance: float,
+    progress: Progress,
+) -> "Verified":
+    from prefixstore.frontends.live_engine import find_engines
+    from prefixstore.launch.target import own_server, running_server
+
+    if client := running_server(store, target, same_engine=True):
+        engines = list(find_engines(store.folder, client))
+        return found.with_answers(store, engines, inputs, tolerance, progress)
+    if not store.names():
+        return found
+    settings = store.settings()
+    options = ConnectorOptions(store.path, host_budget=settings.host_budget)
+    with own_server(settings, options, progress) as engine:
+        return found.with_answers(store, [engine], inputs, tolerance, progress)
+
+
+def _say_verified(found: "Verified", remedy: str | None, deep: bool, tolerance: float) -> None:
     for problem in found.problems:
         say(problem)
-    if damaged:
+    if remedy:
         say(f"To repair the store, run: {remedy}")
     elif found.problems:
         say("Repaired. `prefixstore serve`, `register` or `pull` restores any dropped states.")
     else:
         held = f"{count(found.prompts, 'prompt')} and {count(found.states, 'state')}"
-        say(f"No damage in {held}. Checked {'every byte' if deep else 'the structure'}.")
-    if agreements:
+        say(
+            f"No damage in the store's {held}. Checked {'every byte' if deep else 'the structure'}."
+        )
+    if found.answers:
         header = ("prompt", "cached tokens", "largest log-prob difference", "")
-        say_table(header, map(_agreement_row, agreements))
+        say_table(header, map(_agreement_row, found.answers))
         say(f"Rounding alone gives small differences. A wrong state gives more than {tolerance}.")
-    if changes:
-        _say_changes(changes)
-    raise Exit(int(not ok))
-
-
-def _compare(
-    store: Store, target: "Target", tolerance: float, requests: str | None
-) -> "tuple[list[Agreement], Changes | None]":
-    from prefixstore.diagnose.verify_prompts import compare_answers
-    from prefixstore.diagnose.verify_requests import read_inputs, replay
-    from prefixstore.launch.target import own_server, running_server
-
-    settings = target.settings(store.settings())
-    with ShownProgress() as progress, ExitStack() as stack:
-        inputs = read_inputs(requests, progress) if requests else []
-        client = running_server(store, target, same_engine=True)
-        options = ConnectorOptions(store.path, host_budget=settings.host_budget)
-        client = client or stack.enter_context(own_server(settings, options, progress)).frontend
-        if inputs:
-            return [], replay(client, store.folder, inputs, progress)
-        return compare_answers(store, client, tolerance, progress), None
+    if found.requests:
+        _say_changes(found.requests)
 
 
 def _agreement_row(each: "Agreement") -> tuple[object, ...]:
-    verdict = "ok" if each.ok else "FAILED: register it with --force, and see `prefixstore explain`"
+    verdict = "ok" if each.ok else f"FAILED: {each.problem}"
     return each.name, each.cached_tokens, f"{each.max_logprob_difference:.4f}", verdict
 
 
@@ -122,22 +151,20 @@ def _say_changes(found: "Changes") -> None:
     if found.refused:
         others.append(f"{found.refused:,} refused by vLLM")
     say(", ".join([f"{found.hits:,} of {count(found.inputs, 'input')} hit", *others]) + ".")
-    if not found.hits:
-        say("FAILED: there is nothing to compare. `prefixstore explain` says why one misses.")
-        return
-    rows = (
-        ("a hit and a cold run", found.changed),
-        ("two cold runs, chunked differently", found.changed_cold),
-    )
-    say_table(
-        ("answers that differ between", "", ""), ((*r, f"{r[1] / found.hits:.1%}") for r in rows)
-    )
+    if found.hits:
+        rows = (
+            ("a hit and a cold run", found.changed),
+            ("two cold runs, chunked differently", found.changed_cold),
+        )
+        shares = ((what, number, f"{number / found.hits:.1%}", "") for what, number in rows)
+        say_table(("answers that differ between", "", "", ""), shares)
     if found.paused < found.hits:
         say(f"The engine let only {found.paused:,} of the second cold runs be chunked differently.")
-    if found.ok:
-        say("ok: the store changes no more answers than rounding does.")
-    else:
-        say("FAILED: the store changes more answers than rounding does. Register with --force.")
+    say(
+        "ok: hits change no more answers than rounding does."
+        if found.ok
+        else f"FAILED: {found.problem}"
+    )
 
 
 def gc(
@@ -154,9 +181,9 @@ def gc(
     Example: prefixstore gc --old --dry-run
     """
     opened = open_store(store)
-    running = [
-        i for s in presence.servers(opened.folder) if s.fingerprint for i in s.fingerprint.ids
-    ]
+    # An engine that does not answer is an error here, since its states would be dropped.
+    engines = [each.ask(GetIdentity(), Identity) for each in sockets_on(opened.folder) if old]
+    running = [name for each in engines for name in each.facts.fingerprint.ids]
     if not dry_run:
         opened.folder.require()
         spool.clear_abandoned(opened.folder)

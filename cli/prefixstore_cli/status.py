@@ -2,12 +2,16 @@
 
 import shlex
 import textwrap
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from prefixstore.control.channel import sockets_on
 from prefixstore.display import count
-from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, open_store
+from prefixstore.errors import PrefixStoreError
+from prefixstore.store.store import Store
+from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, open_admin, open_store
 from prefixstore_cli.output import say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -16,6 +20,10 @@ if TYPE_CHECKING:
 
 def status(
     store: StoreDir = None,
+    minutes: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Count only the last N minutes, up to 60."),
+    ] = None,
     url: Annotated[
         str | None,
         Option("--url", metavar="URL", help="A server, or its admin port. Default: the store's."),
@@ -23,54 +31,82 @@ def status(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a running server has saved since it started, and which flags would save more.
+    """Show what a running server has saved, why requests miss, and which flags would save more.
 
-    Example: prefixstore status --url http://127.0.0.1:8000
+    Example: prefixstore status --minutes 10
     """
-    from prefixstore.diagnose.savings import savings
-    from prefixstore.keeper.figures import engine_figures
-
-    found = savings(engine_figures(open_store(store).folder, url, api_key))
+    found = _savings(open_store(store), url, api_key, minutes or 0)
     if as_json:
         say_json(found)
-    elif not found.prompt_tokens:
-        say("No client has sent a request yet.")
-    else:
+        return
+    when = f" in the last {count(minutes, 'minute')}" if minutes else ""
+    if found.prompt_tokens:
+        engines = f" on {found.engines} engines" if found.engines > 1 else ""
+        say(f"{found.hits:,} of {count(found.requests, 'request')} hit{engines}{when}.\n")
         _say_figures(found)
-        _say_advice(found)
+    else:
+        say(f"No client has sent a request{when or ' yet'}.")
+    _say_advice(found)
+
+
+def _savings(store: Store, url: str | None, api_key: str | None, minutes: int) -> "Savings":
+    """Of the server at `url`, or else of each engine on the store."""
+    from prefixstore.diagnose.savings import ask_engines, parse_metrics, savings
+    from prefixstore.frontends.connection import open_connection
+    from prefixstore.frontends.live_engine import find_engines
+    from prefixstore.launch.target import reach
+
+    if not url:
+        if engines := sockets_on(store.folder):
+            return savings(ask_engines(engines, minutes))
+        raise PrefixStoreError(
+            f"No server is running on the store at {store.path}. Start one with `prefixstore "
+            "serve`, or name one with --store or --url."
+        )
+    if not minutes:  # /metrics needs no key, but has no past
+        page = open_connection(url, api_key).request("GET", "/metrics")
+        with suppress(ValueError):
+            if figures := parse_metrics(page.text):
+                return savings(figures)
+    if admin := open_admin(store, url, api_key):
+        return admin.status(minutes)
+    reached = find_engines(store.folder, reach(store, url, api_key))
+    return savings(ask_engines([engine.address for engine in reached], minutes))
 
 
 def _say_figures(found: "Savings") -> None:
+    def share(tokens: int) -> float:
+        return round(100 * tokens / found.prompt_tokens, 1)
+
+    vllm, ours = share(found.saved_by_vllm), share(found.saved_by_prefixstore)
     rows = [
-        ("sent by clients", found.prompt_tokens),
-        ("saved by vLLM", found.saved_by_vllm),
-        ("saved by prefixstore", found.saved_by_prefixstore),
-        ("computed", found.computed),
-        ("  for builds", found.built),
+        ("sent by clients", found.prompt_tokens, "", ""),
+        ("saved by vLLM", found.saved_by_vllm, f"{vllm:.1f}%", ""),
+        ("saved by prefixstore", found.saved_by_prefixstore, f"{ours:.1f}%", ""),
+        ("computed", found.computed, f"{abs(100 - vllm - ours):.1f}%", ""),
+        ("  for our own builds", found.built, "", ""),
     ]
     if found.avoidable is not None:
-        rows.append(("  though an earlier request had them", found.avoidable))
-    engines = f" on {found.engines} engines" if found.engines > 1 else ""
-    say(f"{found.hits:,} of {count(found.requests, 'request')} hit{engines}.\n")
-    say_table(
-        ("prompt tokens", "", "", ""),
-        ((what, tokens, f"{tokens / found.prompt_tokens:.1%}", "") for what, tokens in rows),
-    )
+        rows.append(("  though an earlier request had them", found.avoidable, "", ""))
+    say_table(("prompt tokens", "", "", ""), rows)
 
 
 def _say_advice(found: "Savings") -> None:
-    from prefixstore.runtime.prefills import CANNOT_PAUSE
-
-    if found.disabled == ["scheduler"]:
-        say(f"\n{CANNOT_PAUSE}")
-    elif found.disabled:
-        say(f"\nPart of prefixstore is off ({', '.join(found.disabled)}). Its log says why.")
-    elif not found.advice:
-        say("\nNo change of flags would save much on this traffic.")
+    for missed in found.misses:
+        share = f"{missed.requests / found.requests:.0%}"
+        say(f"\n{count(missed.requests, 'request')} ({share}) missed with {missed.reason}.")
+        _say_indented(missed.remedy)
+    for problem in found.problems:
+        say(f"\n{textwrap.fill(problem, 100)}")
     for each in found.advice:
         gain = f"{each.tokens:,} tokens, {each.tokens / found.computed:.0%} of those computed"
         if each.passes:
             gain = f"one forward pass for each of {each.passes:,} requests"
         say(f"\nAdd to `prefixstore {each.command}`: {shlex.join(each.flags)}")
-        text = f"{each.why} So far, it would have saved about {gain}."
-        say(textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  "))
+        _say_indented(f"{each.why} It would have saved about {gain}.")
+    if not (found.problems or found.advice) and 2 * found.hits > found.requests:
+        say("\nNo change of flags would save much on this traffic.")
+
+
+def _say_indented(text: str) -> None:
+    say(textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  "))

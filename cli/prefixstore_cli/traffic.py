@@ -1,20 +1,26 @@
 """Understanding traffic: explain and suggest."""
 
 import shlex
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from msgspec.structs import replace
 from typer import Argument, Option
 
-from prefixstore.control import presence
+from prefixstore import arguments
+from prefixstore.control.channel import engines_on
 from prefixstore.display import count, format_size, visible
+from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.text import label, parse_json, read_text
-from prefixstore_cli.flags import ApiKey, AsJson, Model, StoreDir, Url, open_admin, open_store
-from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
+from prefixstore.store.records import Fingerprint, Settings
+from prefixstore.store.store import Store
+from prefixstore_cli.flags import ApiKey, AsJson, Model, StoreDir, Url, open_store
+from prefixstore_cli.output import ShownProgress, say, say_json, say_table
 
 if TYPE_CHECKING:
     from prefixstore.diagnose.explain import Explanation
+    from prefixstore.launch.target import Target
+    from prefixstore.suggest.report import Suggestion
 
 
 def explain(
@@ -33,27 +39,23 @@ def explain(
     """
     from prefixstore.diagnose import explain as job
     from prefixstore.launch.models import adapter_digests
-    from prefixstore.launch.target import Target, reach, renderer
+    from prefixstore.launch.target import Target, admin_for, renderer, server_to_ask
     from prefixstore.prompts.requests import read_request
 
     inline = request.lstrip().startswith("{")
     where = "The request" if inline else label(request)
     body = read_request(parse_json(request if inline else read_text(request), where), where)
-    opened = open_store(store)
-    if not model and (admin := open_admin(opened, url, shared_will_do=True)):
+    opened, target = open_store(store), Target(url, api_key, model)
+    target.check()
+    if admin := admin_for(opened, target, needs_store=False):
         _say_explanation(admin.explain(body), as_json)
         return
     opened.folder.require()
-    settings = Target(url, api_key, model).settings(opened.settings())
-    if not (url or model):
-        url = next((server.url for server in presence.servers(opened.folder) if server.url), None)
-    with ShownProgress() as progress, ExitStack() as stack:
-        if url:
-            found = job.explain(opened, reach(opened, url, api_key), body, where)
-        else:
-            client = stack.enter_context(renderer(settings, progress))
-            adapters = adapter_digests(settings.vllm_args, str(body.get("model")))
-            found = job.explain(opened, client, body, where, adapters)
+    settings = target.settings(opened.settings())
+    is_live = server_to_ask(opened, target) is not None
+    adapters = None if is_live else adapter_digests(settings.vllm_args, str(body.get("model")))
+    with ShownProgress() as progress, renderer(opened, target, settings, progress) as client:
+        found = job.explain(opened, client, body, where, adapters)
     _say_explanation(found, as_json)
 
 
@@ -98,57 +100,42 @@ def suggest(
     common: Annotated[
         bool, Option("--common", help="Count requests with a cache_salt: all tenants will share.")
     ] = False,
+    url: Annotated[
+        str | None,
+        Option("--url", metavar="URL", help="The server that renders them. Default: the store's."),
+    ] = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Find the prefixes in a request log that are worth registering, ready for `apply`.
 
+    The running server renders the requests, or else vLLM does, with no weights loaded.
+
     Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
     """
-    from prefixstore import arguments
-    from prefixstore.control.channel import identities_on
     from prefixstore.launch.commandline import expanded
-    from prefixstore.launch.models import require_model
-    from prefixstore.launch.target import Target
-    from prefixstore.suggest import report, scan
-    from prefixstore.suggest.costs import model_costs
-    from prefixstore.suggest.ranking import rank
-    from prefixstore.suggest.template import Template
+    from prefixstore.launch.target import Target, renderer
+    from prefixstore.prompts.logs import Log
+    from prefixstore.suggest import report
+    from prefixstore.suggest.ranking import Ranking
+    from prefixstore.suggest.sampling import take_sample
 
-    opened = open_store(store)
-    with opened.read() as txn:
-        remembered, stored = txn.settings(), txn.fingerprints()
-    running = identities_on(opened.folder)
-    if running and not (model or remembered.model):
-        model = running[0].model
-    settings = Target(model=model).settings(remembered.without_secrets())
-    engines = [each.facts.fingerprint for each in running]
-    engines += sorted(stored.values(), key=lambda each: each.id != remembered.fingerprint)
+    opened, target, requests = open_store(store), Target(url, api_key, model), Log(log)
     report.require_empty(Path(output))
-    require_model(settings.model, settings.vllm_args)
-    costs = model_costs(settings.model, engines)
-    vllm_args = expanded(settings.vllm_args)
-    template, adapters = Template(settings.model, vllm_args), arguments.adapters(vllm_args)
-    scanned = scan.Scanner(template, costs.count_text, adapters, common).scan(log)
-    if scanned.ignored_fields:
-        warn(f"Ignored these fields: {', '.join(sorted(scanned.ignored_fields))[:400]}")
-    if scanned.reordered_tools:
-        warn(
-            f"The order of the tools varies: {count(scanned.reordered_tools, 'request')} had an "
-            "earlier one's tools or their keys in another order. Send them in one order, or use "
-            "`prefixstore serve --learn`, which serves each order that recurs."
-        )
-    for obstacle, number in scanned.left_out.items():
-        warn(f"Left out {count(number, 'input')} that could not hit, with {obstacle}.")
-    if scanned.skipped:
-        warn(f"Skipped {count(scanned.skipped, 'line')}. The first: {scanned.first_problem}")
-    chosen = rank(scanned.tree, costs, top, min_requests)
+    settings = _settings_to_suggest_for(opened, target)
+    with ShownProgress() as progress, renderer(opened, target, settings, progress) as client:
+        engine = _engine_to_suggest_for(opened, settings.model or model or client.model_path)
+        adapters = {*client.adapters(), *arguments.adapters(expanded(settings.vllm_args))}
+        sample = take_sample(requests, client.render, adapters, common, progress)
+        chosen = Ranking(sample, client.render, engine, min_requests, progress).best(top)
     found = report.write(Path(output), chosen, settings, common)
     manifest = str(Path(output, "prefixstore.toml")) if found else None
+    total = count(requests.requests, "request")
     if as_json:
-        totals = {"requests": scanned.requests, "skipped": scanned.skipped}
+        totals = {"requests": requests.requests, "skipped": requests.skipped}
         say_json(totals | {"manifest": manifest, "prompts": found})
     elif manifest is None:
-        say(f"No prefix in {count(scanned.requests, 'request')} is worth registering.")
+        say(f"No prefix in {total} is worth registering.")
     else:
         header = (
             "file",
@@ -159,21 +146,37 @@ def suggest(
             "size",
             "starts",
         )
-        rows = (
-            (
-                s.file,
-                s.requests,
-                s.tokens,
-                s.stock_tokens,
-                s.tokens_saved,
-                format_size(s.bytes),
-                s.start,
-            )
-            for s in found
+        say_table(header, map(_suggestion_row, found))
+        how = f"Estimated from a sample of {total}" if sample.weight > 1 else f"Counted in {total}"
+        words = ["prefixstore", "apply", manifest]
+        for flag, value in (("--store", store), ("--url", url)):
+            words += [flag, value] if value else []
+        say(f"\n{how}. To register them, run:\n{shlex.join(words)}")
+
+
+def _suggestion_row(each: "Suggestion") -> tuple[object, ...]:
+    figures = (each.requests, each.tokens, each.stock_tokens, each.tokens_saved)
+    return each.file, *figures, format_size(each.bytes), each.start
+
+
+def _settings_to_suggest_for(store: Store, target: "Target") -> Settings:
+    """A running server's model and arguments, which are empty if it has not told them."""
+    from prefixstore.launch.target import server_to_ask
+
+    remembered = store.settings().without_secrets()
+    if server := server_to_ask(store, target):
+        return replace(remembered, model=server.model, vllm_args=server.vllm_args)
+    if engines_on(store.folder) and not target.model:
+        raise PrefixStoreError(
+            "A server runs on this store, and only it knows its template. Name it with --url."
         )
-        say_table(header, rows)
-        say(f"\nEstimated from {count(scanned.requests, 'request')}. To register them, run:")
-        say(
-            f"prefixstore apply {shlex.quote(manifest)}"
-            + (f" --store {shlex.quote(store)}" if store else "")
-        )
+    return target.settings(remembered)
+
+
+def _engine_to_suggest_for(store: Store, model: str) -> Fingerprint:
+    from prefixstore.suggest.costs import engine_for
+
+    with store.read() as txn:
+        last, stored = txn.settings().fingerprint, txn.fingerprints().values()
+    running = [each.facts.fingerprint for each in engines_on(store.folder).values()]
+    return engine_for(model, [*running, *sorted(stored, key=lambda each: each.id != last)])

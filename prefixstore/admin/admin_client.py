@@ -1,6 +1,6 @@
 """Reaching a server's store through its admin routes."""
 
-import os
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -10,10 +10,20 @@ import httpx
 import msgspec
 
 from prefixstore.admin import protocol
-from prefixstore.admin.protocol import Changed, Keeping, Line, Registration, Removal, Sent
-from prefixstore.building.from_learned import LearnedInfo
-from prefixstore.control import presence
+from prefixstore.admin.protocol import (
+    Changed,
+    Keep,
+    KeepAll,
+    Line,
+    Registration,
+    Removal,
+    Sent,
+    Verification,
+)
+from prefixstore.control.learned_prefixes import LearnedInfo
 from prefixstore.diagnose.explain import Explanation
+from prefixstore.diagnose.savings import Savings
+from prefixstore.diagnose.verify import Verified
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.connection import no_answer, open_http, shown_url
@@ -21,34 +31,9 @@ from prefixstore.options import ADMIN_VARIABLE
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.routes import Body
-from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, Shown
 
 T = TypeVar("T")
-
-
-def admin_for(store: Store, url: str | None, shared_will_do: bool) -> "Admin | None":
-    """None if the command should use the local store. That takes a server known to run on it, or
-    else, if `shared_will_do`, one that has no admin routes for us. The caller must then see one of
-    its engines on this store before it changes anything."""
-    if not url:
-        return None
-    local = False
-    with suppress(PrefixStoreError):
-        local = store.folder.exists()
-    servers = presence.servers(store.folder) if local else []
-    if any(server.is_at(url) for server in servers) and store.folder.writable():
-        return None
-    key = os.environ.get(ADMIN_VARIABLE, "").strip()
-    found = Admin(url, key)
-    if local and shared_will_do and not (key and found.is_offered()):
-        return None
-    if not key:
-        raise PrefixStoreError(
-            f"The server at that URL is not known to run on the store at {store.path}. Give its "
-            f"store with --store, or its admin key in {ADMIN_VARIABLE}."
-        )
-    return found
 
 
 class Admin:
@@ -76,20 +61,39 @@ class Admin:
     def learned(self) -> list[LearnedInfo]:
         return self._call("GET", "/learned", None, list[LearnedInfo])
 
+    def status(self, minutes: int) -> Savings:
+        return self._call("GET", f"/status?minutes={minutes}", None, Savings)
+
     def keep(self, ids: Sequence[str], name: str | None, common: bool) -> list[Registered]:
-        return self._call("POST", "/keep", Keeping(list(ids), name, common), list[Registered])
+        return self._call(
+            "POST", "/keep", Keep(list(ids), name=name, common=common), list[Registered]
+        )
+
+    def keep_all(self, name: str | None, common: bool, progress: Progress) -> list[Registered]:
+        return self._follow(
+            "/keep-all", KeepAll(name=name, common=common), list[Registered], progress
+        )
 
     def change(self, prompts: Sequence[Prompt], progress: Progress, **flags: bool) -> Changed:
-        with self._open(
-            "POST", "/prompts", Registration([*map(Sent.of, prompts)], **flags)
-        ) as response:
+        body = Registration([*map(Sent.of, prompts)], **flags)
+        return self._follow("/prompts", body, Changed, progress)
+
+    def verify(
+        self, inputs: Sequence[Body], deep: bool, tolerance: float, progress: Progress
+    ) -> Verified:
+        requests = [msgspec.Raw(json.dumps(each).encode()) for each in inputs]
+        return self._follow("/verify", Verification(requests, deep, tolerance), Verified, progress)
+
+    def _follow(self, route: str, body: object, kind: type[T], progress: Progress) -> T:
+        """For a long job, which answers with lines of progress."""
+        with self._open("POST", route, body) as response:
             # Not `iter_lines`, which also splits at separators that JSON leaves in strings.
             rest = b""
             for piece in response.iter_bytes():
                 *lines, rest = (rest + piece).split(b"\n")
                 for line in (msgspec.json.decode(each, type=Line) for each in lines):
                     if line.result is not None:
-                        return line.result
+                        return msgspec.convert(line.result, kind)
                     if line.error:
                         raise PrefixStoreError(line.error)
                     if line.note:

@@ -24,11 +24,22 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from prefixstore.admin import protocol
-from prefixstore.admin.protocol import Changed, Keeping, Line, Registration, Removal
-from prefixstore.building import from_learned, manifests, service
+from prefixstore.admin.protocol import (
+    Changed,
+    Keep,
+    KeepAll,
+    Line,
+    Registration,
+    Removal,
+    Verification,
+)
+from prefixstore.building import manifests, service
+from prefixstore.building.from_learned import Keeping
 from prefixstore.control import learned_prefixes
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
+from prefixstore.diagnose.savings import ask_engines, savings
+from prefixstore.diagnose.verify import Verified
 from prefixstore.display import format_size, printable
 from prefixstore.errors import PrefixStoreError
 from prefixstore.keeper.retries import ADMIN_STORE_SECONDS
@@ -37,6 +48,9 @@ from prefixstore.log import log
 from prefixstore.options import ADMIN_VARIABLE
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.prompts.requests import MAX_INPUTS, each_input, read_request
+from prefixstore.prompts.routes import Body
+from prefixstore.store.repair import find_damage
 from prefixstore.store.store import Store
 from prefixstore.store.summary import Shown, summarise
 from prefixstore.threads import in_thread
@@ -71,7 +85,10 @@ def add_admin_routes(app: FastAPI, roster: Roster, inference_keys: Sequence[str 
     router.post("/remove", openapi_extra=_takes(Removal))(routes.remove)
     router.post("/explain", openapi_extra=_takes(dict))(routes.explain)
     router.get("/learned")(routes.list_learned)
-    router.post("/keep", openapi_extra=_takes(Keeping))(routes.keep)
+    router.post("/keep", openapi_extra=_takes(Keep))(routes.keep)
+    router.post("/keep-all", openapi_extra=_takes(KeepAll))(routes.keep_all)
+    router.post("/verify", openapi_extra=_takes(Verification))(routes.verify)
+    router.get("/status")(routes.status)
     app.include_router(router)
     app.openapi_schema = None
 
@@ -121,7 +138,9 @@ class _Routes:
         """List the prefixes that the server has learned."""
 
         def job(_: bytes) -> object:
-            return from_learned.list_learned(self._sockets(), self._roster.first().frontend.decode)
+            return learned_prefixes.list_learned(
+                self._sockets(), self._roster.first().frontend.decode
+            )
 
         return _json(await self._run(None, job))
 
@@ -129,17 +148,51 @@ class _Routes:
         """Register learned prefixes."""
 
         def job(body: bytes) -> object:
-            wanted, store = _parsed(body, Keeping), self._store()
-            prompts = from_learned.prompts_to_keep(
-                store, self._sockets(), wanted.ids, wanted.name, wanted.common
-            )
-            return self._change(Registration([]), prompts, SILENT).prompts
+            wanted = _parsed(body, Keep)
+            return self._keeping(wanted, SILENT).these(wanted.ids)
 
         return _json(await self._run(request, job))
 
+    async def keep_all(self, request: Request) -> Response:
+        """Register what comes before any user's turn. It answers as POST /prompts does."""
+        wanted = await self._run(request, lambda body: _parsed(body, KeepAll))
+        return self._stream(
+            lambda lines: self._keeping(wanted, lines).before_users(self._roster.first().frontend)
+        )
+
+    async def verify(self, request: Request) -> Response:
+        """Check the store, and compare answers. It answers as POST /prompts does."""
+
+        def check(body: bytes) -> tuple[Verification, list[Body]]:
+            wanted, inputs = _parsed(body, Verification), []
+            for number, data in enumerate(wanted.requests, 1):
+                where = f"Request {number}"
+                inputs += each_input(
+                    read_request(protocol.parse_request(bytes(data), where), where)
+                )
+                if len(inputs) > MAX_INPUTS:
+                    raise PrefixStoreError(f"That is over {MAX_INPUTS:,} inputs. Send fewer.")
+            return wanted, inputs
+
+        def job(progress: Progress) -> Verified:
+            store = self._store(progress)
+            damage = find_damage(store, wanted.deep)
+            found = Verified(damage.prompts, damage.states, damage.problems)
+            if damage.problems:
+                return found
+            return found.with_answers(store, self._roster.all(), inputs, wanted.tolerance, progress)
+
+        wanted, inputs = await self._run(request, check)
+        return self._stream(job)
+
+    async def status(self, minutes: int = 0) -> Response:
+        """Say what the server has saved: in the last minutes, or with 0 since it started."""
+        return _json(
+            await self._run(None, lambda _: savings(ask_engines(self._sockets(), minutes)))
+        )
+
     async def register(self, request: Request) -> Response:
         """Add or replace prompts. The answer is JSON Lines: progress, then `result` or `error`."""
-        lines = _Lines()
 
         def check(body: bytes) -> tuple[Registration, list[Prompt]]:
             change = _parsed(body, Registration)
@@ -149,14 +202,21 @@ class _Routes:
             return change, prompts
 
         change, prompts = await self._run(request, check)
-        job = self._start(lambda: self._change(change, prompts, lines))
-        return StreamingResponse(lines.until(job), media_type="application/x-ndjson")
+        return self._stream(lambda lines: self._change(change, prompts, lines))
+
+    def _stream(self, job: Callable[[Progress], object]) -> Response:
+        lines = _Lines()
+        started = self._start(lambda: job(lines))
+        return StreamingResponse(lines.until(started), media_type="application/x-ndjson")
+
+    def _keeping(self, wanted: KeepAll, progress: Progress) -> Keeping:
+        return Keeping(self._store(progress), self._sockets(), wanted.name, wanted.common, progress)
 
     def _store(self, progress: Progress = SILENT) -> Store:
         return Store(self._roster.folder.path, progress, ADMIN_STORE_SECONDS)
 
     def _sockets(self) -> list[Address]:
-        return [engine.address for engine in self._roster.refresh()]
+        return [engine.address for engine in self._roster.all()]
 
     def _known_sockets(self) -> list[Address]:
         """For work that the store can do while the server is down."""
@@ -215,7 +275,7 @@ class _Lines(Progress):
             self._sent = time.monotonic()
             self._lines.append(Line(stage=stage, done=done, total=total))
 
-    async def until(self, job: "asyncio.Future[Changed]") -> AsyncIterator[bytes]:
+    async def until(self, job: "asyncio.Future[object]") -> AsyncIterator[bytes]:
         """A pulse keeps proxies from closing a quiet connection."""
         pulse = 0.0
         while self._lines or not job.done():

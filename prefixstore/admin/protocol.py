@@ -9,6 +9,7 @@ import msgspec
 from prefixstore.building.manifests import Differences
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import Prompt, check_name, make_prompt
+from prefixstore.prompts.requests import MAX_INPUTS
 from prefixstore.prompts.text import parse_json
 from prefixstore.store.summary import Registered
 
@@ -74,10 +75,19 @@ class Removal(msgspec.Struct, forbid_unknown_fields=True):
     names: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 
 
-class Keeping(msgspec.Struct, forbid_unknown_fields=True):
-    ids: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
+class KeepAll(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     name: str | None = None
     common: bool = False
+
+
+class Keep(KeepAll):
+    ids: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
+
+
+class Verification(msgspec.Struct, forbid_unknown_fields=True):
+    requests: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_INPUTS)] = []
+    deep: bool = False
+    tolerance: Annotated[float, msgspec.Meta(ge=0)] = 0.5
 
 
 @dataclass(frozen=True)
@@ -87,11 +97,11 @@ class Changed:
 
 
 class Line(msgspec.Struct, omit_defaults=True):
-    """One line of a change's answer. The last has `result` or `error`. An empty one is a pulse."""
+    """A line of a long job's answer. The last has `result` or `error`. An empty one is a pulse."""
 
     note: str = ""
     stage: str = ""
     done: int = 0
     total: int = 0
-    result: Changed | None = None
+    result: Any = None
     error: str = ""

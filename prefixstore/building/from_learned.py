@@ -1,106 +1,142 @@
-"""What running engines have learned: listing it, and keeping it."""
+"""Making registered prompts of learned prefixes: `keep`."""
 
 import json
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from prefixstore.building import service
-from prefixstore.control.channel import Address, sockets_on
-from prefixstore.control.learned_prefixes import learned_states
+from prefixstore.control.channel import Address
+from prefixstore.control.learned_prefixes import learned_states, list_learned
 from prefixstore.control.messages import GetStatus, LearnedState, Status
+from prefixstore.display import count, printable
 from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.frontends.frontend import Frontend
+from prefixstore.learning.choosing import MIN_TOKENS
+from prefixstore.learning.partings import GRID
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
-from prefixstore.store.records import TOKEN_BYTES, unpack_tokens
+from prefixstore.prompts.turns import UserTurns
+from prefixstore.store.records import digest, pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise
 
 _BUILD_SECONDS = 300
-_START_TOKENS = 64
 
 
-@dataclass(frozen=True)
-class LearnedInfo:
+class _Prefix(NamedTuple):
     id: str
-    tokens: int
-    hits: int
-    tokens_saved: int
-    bytes: int
-    salted: bool
-    adapter: str | None
-    start: str
-    cost: int = 0
-    """Tokens that the requests which taught it computed on the way."""
+    tokens: list[int]
+    adapter: str
+
+    def is_short_of(self, other: "_Prefix") -> bool:
+        """Whether it is the same text, which has yet to reach its exact token."""
+        length = len(self.tokens)
+        is_within_a_step = length % GRID == 0 and 0 < len(other.tokens) - length < GRID
+        is_its_start = other.adapter == self.adapter and other.tokens[:length] == self.tokens
+        return is_within_a_step and is_its_start
 
 
-def list_learned(
-    engines: Sequence[Address], decode: Callable[[list[int]], str]
-) -> list[LearnedInfo]:
-    """Those that have saved most come first. A prefix that several engines hold is listed once."""
-    alike: dict[str, list[LearnedState]] = {}
-    for state in learned_states(engines):
-        alike.setdefault(state.id, []).append(state)
-    found = (
-        LearnedInfo(
-            name,
-            len(states[0].tokens) // TOKEN_BYTES,
-            sum(each.hits for each in states),
-            sum(each.tokens_saved for each in states),
-            states[0].size,
-            bool(states[0].salt),
-            states[0].adapter or None,
-            decode(unpack_tokens(states[0].tokens[: _START_TOKENS * TOKEN_BYTES])),
-            sum(each.cost for each in states),
-        )
-        for name, states in alike.items()
-    )
-    return sorted(found, key=lambda each: -each.tokens_saved)
+class Keeping(NamedTuple):
+    store: Store
+    engines: Sequence[Address]
+    name: str | None
+    common: bool
+    progress: Progress
 
-
-def prompts_to_keep(
-    store: Store, engines: Sequence[Address], ids: Sequence[str], name: str | None, common: bool
-) -> list[Prompt]:
-    if name is not None and len(set(ids)) != 1:
-        raise UsageError(f"One name cannot serve {len(ids)} prefixes. Leave it out, or give one.")
-    states, prompts = {state.id: state for state in learned_states(engines)}, []
-    for wanted in dict.fromkeys(ids):
-        if (state := states.get(wanted)) is None:
-            raise PrefixStoreError(
-                f"No learned prefix has the id {wanted[:80]!r}; it may have given way to another. "
-                "`prefixstore learned` lists them."
-            )
-        if state.salt and not common:
-            raise PrefixStoreError(
-                f"{wanted} was learned under a cache_salt, and a registered prompt serves every "
-                "tenant. If they may all share it, add --common."
-            )
-        body = json.dumps({"prompt_token_ids": unpack_tokens(state.tokens)})
-        chosen = check_name(normal_name(f"learned-{wanted}" if name is None else name))
-        prompts.append(Prompt(chosen, body, common=common, adapter=state.adapter))
-        with store.read() as txn:
-            if (held := txn.prompt(chosen)) is not None and held.source != prompts[-1].source:
+    def these(self, ids: Sequence[str]) -> list[Registered]:
+        states = {state.id: state for state in learned_states(self.engines)}
+        for wanted in ids:
+            if wanted not in states:
                 raise PrefixStoreError(
-                    f"Another prompt is called {chosen!r}. Choose another name, or remove it first."
+                    f"No learned prefix has the id {wanted[:80]!r}; it may have given way to "
+                    "another. `prefixstore learned` lists them."
                 )
-    return prompts
+            if states[wanted].salt and not self.common:
+                raise PrefixStoreError(
+                    f"{wanted} was learned under a cache_salt, and a registered prompt serves "
+                    "every tenant. If they may all share it, add --common."
+                )
+        return self._register([_whole(states[each]) for each in ids])
 
-
-def keep(store: Store, prompts: Sequence[Prompt], progress: Progress) -> list[Registered]:
-    """A server's keeper builds whatever text is stored, so this needs no URL or key."""
-    before = service.register(store, prompts, service.prepare(store, prompts), None)
-    deadline = time.monotonic() + _BUILD_SECONDS
-    while not all(info.tokens for info in summarise(store, [p.name for p in prompts])):
-        if time.monotonic() > deadline or not any(map(_has_keeper, sockets_on(store.folder))):
-            progress.warn(
-                "Warning: it is kept, but not built. With the connector alone, run `prefixstore "
-                "attach` beside the server. Otherwise, see the server's log."
+    def before_users(self, frontend: Frontend) -> list[Registered]:
+        """Of every learned prefix, the text that comes before any user's turn."""
+        states = {state.id: state for state in learned_states(self.engines)}
+        allowed = [_whole(each) for each in states.values() if self.common or not each.salt]
+        if salted := len(states) - len(allowed):
+            self.progress.warn(
+                f"Left out {count(salted, 'salted one')}. --common keeps them, for all."
             )
-            break
-        time.sleep(0.05)
-    store.await_servers()
-    after = summarise(store, [prompt.name for prompt in prompts])
-    return [Registered(new, new != old.prompt) for old, new in zip(before, after, strict=True)]
+        turns = UserTurns(frontend.render, frontend.decode)
+        starts, not_whole = [], set()
+        for prefix in allowed:
+            if (tokens := turns.start_before(prefix.tokens)) != prefix.tokens:
+                not_whole.add(prefix.id)
+                prefix = _Prefix(
+                    digest(prefix.adapter.encode() + pack_tokens(tokens))[:10],
+                    tokens,
+                    prefix.adapter,
+                )
+            if len(tokens) >= MIN_TOKENS:
+                starts.append(prefix)
+        if not_whole:
+            rest = (
+                each for each in list_learned(self.engines, frontend.decode) if each.id in not_whole
+            )
+            lines = (f"\n  {each.id}  …{printable(each.end, keep='')}" for each in rest)
+            self.progress.warn(
+                "These may hold a user's words, so only any text before a user's turn is kept. "
+                f"Read one with `prefixstore show ID`, and keep it with `keep ID`:{''.join(lines)}"
+            )
+        return self._register([s for s in starts if not any(map(s.is_short_of, starts))])
+
+    def _register(self, prefixes: Sequence[_Prefix]) -> list[Registered]:
+        """A server's keeper builds whatever text is stored."""
+        store = self.store
+        if not (prompts := self._prompts(prefixes)):
+            return []
+        names = [prompt.name for prompt in prompts]
+        before = service.register(store, prompts, service.prepare(store, prompts), None)
+        deadline = time.monotonic() + _BUILD_SECONDS
+        while not all(info.tokens for info in summarise(store, names)):
+            if time.monotonic() > deadline or not any(map(_has_keeper, self.engines)):
+                self.progress.warn(
+                    "Warning: it is kept, but not built. With the connector alone, run "
+                    "`prefixstore attach` beside the server. Otherwise, see the server's log."
+                )
+                break
+            time.sleep(0.05)
+        store.await_servers()
+        pairs = zip(before, summarise(store, names), strict=True)
+        return [Registered(new, new != old.prompt) for old, new in pairs]
+
+    def _prompts(self, prefixes: Sequence[_Prefix]) -> list[Prompt]:
+        """One for each text, under however many salts it was learned, and however often kept."""
+        stored = {prompt.name: prompt for prompt in self.store.prompts()}
+        by_source = {} if self.name else {prompt.source: prompt for prompt in stored.values()}
+        prompts: dict[str, Prompt] = {}
+        for prefix in prefixes:
+            name = check_name(
+                normal_name(f"learned-{prefix.id}" if self.name is None else self.name)
+            )
+            body = json.dumps({"prompt_token_ids": prefix.tokens})
+            new = Prompt(name, body, common=self.common, adapter=prefix.adapter)
+            if (held := by_source.get(new.source)) is not None:
+                new = Prompt(held.name, body, held.pin, held.common or self.common, held.adapter)
+            elif stored.get(name, new).source != new.source:
+                raise PrefixStoreError(
+                    f"Another prompt is called {name!r}. Choose another name, or remove it first."
+                )
+            prompts.setdefault(new.source, new)
+        if self.name is not None and len(prompts) > 1:
+            raise UsageError(
+                f"One name cannot serve {len(prompts)} prefixes. Leave it out, or give one."
+            )
+        return list(prompts.values())
+
+
+def _whole(state: LearnedState) -> _Prefix:
+    return _Prefix(state.id, unpack_tokens(state.tokens), state.adapter)
 
 
 def _has_keeper(engine: Address) -> bool:

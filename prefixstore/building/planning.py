@@ -9,10 +9,11 @@ from prefixstore.display import count, format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.frontend import Frontend, renderer_digest
 from prefixstore.frontends.live_engine import LiveEngine
-from prefixstore.prompts.boundary import ends_with_fixed_user_turn, find_prefixes, holds_date
-from prefixstore.prompts.prompt import MARKER, Prompt, require_text
+from prefixstore.prompts.boundary import find_prefixes, holds_date
+from prefixstore.prompts.prompt import Prompt, require_text
 from prefixstore.prompts.routes import Body, Route, route_of
 from prefixstore.prompts.stops import find_stops
+from prefixstore.prompts.warnings import warnings_for
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.store.bindings import Engine
 from prefixstore.store.records import MAX_STATES, Binding, Stop, pack_tokens, state_id
@@ -94,11 +95,6 @@ class BuildPlanner:
                 "The chat template writes today's date into the prefix, so this state stops "
                 "matching tomorrow. Fix the date with chat_template_kwargs, or register daily."
             )
-        if ends_with_fixed_user_turn(body):
-            warnings.append(
-                "Its last user message counts as fixed text. If that is the part that varies, "
-                f"replace it with {MARKER}."
-            )
         return Plan(prompt, binding, packed, tuple(warnings))
 
     def _prefixes(self, prompt: Prompt) -> tuple[dict[tuple[int, ...], str], list[str]]:
@@ -110,7 +106,7 @@ class BuildPlanner:
         warnings: list[str] = []
         if not prompt.is_token_ids:
             stops = find_stops(prompt.request(), wholes, self._frontend.render)
-            warnings = stops.warnings
+            warnings += warnings_for(prompt.request(), wholes, stops, self._frontend.render)
             for tokens, kind in stops.found:
                 with suppress(PrefixStoreError):  # too long with another option, or too short
                     kinds.setdefault(tuple(self._fitted(tokens)), kind)

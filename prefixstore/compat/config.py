@@ -48,6 +48,11 @@ def workers_here(vllm_config: Any) -> int:
     return int(engines * parallel.local_world_size)
 
 
+def has_our_worker(vllm_config: Any) -> bool:
+    """`serve` and `config --args` add it, along with the middleware."""
+    return str(vllm_config.parallel_config.worker_cls).startswith("prefixstore.")
+
+
 def takes_all_memory(vllm_config: Any) -> bool:
     """Whether vLLM leaves free only what its activations need."""
     cache = vllm_config.cache_config

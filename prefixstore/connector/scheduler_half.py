@@ -9,8 +9,8 @@ from prefixstore.compat import engine as compat
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.request_reader import RequestReader
 from prefixstore.connector.envelopes import Handshake
-from prefixstore.control.channel import Listener
-from prefixstore.control.presence import Presence
+from prefixstore.control import presence
+from prefixstore.control.listener import Listener
 from prefixstore.control.tickets import SALT_PREFIX
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
@@ -51,7 +51,8 @@ class SchedulerHalf:
         self._alarms = [handshake.alarm for handshake in handshakes]
         self._reader = RequestReader(config, cache)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
-        self._watcher = Watcher(store, fingerprint, capacity)
+        expects_keeper = bool(presence.servers(store.folder)) or settings.has_our_worker(config)
+        self._watcher = Watcher(store, fingerprint, capacity, expects_keeper)
         own = compat.caching(config, groups, fingerprint.block_size, prefills.is_on)
         prefills.caching = own
         facts = settings.engine_facts(config, fingerprint, max(capacity.values()), own)
@@ -70,7 +71,6 @@ class SchedulerHalf:
         identity = settings.identity(config, facts, options)
         handler = SocketHandler(self.runtime, self._watcher, store.folder, identity)
         self._listener = Listener(store.folder, handler)
-        self._presence = Presence(store.folder, fingerprint=fingerprint, facts=facts)
 
         # With one attention group, whatever vLLM's cache holds of it is whole and we supply the
         # rest. With several, each may reach a different depth, and we would not be told.
@@ -149,7 +149,7 @@ class SchedulerHalf:
         self.runtime.finish(request.request_id)
 
     def close(self) -> None:
-        for part in (self._presence, self._listener, self._watcher, self._reader):
+        for part in (self._listener, self._watcher, self._reader):
             part.close()
 
     def _would_lose_prefix(self, request: Any, entry: Entry) -> bool:

@@ -1,7 +1,8 @@
 """Asking running engines about their learned prefixes. `show` and `remove` take their ids too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from prefixstore.control.channel import Address
 from prefixstore.control.messages import Forget, LearnedState, ListLearned
@@ -10,6 +11,24 @@ from prefixstore.prompts.prompt import normal_name
 from prefixstore.store import summary
 from prefixstore.store.records import unpack_tokens
 from prefixstore.store.store import Store
+
+_START_TOKENS, _END_TOKENS = 64, 16
+
+
+@dataclass(frozen=True)
+class LearnedInfo:
+    id: str
+    tokens: int
+    hits: int
+    tokens_saved: int
+    bytes: int
+    salted: bool
+    adapter: str | None
+    start: str
+    end: str
+    cost: int
+    """Tokens that the requests which taught it computed on the way."""
+    seconds_since_hit: int | None
 
 
 def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
@@ -20,6 +39,34 @@ def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
             "--learn`, or name one with --store or --url."
         )
     return [state for each in answers for state in each or ()]
+
+
+def list_learned(
+    engines: Sequence[Address], decode: Callable[[list[int]], str]
+) -> list[LearnedInfo]:
+    """Those that have saved most come first. A prefix that several engines hold is listed once."""
+    alike: dict[str, list[LearnedState]] = {}
+    for state in learned_states(engines):
+        alike.setdefault(state.id, []).append(state)
+    found = []
+    for name, states in alike.items():
+        tokens = unpack_tokens(states[0].tokens)
+        ages = [round(s.seconds_since_hit) for s in states if s.seconds_since_hit is not None]
+        info = LearnedInfo(
+            name,
+            len(tokens),
+            sum(each.hits for each in states),
+            sum(each.tokens_saved for each in states),
+            states[0].size,
+            bool(states[0].salt),
+            states[0].adapter or None,
+            decode(tokens[:_START_TOKENS]),
+            decode(tokens[-_END_TOKENS:]),
+            sum(each.cost for each in states),
+            min(ages, default=None),
+        )
+        found.append(info)
+    return sorted(found, key=lambda each: -each.tokens_saved)
 
 
 def show(store: Store, engines: Sequence[Address], name: str) -> summary.Shown:

@@ -69,6 +69,9 @@ class Status(msgspec.Struct, frozen=True):
 class GetMetrics(_Message, frozen=True):
     """Answered with `Metrics`."""
 
+    minutes: int = 0
+    """Count only this many last minutes. 0 is since the engine started."""
+
 
 class Histogram(msgspec.Struct):
     counts: list[int]
@@ -152,6 +155,7 @@ class LearnedState(msgspec.Struct, frozen=True):
     """Tokens that the request which taught it computed on the way."""
     stock_tokens: int = 0
     """Those that it leaves to vLLM's own blocks."""
+    seconds_since_hit: float | None = None
 
 
 class Forget(_Message, frozen=True):

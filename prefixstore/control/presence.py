@@ -1,50 +1,46 @@
-"""Which servers are running on a store."""
+"""How `serve` and `attach` tell commands where their server is, and how it was started."""
 
 import os
 import secrets
 import threading
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
-from prefixstore.control import spool
-from prefixstore.control.tickets import EngineFacts
 from prefixstore.errors import DamageError
 from prefixstore.store.folder import RUN, Folder
 from prefixstore.store.locks import Lock
-from prefixstore.store.records import Fingerprint, seal, unseal
+from prefixstore.store.records import seal, unseal
 
 _LOOK_SECONDS = 0.2
 
 
 class Server(msgspec.Struct, frozen=True):
-    """`serve` or `attach` knows the URL, and the engine the fingerprint. Nothing is secret."""
+    """Nothing here is secret."""
 
-    pid: int
     url: str = ""
-    fingerprint: Fingerprint | None = None
-    facts: EngineFacts | None = None
     certificate: str = ""
     """The file of its TLS certificate."""
     config: str = ""
     """Its --config file, which may hold its API key."""
+    model: str = ""
+    vllm_args: tuple[str, ...] = ()
+    """As a store would remember them. `attach` knows neither."""
 
     def is_at(self, url: str) -> bool:
-        return self.url == url.rstrip("/").removesuffix("/v1")
+        return _usual_form(self.url) == _usual_form(url)
 
 
 class Presence:
     """Tells others of this server until it is closed or the process dies, however it dies.
 
-    It tells them again if the folder is restored from a backup, and tidies up after killed builds.
+    It tells them again if the folder is restored from a backup.
     """
 
-    def __init__(self, folder: Folder, **fields: Any) -> None:
-        """`fields` are those of `Server`."""
+    def __init__(self, folder: Folder, server: Server) -> None:
         self._folder = folder
         self._path = folder.path / RUN / f"{secrets.token_hex(8)}.server"
-        self._record = seal(b"server", Server(os.getpid(), **fields))
+        self._record = seal(b"server", server)
         self._lock: Lock | None = None
         self._closed = threading.Event()
         self._announce()
@@ -61,7 +57,6 @@ class Presence:
             if self._folder.is_whole() and not self._is_seen():
                 self._withdraw()
                 self._announce()
-            spool.clear_abandoned(self._folder)
 
     def _is_seen(self) -> bool:
         with suppress(OSError):
@@ -97,7 +92,5 @@ def servers(folder: Folder) -> list[Server]:
     return found
 
 
-def engine_facts(folder: Folder) -> EngineFacts | None:
-    """Those of the engines on this store, if they all have the same."""
-    found = [server.facts for server in servers(folder) if server.fingerprint is not None]
-    return found[0] if found and found.count(found[0]) == len(found) else None
+def _usual_form(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1").replace("://localhost:", "://127.0.0.1:")

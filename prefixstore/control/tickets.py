@@ -58,6 +58,10 @@ class Trial(msgspec.Struct, frozen=True, tag=True):
     pause: int = 0
     """The token at which a cold prefill is to pause."""
     proof: str = ""
+    learned: str = ""
+    """A learned prefix's id. The request is looked up with the salt that this was learned under."""
+    is_verify: bool = False
+    """An operator asked for it, so its tokens are no cost of ours."""
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -72,6 +76,7 @@ class Seen(msgspec.Struct, frozen=True):
 
     tokens: bytes = b""
     saved: int = 0
+    """The length of the prefix that it hit."""
     miss: str = ""
     paused: bool = False
 

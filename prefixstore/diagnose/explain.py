@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from prefixstore import arguments
-from prefixstore.control import presence
 from prefixstore.control.caching import NO_CACHING
-from prefixstore.control.channel import sockets_on
+from prefixstore.control.channel import engines_on, sockets_on
 from prefixstore.control.learned_prefixes import learned_states
 from prefixstore.control.messages import GetStatus, ListPrepared, Prepared, Status
 from prefixstore.control.tickets import EngineFacts
@@ -22,7 +21,7 @@ from prefixstore.frontends.live_engine import AdapterInDoubtError, find_engine
 from prefixstore.learning.choosing import MIN_TOKENS
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
-from prefixstore.prompts.requests import each_input, read_request, wants_prompt_logprobs
+from prefixstore.prompts.requests import MAX_INPUTS, each_input, read_request, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
 from prefixstore.runtime.catalog import NEAR_TOKENS, Entry, schedulable
@@ -32,7 +31,6 @@ from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
 
 CONTEXT_TOKENS = 8
-MAX_INPUTS = 1000
 _STALE_NAMES = 5
 _NOT_LEARNED = (
     "The server has learned no start of this request yet. It learns one of at least "
@@ -82,8 +80,9 @@ def explain(
     if len(inputs := each_input(body)) > MAX_INPUTS:
         raise PrefixStoreError(f"{where} has over {MAX_INPUTS:,} inputs. Give some of them.")
     rendered = [_render(frontend, each) for each in inputs]
-    view = find_nearby(store, [pack_tokens(tokens) for _, tokens, _ in rendered])
-    facts = presence.engine_facts(store.folder)
+    facts = next((each.facts for each in engines_on(store.folder).values()), None)
+    queries = [pack_tokens(tokens) for _, tokens, _ in rendered]
+    view = find_nearby(store, queries, facts.fingerprint if facts else None)
     traits = Traits(
         salt=str(body.get("cache_salt") or ""),
         adapter=_adapter(store, view, frontend, str(body.get("model")), absent_adapters),
@@ -145,7 +144,10 @@ def _explain_one(
             False, 0, nearest.name if nearest else None, 0, found.value, ADVICE[found]
         )
     else:
-        differs = at < len(prefix) > found[0].length + NEAR_TOKENS
+        is_related = (
+            at >= found[0].length or likeness([pack_tokens(tokens)])(pack_tokens(prefix)) > 0
+        )
+        differs = is_related and at < len(prefix) > found[0].length + NEAR_TOKENS
         result = Explanation(True, 0, found[0].name)
     if nearest is not None and differs:
         pieces = (tokens[max(0, at - CONTEXT_TOKENS) : at], prefix[at:], tokens[at:])

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from prefixstore.control import presence
 from prefixstore.runtime.catalog import Catalog, nearest_difference
 from prefixstore.runtime.listings import Reader
 from prefixstore.store.records import BINDINGS, STATES, TOKEN_BYTES, Fingerprint
@@ -43,10 +42,11 @@ class Nearby:
     """The digest that each prompt with an adapter was built for."""
 
 
-def find_nearby(store: Store, queries: Sequence[bytes]) -> Nearby:
+def find_nearby(store: Store, queries: Sequence[bytes], running: Fingerprint | None) -> Nearby:
+    """For the `running` engine, if there is one."""
     with store.read() as txn:
         known = txn.fingerprints()
-    if (fingerprint := _fingerprint(store, known)) is None:
+    if (fingerprint := running or _last_used(store, known)) is None:
         return Nearby()
     engine, states = fingerprint.ids, _related_states(store, fingerprint.ids, queries)
     found, names, others = Nearby(fingerprint), set[str](), dict[str, str]()
@@ -101,11 +101,8 @@ def _related_states(store: Store, engine: frozenset[str], queries: Sequence[byte
     return {key[len(STATES) :].decode(errors="replace") for key in keys}
 
 
-def _fingerprint(store: Store, known: dict[str, Fingerprint]) -> Fingerprint | None:
-    """That of a running server, or else of the last build, or else of the newest state."""
-    for server in presence.servers(store.folder):
-        if server.fingerprint is not None:
-            return server.fingerprint
+def _last_used(store: Store, known: dict[str, Fingerprint]) -> Fingerprint | None:
+    """That of the last build, or else of the newest state."""
     if (last := store.settings().fingerprint) in known or len(known) < 2:
         return known.get(last) or next(iter(known.values()), None)
     with store.long_read() as txn:

@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 
 from prefixstore.control.channel import Address
 from prefixstore.control.messages import GetMetrics, Metrics
+from prefixstore.display import count
+from prefixstore.errors import UsageError
 from prefixstore.learning.avoidable import ADVISED_UNIT
+from prefixstore.runtime.eligibility import ADVICE, Miss
+from prefixstore.runtime.history import MOST_MINUTES
 from prefixstore.runtime.optional import PARTS
-from prefixstore.runtime.series import PREFIX, SERIES
-from prefixstore.runtime.telemetry import Amounts
+from prefixstore.runtime.prefills import CANNOT_PAUSE
+from prefixstore.runtime.series import PREFIX, SERIES, Amounts
 from prefixstore.runtime.trust import REASONS
 
 # A change is advised if it would save this share of the tokens computed, and this many.
@@ -18,6 +22,14 @@ _LEAST_SHARE, _LEAST_TOKENS = 0.02, 500
 # Prefix caching off is advised if this share of the requests, and this many, take two passes.
 _LEAST_SPLIT_SHARE, _LEAST_SPLITS = 0.25, 20
 _NAMES_SHOWN = 5
+# Learning is said to have stalled only after this many tokens that it might have saved.
+_LEAST_STALLED = 2000
+# A reason for misses is shown if it has this share of the requests. So is the commonest.
+_LEAST_MISS_SHARE = 0.02
+_UNMATCHED_THOUGH_LEARNING = (
+    "The request starts with nothing registered or learned. The first two with each start always "
+    "miss. If the rest do too, put the fixed text first, and what varies last."
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,13 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Missed:
+    reason: str
+    requests: int
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Savings:
     engines: int
     requests: int
@@ -40,17 +59,25 @@ class Savings:
     prompt_tokens: int
     saved_by_vllm: int
     saved_by_prefixstore: int
+    """Less `built`."""
     computed: int
     """With `built`."""
     built: int
+    """Tokens of our own requests, other than those of `verify`."""
     avoidable: int | None
     advice: Sequence[Advice]
     disabled: Sequence[str]
     """As the metric of that name has them."""
+    misses: Sequence[Missed]
+    """The main reasons, the commonest first."""
+    problems: Sequence[str]
+    """What is off, or has stalled."""
 
 
-def ask_engines(engines: Sequence[Address]) -> list[Amounts]:
-    return [each.ask(GetMetrics(), Metrics).amounts for each in engines]
+def ask_engines(engines: Sequence[Address], minutes: int) -> list[Amounts]:
+    if not 0 <= minutes <= MOST_MINUTES:
+        raise UsageError(f"An engine remembers {MOST_MINUTES} minutes. Give at most that many.")
+    return [each.ask(GetMetrics(minutes), Metrics).amounts for each in engines]
 
 
 def parse_metrics(text: str) -> list[Amounts]:
@@ -75,19 +102,34 @@ def savings(engines: Sequence[Amounts]) -> Savings:
         return sum(each.of(name, label) for each in figures)
 
     learns = any(each.of("setting", "learn_budget") for each in figures)
+    built = total("own_tokens") - total("verify_tokens")
+    requests = total("hits") + total("misses")
+    misses = Counter({reason: total("misses", reason) for reason in Miss})
     return Savings(
         engines=len(engines),
-        requests=total("hits") + total("misses"),
+        requests=requests,
         hits=total("hits"),
         prompt_tokens=total("prompt_tokens"),
         saved_by_vllm=total("prompt_tokens", "vllm"),
-        saved_by_prefixstore=total("prompt_tokens", "prefixstore"),
-        computed=total("prompt_tokens", "computed") + total("own_tokens"),
-        built=total("own_tokens"),
+        saved_by_prefixstore=total("prompt_tokens", "prefixstore") - built,
+        computed=total("prompt_tokens", "computed") + built,
+        built=built,
         avoidable=total("avoidable_tokens", "any") if learns else None,
         advice=_merged([advice for each in figures for advice in each.advice()]),
         disabled=[each for each in (*REASONS, *PARTS, "scheduler") if total("disabled", each)],
+        misses=_main_reasons(+misses, requests, learns),
+        problems=list(dict.fromkeys(problem for each in figures for problem in each.problems())),
     )
+
+
+def _main_reasons(misses: Counter[Miss], requests: int, learns: bool) -> list[Missed]:
+    found: list[Missed] = []
+    for reason, number in misses.most_common():
+        if not found or number >= _LEAST_MISS_SHARE * requests:
+            is_unlearned = learns and reason is Miss.NO_MATCH
+            remedy = _UNMATCHED_THOUGH_LEARNING if is_unlearned else ADVICE[reason]
+            found.append(Missed(reason.value, number, remedy))
+    return found
 
 
 def _merged(advice: Sequence[Advice]) -> list[Advice]:
@@ -111,6 +153,46 @@ class _Figures:
         """With no label, the sum of all."""
         by_label = self._amounts.get(name, {})
         return sum(by_label.values()) if label is None else by_label.get(label, 0)
+
+    def problems(self) -> Iterator[str]:
+        if off := [each for each in (*REASONS, *PARTS) if self.of("disabled", each)]:
+            yield f"Part of prefixstore is off ({', '.join(off)}). The server's log says why."
+        yield from self._about_learning()
+        yield from self._about_building()
+
+    def _about_learning(self) -> Iterator[str]:
+        unmatched = sum(
+            self.of("misses", each) for each in (Miss.NO_MATCH, Miss.NEAR_MISS, Miss.NO_STATES)
+        )
+        repeated, computed = (
+            self.of("avoidable_tokens", "any"),
+            self.of("prompt_tokens", "computed"),
+        )
+        if self.of("disabled", "scheduler"):
+            yield CANNOT_PAUSE
+        elif not self.of("setting", "learn_budget"):
+            if unmatched > self.of("hits"):
+                yield "Learning is off, so only registered prompts can hit. --learn turns it on."
+        elif not self.of("prompts", "learned") and repeated >= max(_LEAST_STALLED, computed / 2):
+            yield (
+                "Learning has stalled: most tokens were sent before, and yet it holds no prefix. "
+                "Either none fits in --learn-budget, none is long enough to repay a copy from "
+                "host memory (set --device-budget), or these requests cannot pause. Registering "
+                "the prompt works in each case."
+            )
+
+    def _about_building(self) -> Iterator[str]:
+        stale = self.of("prompts", "stale")
+        lacking = f"{count(stale, 'registered prompt')} cannot hit, for lack of a current state."
+        if self.of("setting", "keeper_is_silent"):
+            yield (
+                "Building has stalled: nothing has looked for new prompts in two minutes. See the "
+                "server's log, and that any `prefixstore attach` is running."
+            )
+        if stale and self.of("setting", "has_keeper"):
+            yield f"{lacking} The server's log says whether the build is under way, or why it failed."
+        elif stale:
+            yield f"{lacking} Building is off: run `prefixstore attach` beside the server."
 
     def advice(self) -> list[Advice]:
         least = max(_LEAST_TOKENS, _LEAST_SHARE * self.of("prompt_tokens", "computed"))

@@ -9,7 +9,7 @@ import httpx
 
 from prefixstore.control.tickets import Seen, Ticket, Trial
 from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends.connection import NOT_SERVED, UNIX, Connection, open_http
+from prefixstore.frontends.connection import NOT_SERVED, Connection, open_http, socket_of
 from prefixstore.frontends.frontend import CANARIES, TOP_TOKENS, Prefill, Scores, pooled_scores
 from prefixstore.frontends.live_engine import LiveEngine, find_engine
 from prefixstore.frontends.public_routes import PublicRoutes
@@ -26,8 +26,7 @@ T = TypeVar("T")
 
 
 def connect(url: str, api_key: str | None, folder: Folder, certificate: str = "") -> "Client":
-    socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
-    return Client(open_http(url, api_key, certificate), socket, folder)
+    return Client(open_http(url, api_key, certificate), socket_of(url), folder)
 
 
 class Client(Connection):
@@ -112,7 +111,7 @@ class Client(Connection):
                 "This server does not say how it renders such a request. Start it with "
                 "`prefixstore serve`, or leave out --url and name the model with --model."
             )
-        (result,) = run_trials(self._engine, body, Trial())
+        (result,) = run_trials(self._engine, body, Ticket(Trial()))
         return unpack_tokens(result.seen.tokens)
 
     @functools.cached_property
@@ -126,14 +125,14 @@ class TrialResult(NamedTuple):
     seen: Seen
 
 
-def run_trials(engine: LiveEngine[Client], body: Body, *trials: Trial) -> list[TrialResult]:
-    """One input of any route, once for each trial, all at once."""
+def run_trials(engine: LiveEngine[Client], body: Body, *tickets: Ticket) -> list[TrialResult]:
+    """One input of any route, once for each trial's ticket, all at once."""
 
     def send(salts: Sequence[str]) -> list[Body]:
         bodies = (body | {"cache_salt": salt} for salt in salts)
         return at_once([functools.partial(engine.frontend.send, each) for each in bodies])
 
-    results = engine.run([Ticket(trial) for trial in trials], send)
+    results = engine.run(tickets, send)
     return [TrialResult(response, answer.seen) for response, answer in results]
 
 

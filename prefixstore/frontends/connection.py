@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from prefixstore.errors import PrefixStoreError, RefusedError, UsageError
+from prefixstore.errors import NotListeningError, PrefixStoreError, RefusedError, UsageError
 from prefixstore.prompts.requests import as_sent
 from prefixstore.prompts.routes import Body, Route
 
@@ -34,7 +34,7 @@ def open_http(
 ) -> httpx.Client:
     """`certificate` is a file with the server's own, which is then the only one trusted. Only
     a `remote` server is reached through the environment's proxy."""
-    socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+    socket = socket_of(url)
     base = "http://localhost" if socket else url.rstrip("/").removesuffix("/v1")
     try:
         parsed = httpx.URL(base)
@@ -85,6 +85,11 @@ class Connection:
     @functools.cached_property
     def model(self) -> str:
         return str(self._cards()[0]["id"])
+
+    @property
+    def model_path(self) -> str:
+        """Its hub name, or its folder on the server's machine."""
+        return str(self._cards()[0].get("root") or self.model)
 
     @functools.cached_property
     def is_rust(self) -> bool:
@@ -179,12 +184,26 @@ class Connection:
         return PrefixStoreError(f"{self.shown_url} does not answer as vLLM does. Check the URL.")
 
 
+def open_connection(url: str, key: str | None) -> Connection:
+    """To a server that may be on another machine."""
+    return Connection(open_http(url, key, remote=True), socket_of(url))
+
+
+def socket_of(url: str) -> str | None:
+    return url.removeprefix(UNIX) if url.startswith(UNIX) else None
+
+
 def shown_url(http: httpx.Client) -> str:
     return str(http.base_url.copy_with(username=None, password=None))
 
 
 def no_answer(url: str, error: httpx.HTTPError) -> PrefixStoreError:
+    cause: BaseException = error
+    while (inner := cause.__cause__ or cause.__context__) is not None:
+        cause = inner
     remedy = "Check that it is running and the URL is right."
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+    if isinstance(cause, ssl.SSLCertVerificationError):
         remedy = "For a private authority, set SSL_CERT_FILE to its certificate."
-    return PrefixStoreError(f"No answer from the server at {url}: {error}. {remedy}")
+    is_absent = isinstance(cause, ConnectionRefusedError | FileNotFoundError)
+    kind = NotListeningError if is_absent else PrefixStoreError
+    return kind(f"No answer from the server at {url}: {error}. {remedy}")

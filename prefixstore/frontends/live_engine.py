@@ -35,9 +35,9 @@ class NotReachedError(PrefixStoreError):
     def __init__(self, folder: Folder) -> None:
         super().__init__(
             f"That server does not share the store at {folder.path}: it runs without the "
-            "connector, on another store, on an earlier prefixstore, or as stock on an untested "
-            "vLLM. Give the server's own store with --store, on the server's machine, or its "
-            "admin key in PREFIXSTORE_ADMIN_KEY. Restart a server after an upgrade."
+            "connector, on another store, or as stock on an untested vLLM. Give the server's own "
+            "store with --store, on the server's machine, or its admin key in "
+            "PREFIXSTORE_ADMIN_KEY."
         )
 
 
@@ -134,9 +134,14 @@ def checked(answer: Answer) -> Answer:
 
 
 def find_engine(folder: Folder, frontend: F) -> LiveEngine[F]:
-    """One of the frontend's engines that runs on this store."""
+    return next(find_engines(folder, frontend))
+
+
+def find_engines(folder: Folder, frontend: F) -> Iterator[LiveEngine[F]]:
+    """The frontend's engines that run on this store. It is an error if there is none."""
     folder.require()
     error: PrefixStoreError = NotReachedError(folder)
+    has_found = False
     for address in sockets_on(folder):
         try:
             identity = address.ask(messages.GetIdentity(), Identity)
@@ -144,9 +149,11 @@ def find_engine(folder: Folder, frontend: F) -> LiveEngine[F]:
             error = silence
             continue
         if (engine := reach(folder, address, identity, frontend)) is not None:
-            return engine
-    frontend.adapters()  # a server that is down, or wants a key, is the likelier cause
-    raise error
+            has_found = True
+            yield engine
+    if not has_found:
+        frontend.adapters()  # a server that is down, or wants a key, is the likelier cause
+        raise error
 
 
 def reach(

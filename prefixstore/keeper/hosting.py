@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 
 from prefixstore.admin.protocol import AdminPort
-from prefixstore.control.presence import Presence
+from prefixstore.control.presence import Presence, Server
 from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
@@ -52,7 +52,7 @@ def attach(folder: Folder, client: Client, admin_port: AdminPort | None) -> None
             )
             while not (roster.engines or keeping.done()):
                 wait([keeping], TICK_SECONDS)
-            with closing(Presence(folder, url=client.shown_url.rstrip("/"))):
+            with closing(Presence(folder, Server(client.shown_url.rstrip("/")))):
                 log.info("prefixstore: attached to %s.", count(len(roster.engines), "engine"))
                 while roster.engines and not keeping.done():
                     wait([keeping], TICK_SECONDS)

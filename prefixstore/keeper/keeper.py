@@ -5,6 +5,7 @@ It needs only the server's public routes and its engines' sockets.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import TypeVar
 from prefixstore.control.channel import Address
 from prefixstore.control.messages import FollowFigures, KeeperReport
 from prefixstore.diagnose.proof import ProofError, prove_if_needed
-from prefixstore.errors import PrefixStoreError
+from prefixstore.errors import NotListeningError, PrefixStoreError
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.keeper.following import Follower
@@ -25,6 +26,7 @@ from prefixstore.store.store import Store
 
 TICK_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 4.0
+_START_SECONDS = 1800.0
 T = TypeVar("T")
 
 
@@ -53,7 +55,7 @@ class Keeper:
     ) -> None:
         """`model` is the name that the server was started with, if the host knows it."""
         self._roster, self._stopped, self._model = roster, stopped, model
-        self._show_follow = show_follow
+        self._show_follow, self._started = show_follow, time.monotonic()
         self._store = Store(roster.folder.path, Logged(), STORE_SECONDS)
         self._engines: dict[Address, _KeptEngine] = {}
         self._follower: Follower | None = None
@@ -95,6 +97,9 @@ class Keeper:
     def _update_engines(self) -> None:
         try:
             self._roster.refresh()
+        except NotListeningError:  # a server loads its model first
+            if time.monotonic() > self._started + _START_SECONDS:
+                raise
         finally:
             engines = {each.address: each for each in self._roster.engines}
             for address in self._engines.keys() - engines.keys():

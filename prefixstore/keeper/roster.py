@@ -38,10 +38,13 @@ class Roster:
                 self._look()
             return self.engines
 
-    def first(self) -> LiveEngine[Client]:
+    def all(self) -> list[LiveEngine[Client]]:
         if not (engines := self.refresh()):
             raise NotReachedError(self.folder)
-        return engines[0]
+        return engines
+
+    def first(self) -> LiveEngine[Client]:
+        return self.all()[0]
 
     def _look(self) -> None:
         addresses = sockets_on(self.folder)

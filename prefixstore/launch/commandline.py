@@ -8,9 +8,8 @@ from typing import Any
 
 from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.prompts.formats import parse_yaml
 from prefixstore.prompts.text import read_text
-
-MAX_CONFIG_CHARACTERS = 100_000
 
 
 class _FromFile(str):
@@ -36,7 +35,7 @@ def expanded(words: Sequence[str]) -> list[str]:
             items = value if isinstance(value, list) else [value]
             flags += [
                 flag,
-                *(json.dumps(i, default=str) if isinstance(i, dict) else str(i) for i in items),
+                *(json.dumps(i) if isinstance(i, dict) else str(i) for i in items),
             ]
     # vLLM would look only in the current folder, but the file may have been given elsewhere.
     for base in (Path.cwd(), *Path(given[0]).absolute().parents[:2]):
@@ -81,37 +80,22 @@ def launchable(model: str, words: Sequence[str], folder: Path) -> list[str]:
         else:
             line += option.words
     if config:
-        (file := folder / "vllm.yaml").write_text(json.dumps(config, default=str))
+        (file := folder / "vllm.yaml").write_text(json.dumps(config))
         line += ["--config", str(file)]
     return line
 
 
 def _read(path: str) -> dict[Any, Any]:
-    import yaml
-
     if not os.path.isfile(path):  # noqa: PTH113  (never raises)
         raise PrefixStoreError(f"The --config file {path!r} is not there. Check the path.")
     try:
-        if len(text := read_text(path)) > MAX_CONFIG_CHARACTERS:
-            raise ValueError(f"it is over the limit of {MAX_CONFIG_CHARACTERS:,} characters")
-        if not isinstance(config := yaml.safe_load(text), dict):
+        if not isinstance(config := parse_yaml(read_text(path)), dict):
             raise ValueError("it is not a mapping")
-        size = 0
-        for piece in json.JSONEncoder(default=str).iterencode(config):  # aliases multiply
-            if (size := size + len(piece)) > 10 * MAX_CONFIG_CHARACTERS or "\\u0000" in piece:
-                raise ValueError("it holds a zero byte, or its aliases make it too large")
-    except yaml.MarkedYAMLError as error:  # its own message would quote the line, and any secret
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise _not_config(path, f"{error.problem} (line {line})") from None
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise _not_config(path, str(error)[:200]) from None
+    except ValueError as error:
+        raise PrefixStoreError(
+            f"{path} is not a --config file: {error}. Write lines like `max-model-len: 4096`."
+        ) from None
     return config
-
-
-def _not_config(path: str, cause: str) -> PrefixStoreError:
-    return PrefixStoreError(
-        f"{path} is not a --config file: {cause}. Write lines like `max-model-len: 4096`."
-    )
 
 
 def _positive(flag: str) -> str:

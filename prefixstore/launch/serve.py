@@ -12,7 +12,7 @@ from types import FrameType
 
 from prefixstore import arguments
 from prefixstore.admin.protocol import AdminPort
-from prefixstore.control.presence import Presence
+from prefixstore.control.presence import Presence, Server
 from prefixstore.errors import UsageError
 from prefixstore.frontends.client import connect
 from prefixstore.frontends.connection import UNIX
@@ -57,16 +57,16 @@ def serve(
 
     with private_folder() as folder, ExitStack() as stack:
         words = ["serve", *launchable(model, words, folder)]
-        url = urls[0] if urls else ""
-        stack.enter_context(
-            closing(Presence(store, url=url, certificate=certificate, config=config))
-        )
+        name = arguments.located(model, Path.cwd())
+        lasting = arguments.without(vllm_args, *arguments.LISTENER, "--model")
+        lasting_args = arguments.without_secrets(arguments.anchored(lasting, Path.cwd()))
+        server = Server(urls[0] if urls else "", certificate, config, name, lasting_args)
+        stack.enter_context(closing(Presence(store, server)))
         keeping: Future[None] = Future()
         if urls and (rust or admin_port is not None):
             key = _api_keys(vllm_args)[0]
             roster = Roster(store, [connect(each, key, store, certificate) for each in urls])
             where = None if admin_port is None else _admin_port(vllm_args, admin_port)
-            name = arguments.located(model, Path.cwd())
             keeping = stack.enter_context(beside_server(roster, where, rust, name))
         child = stack.enter_context(vllm_process(words))
         was_stopped = _wait(child, keeping, _seconds_to_stop(vllm_args))

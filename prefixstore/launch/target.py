@@ -10,8 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from prefixstore import arguments
+from prefixstore.admin.admin_client import Admin
 from prefixstore.building.service import EngineSource, Running
 from prefixstore.control import presence
+from prefixstore.control.channel import sockets_on
 from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client, connect
@@ -22,7 +24,7 @@ from prefixstore.launch.guardians import private_folder
 from prefixstore.launch.models import inputs_digest, require_model
 from prefixstore.launch.process import private_server, uses_rust
 from prefixstore.launch.vllm_flags import RENDER_ROUTE, rust_setting, transfer_config
-from prefixstore.options import ConnectorOptions
+from prefixstore.options import ADMIN_VARIABLE, ConnectorOptions
 from prefixstore.progress import Progress
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import Settings
@@ -70,7 +72,7 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
 def reach(store: Store, url: str, api_key: str | None) -> Client:
     """With the certificate and the key file of the store's server at that URL, if there is one."""
     servers = (s for s in presence.servers(store.folder) if s.is_at(url))
-    server = next(servers, presence.Server(0))
+    server = next(servers, presence.Server())
     if server.config and not api_key:
         with suppress(PrefixStoreError):  # the server will ask for the key
             api_key = arguments.value(expanded(["--config", server.config]), "--api-key")
@@ -78,10 +80,36 @@ def reach(store: Store, url: str, api_key: str | None) -> Client:
     return connect(url, api_key, store.folder, server.certificate if readable else "")
 
 
-def require_shared(store: Store, target: Target) -> None:
-    """Call before a command that may have been given a URL changes the store here."""
-    if target.url and not any(each.is_at(target.url) for each in presence.servers(store.folder)):
+def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin | None:
+    """The admin routes at the target's URL, or None if the command is to use the store here.
+
+    If it `needs_store`, that is only when the server is seen to run on this store.
+    """
+    if not target.url:
+        return None
+    is_here = False
+    with suppress(PrefixStoreError):
+        is_here = store.folder.exists()
+    is_known = any(server.is_at(target.url) for server in presence.servers(store.folder))
+    if is_known and store.folder.writable():
+        return None
+    if key := os.environ.get(ADMIN_VARIABLE, "").strip():
+        admin = Admin(target.url, key)
+        if not is_here or admin.is_offered():
+            return admin
+    if not is_here:
+        raise PrefixStoreError(
+            f"There is no store at {store.path}. Give the server's own with --store, or its admin "
+            f"key in {ADMIN_VARIABLE}."
+        )
+    if needs_store and not is_known:
         find_engine(store.folder, reach(store, target.url, target.api_key))
+    return None
+
+
+def is_in_use(store: Store) -> bool:
+    """Whether a server is running on the store, or starting."""
+    return bool(sockets_on(store.folder) or presence.servers(store.folder))
 
 
 def running_server(store: Store, target: Target, same_engine: bool) -> Client | None:
@@ -89,17 +117,25 @@ def running_server(store: Store, target: Target, same_engine: bool) -> Client | 
     loaded beside a running server only when asked."""
     if target.url:
         return reach(store, target.url, target.api_key)
-    servers = [] if target.own_engine else presence.servers(store.folder)
-    if not servers:
+    if target.own_engine or not is_in_use(store):
         return None
-    urls = sorted({server.url for server in servers if server.url})
+    urls = sorted({server.url for server in presence.servers(store.folder) if server.url})
     if len(urls) == 1 and same_engine:
         return reach(store, urls[0], target.api_key)
     raise PrefixStoreError(
-        f"A server is running on this store (process {servers[0].pid}), and loading the model "
-        f"again could run it out of memory. Use it with --url {urls[0] if urls else 'URL'}, or "
-        "load a second copy with --own-engine."
+        "A server is running on this store, and loading the model again could run it out of "
+        f"memory. Use it with --url {urls[0] if urls else 'URL'}, or load a second copy with "
+        "--own-engine."
     )
+
+
+def server_to_ask(store: Store, target: Target) -> presence.Server | None:
+    """The one at the target's URL, or else the store's own, unless another model was named."""
+    servers = [each for each in presence.servers(store.folder) if each.url]
+    if target.url:
+        return next((s for s in servers if s.is_at(target.url)), presence.Server(target.url))
+    model = target.model and arguments.located(target.model, Path.cwd())
+    return next((each for each in servers if not model or model == each.model), None)
 
 
 @contextmanager
@@ -122,8 +158,11 @@ def engine_source(
     store: Store, wanted: Settings, target: Target, progress: Progress
 ) -> EngineSource:
     kept, remembered = wanted.without_secrets(), store.settings().without_secrets()
-    same = (kept.model, kept.vllm_args) == (remembered.model, remembered.vllm_args)
-    server = running_server(store, target, same or not remembered.model)
+    known = [(each.model, each.vllm_args) for each in presence.servers(store.folder)]
+    known.append((remembered.model, remembered.vllm_args))
+    server = running_server(
+        store, target, (kept.model, kept.vllm_args) in known or not remembered.model
+    )
     if server is None:
         return _Temporary(wanted, installed_vllm(), progress)
     return Running(find_engine(store.folder, server))
@@ -153,8 +192,13 @@ class _Temporary:
 
 
 @contextmanager
-def renderer(settings: Settings, progress: Progress) -> Iterator[Client]:
-    """vLLM's tokenizer and chat rendering, with no weights loaded."""
+def renderer(
+    store: Store, target: Target, settings: Settings, progress: Progress
+) -> Iterator[Client]:
+    """The server to ask, or else vLLM's tokenizer and chat rendering, with no weights loaded."""
+    if (server := server_to_ask(store, target)) is not None:
+        yield reach(store, server.url, target.api_key)
+        return
     installed_vllm()
     require_model(settings.model, settings.vllm_args)
     progress.note(f"Loading the tokenizer and chat template of {settings.model}.")

@@ -37,6 +37,8 @@ class Learned:
     is_unwanted: bool = False
     """It serves nobody, and goes before the next step."""
     hits: int = 0
+    last_hit: float = 0
+    """On the monotonic clock."""
     tokens_saved: int = 0
     cost: int = 0
     """Tokens that its teacher computed on the way to it."""

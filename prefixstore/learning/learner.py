@@ -3,6 +3,8 @@
 Only a state's tail is held, which is what vLLM's whole blocks lack.
 """
 
+import time
+
 from prefixstore.control.caching import Caching
 from prefixstore.learning.branches import Node, Visit
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, gain
@@ -77,9 +79,16 @@ class Learner(OptionalPart):
         return why_not if best is None else best.entry
 
     @optional
+    def peek(self, request: Request, registered: int) -> Entry | Miss | None:
+        """As `match`, for a trial, which teaches nothing and is not recorded."""
+        best, why_not = self._best(request, self._recent.glance(request), registered)
+        return why_not if best is None else best.entry
+
+    @optional
     def hit(self, entry: Entry, tokens: int) -> None:
         state = self.states.by_id[entry.revision]
         state.hits += 1
+        state.last_hit = time.monotonic()
         state.tokens_saved += tokens
         state.usage.count(state.scope.now, self._recent.step)
 

@@ -84,6 +84,7 @@ class Lessons:
         for other in [each for each in self._states.by_id.values() if each.node is state.node]:
             if state.starts_with(other) or other.starts_with(state):
                 state.hits += other.hits
+                state.last_hit = max(state.last_hit, other.last_hit)
                 state.tokens_saved += other.tokens_saved
                 state.cost += other.cost
                 self._states.drop(other)

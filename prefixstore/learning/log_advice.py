@@ -1,4 +1,4 @@
-"""Warnings in the log when traffic keeps missing, or keeps taking a second pass."""
+"""Warnings in the log when traffic keeps missing."""
 
 from collections import Counter, deque
 
@@ -21,15 +21,11 @@ class LogAdvice(OptionalPart):
         self._recent: deque[Miss] = deque(maxlen=WINDOW)
         self._near: deque[bool] = deque(maxlen=WINDOW)
         self._warned_at_version: int | None = None
-        self._hits = self._split_hits = 0
-        self._warned_of_splits = False
 
     @optional
-    def hit(self, is_split: bool) -> None:
+    def hit(self) -> None:
         self._recent.clear()
         self._near.append(False)
-        if not self._warned_of_splits:
-            self._count_split(is_split)
 
     @optional
     def miss(self, reason: Miss) -> None:
@@ -44,22 +40,6 @@ class LogAdvice(OptionalPart):
         elif len(self._recent) == WINDOW:
             commonest = Counter(self._recent).most_common(1)[0][0]
             self._warn(f"none of the last {WINDOW} requests hit", commonest)
-
-    def _count_split(self, is_split: bool) -> None:
-        self._hits += 1
-        self._split_hits += is_split
-        if self._hits < 4 * WINDOW:
-            return
-        if self._split_hits >= WINDOW:
-            self._warned_of_splits = True
-            log.warning(
-                "prefixstore: %d of the last %d hits crossed a block's end, and so took two "
-                "forward passes. `prefixstore status` says whether this traffic would gain from "
-                "turning vLLM's prefix caching off, and with which flags.",
-                self._split_hits,
-                self._hits,
-            )
-        self._hits = self._split_hits = 0
 
     def _warn(self, what: str, reason: Miss) -> None:
         self._warned_at_version = self._catalog.version

@@ -66,18 +66,21 @@ class Recent:
     def see(self, request: Request) -> Sighting:
         if (sighting := self.sightings.get(request.id)) is not None:
             return sighting
+        sighting = self.sightings[request.id] = self.glance(request)
+        self.now += 1
+        sighting.scope.now += 1
+        sighting.scope.count(self.now)
+        return sighting
+
+    def glance(self, request: Request) -> Sighting:
+        """Without counting the request."""
         key = scope_of(request)
         if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
             scope = self._in_use[key] = Scope(key, self._new_tree())
-        self.now += 1
-        scope.now += 1
-        scope.count(self.now)
         # One token is always left to compute, and an image's tokens do not say which image it is.
         media, limit = request.traits.first_media_token, min(len(request.tokens) - 1, MAX_TOKENS)
-        tokens = pack_tokens(request.tokens)
-        tokens = tokens[: (limit if media is None else min(limit, media)) * TOKEN_BYTES]
-        sighting = self.sightings[request.id] = Sighting(scope, tokens)
-        return sighting
+        length = limit if media is None else min(limit, media)
+        return Sighting(scope, pack_tokens(request.tokens)[: length * TOKEN_BYTES])
 
     def record(self, sighting: Sighting, served: int = 0) -> Visit:
         """The request has `served` tokens without any new state."""

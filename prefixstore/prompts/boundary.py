@@ -57,7 +57,10 @@ def with_input(body: Body, text: str) -> Body:
         return filled if marked else dict(replaced(body, only.path, only.text + text))
     turns = filled[name := turns_field(body)]
     roles = [turn.get("role") for turn in turns if turn.get("role") != "system"]
-    if marked and roles[-1:] == ["user"]:
+    is_marked_in_a_turn = any(
+        MARKER in each.text and each.role != "system" for each in passages(body)
+    )
+    if is_marked_in_a_turn or (marked and roles[-1:] == ["user"]):
         return filled
     return filled | {name: [*turns, {"role": "user", "content": text}]}
 

@@ -1,22 +1,25 @@
 """Prompt files, folders of them and standard input."""
 
+import json
 import os
 import re
 import stat
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefixstore.display import format_size
 from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.prompts.formats import parse_toml, parse_yaml
 from prefixstore.prompts.prompt import Prompt, make_prompt, normal_name
-from prefixstore.prompts.routes import QUERY_FIELDS
+from prefixstore.prompts.routes import QUERY_FIELDS, is_request, objects_in
 from prefixstore.prompts.text import MAX_FILE_BYTES, STDIN, label, parse_json, read_text
 
 MAX_PROMPTS = 100_000
 MAX_TOTAL_BYTES = 512 * 2**20
 FOLDER_SUFFIXES = (".txt", ".md", ".json", ".prompt")
 FRONT_MATTER = re.compile(r"\A\s*+---[ \t]*\r?\n(?:[^\n]*+\n){0,1000}?---[ \t]*(?:\r?\n|\Z)")
+_PARSERS = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": parse_toml}
 _ROLE_MARK = re.compile(r"\{\{ *role +[\"']")
 
 
@@ -114,9 +117,14 @@ def expand(path: str) -> list[str]:
 
 def _body(file: str, raw: bool) -> Any:
     text = read_text(file)
-    if Path(file).suffix.lower() == ".json" or (file == STDIN and not raw and _is_request(text)):
+    suffix = Path(file.lower().removesuffix(".gz")).suffix
+    if suffix in _PARSERS and not raw:
+        return _parsed(file, text, _PARSERS[suffix])
+    if suffix in (".json", ".jsonl", ".ndjson") or (
+        file == STDIN and not raw and _is_request(text)
+    ):
         return parse_json(text, label(file))
-    is_template_format = Path(file).suffix.lower() in (".prompt", ".prompty")
+    is_template_format = suffix in (".prompt", ".prompty")
     if is_template_format and (FRONT_MATTER.match(text) or _ROLE_MARK.search(text)):
         raise PrefixStoreError(
             f"{file} has front matter or role marks, which its library turns into messages before "
@@ -124,6 +132,19 @@ def _body(file: str, raw: bool) -> Any:
             "all, or one request as it is sent in a .json file."
         )
     return {"prompt": text} if raw else {"messages": [{"role": "system", "content": text}]}
+
+
+def _parsed(file: str, text: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        value = json.loads(json.dumps(parse(text), default=str))  # TOML has dates
+        if not (is_request(value) or objects_in(value)):
+            raise ValueError('it has neither a list of messages, nor "messages" or "prompt"')
+    except (ValueError, RecursionError) as error:
+        raise PrefixStoreError(
+            f"{file} cannot be read as a request: {str(error)[:200]}. Correct it, or if it is "
+            "itself the text that clients send, end its name with .txt."
+        ) from None
+    return value
 
 
 def _is_request(text: str) -> bool:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TextIO
 
 import ijson
 
+from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
+from prefixstore.progress import Progress
 from prefixstore.prompts.requests import read_request
 from prefixstore.prompts.routes import (
     Body,
@@ -24,6 +26,8 @@ from prefixstore.prompts.text import (
 )
 
 _START_CHARACTERS = 4096
+# A file whose first records hold no request at all is not a log.
+_MOST_SKIPPED_AT_START = 10_000
 _ARRAY = re.compile(r'\s*\[\s*(?:[{"\]]|\[\s*[{"\d])')
 _INDENTED_OBJECT = re.compile(r"\s*\{\s*[\r\n]")
 
@@ -53,6 +57,38 @@ def records(path: str) -> Iterator[Record]:
 
 class NotJson(PrefixStoreError):
     """A line that was never meant as JSON, such as a title."""
+
+
+class Log:
+    """A file's requests, to be read once. Records that are no requests are skipped, and counted."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.requests = self.skipped = 0
+        self._first_problem = ""
+
+    def __iter__(self) -> Iterator[Body]:
+        for each in logged_requests(self._path):
+            if not isinstance(each, PrefixStoreError):
+                self.requests += 1
+                yield each
+                continue
+            self.skipped += 1
+            self._first_problem = self._first_problem or str(each)
+            if not self.requests and self.skipped >= _MOST_SKIPPED_AT_START:
+                break
+        if not self.requests:
+            raise PrefixStoreError(
+                f"{label(self._path)} holds no requests in a format that is read. Those are "
+                "request bodies, OpenAI batch lines, and the records of LiteLLM and Langfuse, as "
+                f"JSON Lines or a JSON array. {self._first_problem}"
+            )
+
+    def warn_of_skipped(self, progress: Progress) -> None:
+        if self.skipped:
+            progress.warn(
+                f"Skipped {count(self.skipped, 'line')}. The first: {self._first_problem}"
+            )
 
 
 def logged_requests(path: str) -> Iterator[Body | PrefixStoreError]:

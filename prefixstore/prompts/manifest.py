@@ -1,28 +1,19 @@
 """prefixstore.toml: a store's whole contents, as code."""
 
 import os
-import re
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from prefixstore.display import parse_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.files import Selection, check_count, expand, read_all
+from prefixstore.prompts.formats import parse_toml
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.text import read_text
 
 MANIFEST_NAME = "prefixstore.toml"
-MAX_DOTS = 1000
-MAX_VALUES = 1_000_000
-_STRING_OR_COMMENT = re.compile(
-    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|#[^\n]*+|'
-    r"'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?",
-    re.DOTALL,
-)
 
 
 class _PromptTable(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,7 +64,7 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
     if confined and os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
         raise PrefixStoreError(f"{path} is not an ordinary file. Put the manifest in its place.")
     try:
-        document = msgspec.convert(_parse(read_text(path)), _Document)
+        document = msgspec.convert(parse_toml(read_text(path)), _Document)
     except (ValueError, RecursionError) as error:
         raise PrefixStoreError(
             f"{path} is not a valid manifest: {str(error)[:300]}. See `prefixstore apply --help`."
@@ -117,14 +108,3 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
         learned,
         lists_prompts=document.prompt is not None,
     )
-
-
-def _parse(text: str) -> dict[str, Any]:
-    """tomllib's time and memory grow with the square of a dotted key's length, and no manifest
-    needs such keys. So the punctuation outside strings is counted first."""
-    bare = _STRING_OR_COMMENT.sub("", text)
-    if bare.count(".") > MAX_DOTS:
-        raise ValueError(f"it has over {MAX_DOTS:,} dots outside strings. Put text in quotes")
-    if sum(map(bare.count, "=,[")) > MAX_VALUES:
-        raise ValueError(f"it has over the limit of {MAX_VALUES:,} keys and values")
-    return tomllib.loads(text)

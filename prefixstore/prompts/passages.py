@@ -9,6 +9,8 @@ from prefixstore.prompts.routes import Body
 Path = tuple[str | int, ...]
 
 CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+# vLLM strips this line, which differs in every request, from the start of a system text.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n?")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _STRUCTURE_TYPES = (
     *("tool_use", "tool_result", "tool_reference", "thinking", "redacted_thinking", "refusal"),

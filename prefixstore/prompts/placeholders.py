@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _NAME = r"[^\W\d][\w.\-\[\]]{0,80}"
-_FIELD = re.compile(rf"(?<!\{{)[#%]?\{{(?:{_NAME}|\d{{0,2}})(?:![rsa])?(?::[^{{}}\n]{{0,40}})?\}}")
+# In a JSON schema, these are no placeholders: an empty object, a pattern's count, and $defs.
+_NOT_JSON_BRACES = r"""(?!(?<=["']:)\{\}|(?<=["']: )\{\}|(?<=[\])])\{\d|(?<=\\[dwsS])\{\d)"""
+_NOT_JSON_NAME = r"""(?!(?<=["'])\$\w+\\?["']\s*:|(?<=#/)\$)"""
+_FIELD = re.compile(
+    rf"{_NOT_JSON_BRACES}(?<!\{{)[#%]?\{{(?:{_NAME}|\d{{0,2}})(?:![rsa])?(?::[^{{}}\n]{{0,40}})?\}}"
+)
 _SYNTAXES = {
     # Jinja, Handlebars, Mustache, Go and ERB. Two braces before a quote are Python's escaped JSON.
     "braces": re.compile(r"""\$?\{\{(?!\s{0,80}["'][^\n]{0,80}["']\s*:)|\{[%#]|<%"""),
     "format": _FIELD,
-    "shell": re.compile(r"\$(?:\{[^\W\d]|\(\w|[A-Za-z_]\w)"),
+    "shell": re.compile(_NOT_JSON_NAME + r"\$(?:\{[^\W\d]|\(\w|[A-Za-z_]\w)"),
     "percent": re.compile(r"%(?:\(\w{1,80}\)[-.\d]{0,8}[sdrf]|[sd]\b)"),
 }
 _ESCAPED = re.compile(r"(?:[^{}]++|\{\{|\}\})*+")
@@ -38,6 +43,13 @@ def first_placeholders(text: str) -> Iterator[Placeholder]:
         yield Placeholder("format", end, sent, _shown(text, end))
     for name, match in found.items():
         yield Placeholder(name, match.start(), text[: match.start()], _shown(text, match.start()))
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether it is one, and nothing else."""
+    return any(
+        each.at == 0 and each.shown == text.strip() for each in first_placeholders(text.strip())
+    )
 
 
 def _shown(text: str, at: int) -> str:

@@ -9,6 +9,7 @@ from blake3 import blake3
 
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.passages import first_media, passages, replaced, up_to
+from prefixstore.prompts.placeholders import is_placeholder
 from prefixstore.prompts.requests import each_input, read_request, token_ids
 from prefixstore.prompts.routes import (
     LEADING_FIELDS,
@@ -57,6 +58,9 @@ class Prompt(msgspec.Struct, frozen=True):
 
 def make_prompt(name: str, body: Any, where: str, **flags: Any) -> Prompt:
     fixed = _up_to_cache_mark(fixed_fields(read_request(body, where), where))
+    for last in passages(fixed)[-1:]:
+        if last.role == "user" and is_placeholder(last.text):  # another library's word for ours
+            fixed = replaced(fixed, last.path, MARKER)
     text = json.dumps(fixed, ensure_ascii=False)
     try:
         (text + flags.get("adapter", "")).encode()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prefixstore.display import count
 from prefixstore.errors import PrefixStoreError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.prompts.logs import NotJson, logged_request, records
@@ -25,7 +26,12 @@ def read_queries(path: str, column: str | None = None, progress: Progress = SILE
     """Users' texts from lines of text, CSV or JSON, as the file's suffix says."""
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
-        found = _csv_queries(path, column)
+        is_number = column is not None and column.strip().isdecimal()
+        found = (
+            _nth_column(path, int(column or 0), progress)
+            if is_number
+            else _csv_queries(path, column)
+        )
     elif suffix in (".jsonl", ".ndjson", ".json"):
         found = _json_queries(path, column, progress)
     else:
@@ -37,6 +43,33 @@ def read_queries(path: str, column: str | None = None, progress: Progress = SILE
     if len(queries) > MAX_QUERIES:
         raise PrefixStoreError(f"{label(path)} has over {MAX_QUERIES:,} requests. Give a sample.")
     return queries
+
+
+def _nth_column(path: str, number: int, progress: Progress) -> Iterator[str]:
+    """The first is 1. The top row is left out if it is a header with a usual name there."""
+    lines = (each for each in read_lines(path) if each.strip())
+    top = list(itertools.islice(lines, _TITLE_ROWS))
+    # Texts hold commas, so a comma is the delimiter only if no other is on every line.
+    delimiter = next((d for d in _DELIMITERS if all(d in line for line in top)), ",")
+    rows = csv.reader(itertools.chain(top, lines), delimiter=delimiter, skipinitialspace=True)
+    try:
+        first = next(rows, [])
+        if not 1 <= number <= len(first):
+            raise csv.Error(f"it has {count(len(first), 'column')}, and the first is number 1")
+        is_header = first[number - 1].strip().lower() in TEXT_COLUMNS
+        if not is_header:
+            progress.note(
+                f"The first query is {first[number - 1][:60]!r}. If that is the column's name, "
+                "give it as --column."
+            )
+        for row in rows if is_header else itertools.chain([first], rows):
+            if len(row) != len(first):
+                raise csv.Error("it has another number of cells than the first. Quote each text")
+            yield row[number - 1]
+    except csv.Error as error:
+        raise PrefixStoreError(
+            f"Cannot read column {number} in row {rows.line_num} of {label(path)}: {error}."
+        ) from None
 
 
 def _csv_queries(path: str, column: str | None) -> Iterator[str]:
@@ -52,7 +85,7 @@ def _csv_queries(path: str, column: str | None) -> Iterator[str]:
     else:
         raise PrefixStoreError(
             f"{label(path)} has no header with a column called {' or '.join(wanted)}. Name the "
-            "column with --column."
+            "column with --column, or give its number, the first being 1."
         )
     # Other columns' names may hold punctuation, so the delimiter is the one beside this name.
     delimiter = found[1] or found[2].strip(" \r\n") or ","
@@ -61,6 +94,8 @@ def _csv_queries(path: str, column: str | None) -> Iterator[str]:
         header = [cell.strip().lower() for cell in next(rows)]
         if (at := next((header.index(name) for name in wanted if name in header), None)) is None:
             raise csv.Error("the header mixes delimiters")
+        if column is None and any(cell.isdecimal() for cell in header):
+            raise csv.Error("the row that names the column has a number, so it may be no header")
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error("it has more cells than the header")
@@ -69,7 +104,7 @@ def _csv_queries(path: str, column: str | None) -> Iterator[str]:
     except csv.Error as error:
         raise PrefixStoreError(
             f"Row {rows.line_num - 1} below the header of {label(path)} is not valid CSV: {error}. "
-            "Put quotes around each text."
+            "Put quotes around each text, or give the column's number with --column."
         ) from None
 
 

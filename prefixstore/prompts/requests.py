@@ -21,6 +21,8 @@ from prefixstore.prompts.routes import (
 )
 
 MAX_TOKEN_ID = 2**31 - 1
+# The most that `explain` and `verify` take.
+MAX_INPUTS = 1000
 
 
 def read_request(value: Any, where: str) -> Body:

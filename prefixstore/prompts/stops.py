@@ -13,7 +13,6 @@ from prefixstore.errors import RefusedError
 from prefixstore.prompts.boundary import (
     PROBES,
     Render,
-    has_cache_mark,
     is_captured,
     with_input,
     with_lf,
@@ -25,21 +24,19 @@ from prefixstore.prompts.passages import (
     is_cache_marked,
     passages,
     replaced,
-    turns_field,
 )
 from prefixstore.prompts.placeholders import first_placeholders
 from prefixstore.prompts.prompt import MARKER
 from prefixstore.prompts.routes import Body, Route, objects_in, route_of
-from prefixstore.prompts.starts import common_length, shared_start
+from prefixstore.prompts.starts import shared_start
 
 # A stop is worth its memory only if it gives some request this many more tokens.
 MIN_GAIN = 8
 # Or this many, if it has none of the prompt's text, or only adds what a thinking switch changes.
-_LARGE_GAIN = 32
+LARGE_GAIN = 32
 _MAX_SYSTEM_STOPS = 3
 _WITH_THINKING = ", with thinking"
 _MAX_STATES_OF_AN_AGENT = 6
-_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _FOLLOWERS = ("a", " x", "\n\nx", ")")
 # A tokenizer splits text between words first, so only the last word can merge with what follows.
 _LAST_WORD = re.compile(r"(?:\w{1,12}|[^\w\s]{1,12})\Z")
@@ -62,12 +59,15 @@ class _Cut(NamedTuple):
 @dataclass
 class Stops:
     found: list[Found] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    placeholders: list[tuple[int, str]] = field(default_factory=list)
+    """Each with the number of tokens ahead of it."""
+    system_end: int = 0
+    """The token at which the first system text ends."""
 
 
 def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops:
     """`wholes` are the prefixes of the prompt's spellings, the one as written first."""
-    stops, written = Stops(), render(with_input(body, PROBES[0]))
+    stops = Stops()
 
     def consider(found: Found, requests: list[list[int]], gain: int) -> None:
         held = [*wholes, *(each.tokens for each in stops.found)]
@@ -75,8 +75,6 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
         if len(found.tokens) >= min(hits) + gain:
             stops.found.append(found)
 
-    early: list[tuple[int, str]] = [(len(wholes[0]), MARKER)] if MARKER in str(body) else []
-    system_end = 0
     for switch, variant in _variants(body, wholes[0], render):
         candidates = []
         for cut in _cuts(variant):
@@ -85,12 +83,12 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
                 if requests[0] == requests[1]:  # the server strips this text
                     continue
                 has_text = len(cut.text.split()) > 1 or len(cut.text) > 2 * MIN_GAIN
-                gain = MIN_GAIN if has_text else _LARGE_GAIN
+                gain = MIN_GAIN if has_text else LARGE_GAIN
                 candidates.append((Found(tokens, cut.kind + switch), requests, gain))
                 if variant is body and cut.placeholder:
-                    early.append((len(tokens), cut.placeholder))
+                    stops.placeholders.append((len(tokens), cut.placeholder))
                 elif variant is body and cut.passage.role == "system":
-                    system_end = system_end or len(tokens)
+                    stops.system_end = stops.system_end or len(tokens)
         if switch:
             with suppress(RefusedError):
                 requests = [render(with_input(variant, probe)) for probe in PROBES]
@@ -98,7 +96,7 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
                     (
                         Found(shared_start(requests), "the whole prompt" + switch),
                         requests,
-                        _LARGE_GAIN,
+                        LARGE_GAIN,
                     )
                 )
         for candidate in sorted(candidates, key=lambda each: len(each[0].tokens)):
@@ -107,55 +105,12 @@ def find_stops(body: Body, wholes: Sequence[list[int]], render: Render) -> Stops
     if is_captured(body) or body.get("tools"):
         room = max(_MAX_STATES_OF_AN_AGENT - len(wholes), 1)
         stops.found = sorted(stops.found, key=_usefulness)[:room]
-    states = [*wholes, *(each.tokens for each in stops.found)]
-    # Only a client writes cache marks, so such a request shows the effort that it sends.
-    if not has_cache_mark(body) and (efforts := _efforts_that_miss(body, states, render)):
-        stops.warnings.append(
-            "The chat template writes the reasoning effort ahead of the text, so requests with the "
-            f"effort {', '.join(efforts)} will miss. Register a .json request for each effort that "
-            "clients send, or serve with --learn."
-        )
-    length, placeholder = min(early, default=(len(written), ""))
-    if len(written) - length > max(length, _LARGE_GAIN):
-        stops.warnings.append(
-            f"{placeholder} comes after only {length:,} of its {len(written):,} tokens. Where that "
-            "is filled in, nothing after it is saved. Move it to the end of the text."
-        )
-    if written == wholes[0]:
-        stops.warnings.append(
-            "The input does not change its tokens, so a request has no new one and cannot hit. "
-            f"Check where {MARKER} is, and that the chat template renders that."
-        )
-    if system_end >= MIN_GAIN and _shared_with_later_turn(body, written, render) < system_end:
-        stops.warnings.append(
-            "The chat template moves the system text on later turns, so only a conversation's "
-            "first turn can hit. To hit on all, use a template that keeps it at the start."
-        )
     return stops
 
 
 def _usefulness(stop: Found) -> tuple[bool, bool, int]:
     """The least is kept first: thinking as it was sent, then system text, then the longest."""
     return _WITH_THINKING in stop.kind, "system text" not in stop.kind, -len(stop.tokens)
-
-
-def _efforts_that_miss(body: Body, states: Sequence[list[int]], render: Render) -> list[str]:
-    """Those with which a request gets under half of the prompt. The whole one is `states[0]`."""
-    route, missing = route_of(body), []
-    for effort in _EFFORTS:
-        options: dict[Route, Body] = {
-            Route.CHAT: {"reasoning_effort": effort},
-            Route.RESPONSES: {"reasoning": {"effort": effort}},
-            Route.MESSAGES: {"output_config": {"effort": effort}},
-        }
-        if route not in options:
-            break
-        with suppress(RefusedError):  # no client can send that one
-            tokens = render(with_input(body | options[route], PROBES[0]))
-            hit = max((len(each) for each in states if tokens[: len(each)] == each), default=0)
-            if 2 * hit < len(states[0]):
-                missing.append(effort)
-    return missing
 
 
 def _variants(body: Body, whole: list[int], render: Render) -> Iterator[tuple[str, Body]]:
@@ -226,12 +181,3 @@ def _measure(body: Body, cut: _Cut, render: Render) -> tuple[list[int], list[lis
     requests = [request(text + follower) for follower in _FOLLOWERS]
     # With another input too, in case the template writes the input ahead of this text.
     return shared_start([*requests, request(shorter.rstrip() + " 7", PROBES[1])]), requests
-
-
-def _shared_with_later_turn(body: Body, first_turn: list[int], render: Render) -> int:
-    request, name = with_input(body, PROBES[0]), turns_field(body)
-    more = [{"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
-    if name in request:
-        with suppress(RefusedError):
-            return common_length(first_turn, render(request | {name: request[name] + more}))
-    return len(first_turn)

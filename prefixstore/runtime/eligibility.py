@@ -50,8 +50,8 @@ ADVICE = {
     Miss.EMBEDDINGS: "The request has prompt embeddings, which tokens cannot identify. Send text.",
     Miss.MEDIA: "An image, audio or video comes before the end of the prefix. Put it after the "
     "fixed text.",
-    Miss.PROMPT_LOGPROBS: "Prompt log-probabilities need every prompt token computed. Leave out "
-    "prompt_logprobs and echo.",
+    Miss.PROMPT_LOGPROBS: "A request that asks for prompt log-probabilities cannot hit, as every "
+    "prompt token must be computed. Leave out prompt_logprobs and echo, if you can.",
     Miss.POOLING: "This pooling needs every token's hidden state. Only last-token pooling can hit.",
     Miss.OPTED_OUT: "The request asks not to read any cache.",
     Miss.DAMAGED: "The stored state is damaged. Register the prompt again, or restart "

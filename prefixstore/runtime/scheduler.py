@@ -80,7 +80,14 @@ class Scheduler:
         self.advice = LogAdvice(catalog, wants_to_learn)
         self.avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching)
         self.telemetry = Telemetry(
-            catalog, self.residency, self.learner, self.trust, self.advice, self.avoidable, caching
+            catalog,
+            self.residency,
+            self.learner,
+            self.trust,
+            self.advice,
+            self.avoidable,
+            caching,
+            clock,
         )
         self.checkpoints = {} if self.learner is None else self.learner.checkpoints
         self._own: set[str] = set()
@@ -150,12 +157,13 @@ class Scheduler:
         if verdict is None or resumed:
             return
         if request in self._own:
-            self.trials.admit(request, external, verdict if isinstance(verdict, Miss) else None)
+            saved = verdict.entry.length if isinstance(verdict, _Offer) and external else 0
+            self.trials.admit(request, saved, verdict if isinstance(verdict, Miss) else None)
         elif isinstance(verdict, _Offer):
             # With no external tokens, vLLM's cache or another connector held the whole prefix.
             is_split = bool(external) and self._is_split(verdict.entry.length, verdict.length)
             self.telemetry.hit(verdict.entry.name, external, is_split)
-            self.advice.hit(is_split)
+            self.advice.hit()
             if self.learner is not None and verdict.entry.name == NAME:
                 self.learner.hit(verdict.entry, external)
         else:
@@ -226,6 +234,7 @@ class Scheduler:
         return bool(crosses) and not self._caching.is_one_pass(start, length)
 
     def _between_steps(self) -> None:
+        self.telemetry.begin_step()
         self.tickets.expire()
         self.loads.follow_catalog()
         self.loads.place_fetched()
@@ -238,10 +247,11 @@ class Scheduler:
             for request, each in step.admitted.items()
             if not each.is_resumed and request not in self._own
         }
-        own = (step.admitted[each] for each in self._own if each in step.admitted)
+        for request in self._own.intersection(step.admitted):
+            self.telemetry.own_prefill(step.admitted[request], self.trials.is_verify(request))
         offers = (offer for request, offer in self._accepted.items() if request in clients)
         hits = [(offer.local, offer.entry.length) for offer in offers]
-        self.telemetry.prefills(clients.values(), hits, own)
+        self.telemetry.prefills(clients.values(), hits)
         self.avoidable.count(clients)
 
     def _decide(self, request: Request) -> Entry | Miss | Wait:
@@ -268,18 +278,22 @@ class Scheduler:
         registered = found[0].length if isinstance(found, list) else 0
         if isinstance(found, list) and self._must_flush(found):
             return Wait.FLUSH
-        if request.id in self._own:
-            return self._claim(request, found)
-        if self.learner is None:
+        is_own, learned = request.id in self._own, None
+        if self.learner is not None:
+            look_up = self.learner.peek if is_own else self.learner.match
+            learned = look_up(request, registered)
+        elif not is_own:
             self.avoidable.observe(request, registered)
-        elif isinstance(learned := self.learner.match(request, registered), Entry):
+        if isinstance(learned, Entry):
             found = [learned, *found] if isinstance(found, list) else [learned]
         elif isinstance(learned, Wait):
             self.loads.release(request.id)
             return learned
-        elif found in _UNMATCHED:
+        elif self.learner is not None and found in _UNMATCHED:
             found = learned or Miss.NO_MATCH  # the learner may know a better reason
         verdict = self._claim(request, found)
+        if is_own:
+            return verdict
         if isinstance(verdict, Miss) and verdict in _REMEDIABLE:
             self.avoidable.deny(request, verdict)
         if self.prefills.chunks and not isinstance(verdict, Wait):

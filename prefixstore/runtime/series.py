@@ -9,6 +9,9 @@ OTHER_PROMPTS = "(other)"
 SOURCES = ("vllm", "prefixstore", "computed")
 REMEDIES = ("any", "unit", "learn", "learn_budget", "host_budget")
 
+Amounts = dict[str, dict[str, int]]
+"""For each counter and gauge, an amount for each label."""
+
 
 class Series(NamedTuple):
     label: str
@@ -27,6 +30,7 @@ COUNTERS = {
     ),
     "prompt_tokens": Series("source", "Clients' prompt tokens, by what supplied them."),
     "own_tokens": Series("", "Prompt tokens that our own requests computed, such as builds."),
+    "verify_tokens": Series("", "Those of our own tokens that `verify --answers` computed."),
     "avoidable_tokens": Series(
         "remedy", "Prompt tokens that were computed, and that this remedy would have saved."
     ),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from prefixstore.control import messages
 from prefixstore.control.messages import Identity, KeeperReport, Message
 from prefixstore.control.spool import Spool
-from prefixstore.control.tickets import Answer, Ticket, ToMemory, ToProof, ToSpool
+from prefixstore.control.tickets import Answer, Ticket, ToMemory, ToProof, ToSpool, Trial
 from prefixstore.errors import PrefixStoreError
 from prefixstore.learning.learned import Learned
 from prefixstore.learning.learner import Learner
@@ -41,8 +41,9 @@ class SocketHandler:
                 return self._identity
             case messages.GetStatus():
                 return self._status()
-            case messages.GetMetrics():
-                return messages.Metrics(runtime.telemetry.amounts(), runtime.telemetry.histograms)
+            case messages.GetMetrics(minutes):
+                telemetry = runtime.telemetry
+                return messages.Metrics(telemetry.amounts(minutes), telemetry.histograms)
             case messages.ListUnbuilt():
                 return self._watcher.catalog.unbuilt()
             case messages.ListPrepared():
@@ -82,6 +83,7 @@ class SocketHandler:
         )
 
     def _take_report(self, report: KeeperReport) -> None:
+        self._runtime.telemetry.hear_keeper()
         if report.has_caught_up:
             self._watcher.end_silence()
         # A second keeper that is only starting takes no server out of service.
@@ -92,8 +94,11 @@ class SocketHandler:
         )
 
     def _file(self, ticket: Ticket) -> None:
-        owner = None
-        if isinstance(ticket.to, ToMemory | ToProof):
+        owner, learner = None, self._runtime.learner
+        if isinstance(ticket.to, Trial) and learner is not None:
+            if state := learner.states.by_id.get(ticket.to.learned):
+                ticket = replace(ticket, to=replace(ticket.to, salt=state.scope.key[0]))
+        elif isinstance(ticket.to, ToMemory | ToProof):
             fingerprint = self._identity.facts.fingerprint
             owner = MemoryState(ticket, fingerprint, self._runtime.loads, self._watcher.catalog)
         self._runtime.tickets.file(ticket, owner)
@@ -162,4 +167,5 @@ def _described(state: Learned) -> messages.LearnedState:
         state.tokens_saved,
         state.cost,
         state.start,
+        time.monotonic() - state.last_hit if state.last_hit else None,
     )

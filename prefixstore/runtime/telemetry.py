@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from prefixstore.control.caching import Caching
@@ -13,6 +13,7 @@ from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
+from prefixstore.runtime.history import CounterHistory, increases
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
@@ -22,15 +23,17 @@ from prefixstore.runtime.series import (
     MAX_PROMPT_LABELS,
     OTHER_PROMPTS,
     SOURCES,
+    Amounts,
 )
 from prefixstore.runtime.trust import REASONS, Trust
 from prefixstore.transfer.orders import TIERS, Report
 from prefixstore.transfer.plan import Admitted
 
-Amounts = dict[str, dict[str, int]]
-"""For each counter and gauge, an amount for each label."""
 News = dict[str, Any]
 """Counters' increases, gauges that have changed, and for a histogram a list of seconds."""
+
+# A keeper reports between its builds. One that has not for this long has stalled, or gone.
+_KEEPER_SECONDS = 120
 
 
 class Telemetry(OptionalPart):
@@ -45,14 +48,17 @@ class Telemetry(OptionalPart):
         advice: OptionalPart,
         avoidable: AvoidableTokens,
         caching: Caching,
+        clock: Callable[[], float],
     ) -> None:
+        self._clock, self._history = clock, CounterHistory(clock)
+        self._keeper_heard_at: float | None = None
         self._catalog, self._residency, self._learner = catalog, residency, learner
         self._trust, self._avoidable = trust, avoidable
         self._parts = [part for part in (learner, advice, avoidable, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
         self._prompt_tokens = dict.fromkeys(SOURCES, 0)
-        self._own_tokens = self._vllm_only_tokens = 0
+        self._own_tokens = self._verify_tokens = self._vllm_only_tokens = 0
         self._seeded_version = -1
         self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
         self._hits: dict[str, int] = defaultdict(int)
@@ -69,6 +75,13 @@ class Telemetry(OptionalPart):
         now = self.amounts()
         return any(now.get(name) != self._reported.get(name) for name in ("prompts", "disabled"))
 
+    def hear_keeper(self) -> None:
+        self._keeper_heard_at = self._clock()
+
+    @optional
+    def begin_step(self) -> None:
+        self._history.note_if_due(self.amounts)
+
     @optional
     def hit(self, name: str, tokens: int, is_split: bool) -> None:
         if name not in self._hits and len(self._hits) >= MAX_PROMPT_LABELS:
@@ -83,9 +96,7 @@ class Telemetry(OptionalPart):
         self._misses[reason] += 1
 
     @optional
-    def prefills(
-        self, clients: Collection[Admitted], hits: list[tuple[int, int]], own: Iterable[Admitted]
-    ) -> None:
+    def prefills(self, clients: Collection[Admitted], hits: list[tuple[int, int]]) -> None:
         """One step's. For each hit, what vLLM had of its prefix, and its length."""
         cached = sum(each.computed for each in clients)
         supplied = sum(length - local for local, length in hits)
@@ -93,7 +104,12 @@ class Telemetry(OptionalPart):
         self._prompt_tokens["prefixstore"] += supplied
         self._prompt_tokens["computed"] += sum(each.prompt for each in clients) - cached
         self._vllm_only_tokens += cached - sum(length for _, length in hits)
-        self._own_tokens += sum(each.prompt - each.computed for each in own if not each.is_resumed)
+
+    @optional
+    def own_prefill(self, admitted: Admitted, is_verify: bool) -> None:
+        tokens = 0 if admitted.is_resumed else admitted.prompt - admitted.computed
+        self._own_tokens += tokens
+        self._verify_tokens += tokens if is_verify else 0
 
     @optional
     def timings(self, report: Report) -> None:
@@ -104,9 +120,11 @@ class Telemetry(OptionalPart):
                 self.histograms[name].counts[bisect_left(BUCKETS, each)] += 1
                 self.histograms[name].total += each
 
-    def amounts(self) -> Amounts:
-        """Since the engine started. Any thread may ask."""
+    def amounts(self, minutes: int = 0) -> Amounts:
+        """In the last minutes, or with 0 since the engine started. Any thread may ask."""
         amounts = self._amounts() or {}
+        if minutes:
+            amounts = self._history.in_last(minutes, amounts)
         disabled = dict.fromkeys((*REASONS, *PARTS), 0)
         disabled |= {each.part: 1 for each in self._parts if each.is_off}
         disabled["scheduler"] = int(
@@ -124,7 +142,7 @@ class Telemetry(OptionalPart):
         for name, now in amounts.items():
             before = self._reported.get(name, {})
             if now != before:
-                news[name] = _increases(before, now) if name in COUNTERS else now
+                news[name] = increases(before, now) if name in COUNTERS else now
         self._reported = amounts
         return news
 
@@ -139,6 +157,7 @@ class Telemetry(OptionalPart):
             "split_hits": self._zeros | self._split_hits,
             "prompt_tokens": self._prompt_tokens.copy(),
             "own_tokens": {"": self._own_tokens},
+            "verify_tokens": {"": self._verify_tokens},
             "vllm_only_tokens": {"": self._vllm_only_tokens},
             "avoidable_tokens": self._avoidable.by_remedy.copy(),
             "salted_tokens": dict(self._avoidable.salted),
@@ -149,6 +168,9 @@ class Telemetry(OptionalPart):
             "prompts": {"ready": census.ready, "stale": census.stale},
         }
         amounts["bytes"]["disk"] = census.bytes
+        if (heard_at := self._keeper_heard_at) is not None:
+            amounts["setting"]["has_keeper"] = 1
+            amounts["setting"]["keeper_is_silent"] = int(self._clock() > heard_at + _KEEPER_SECONDS)
         if (learner := self._learner) is not None:
             counts = learner.lessons.counts
             amounts["setting"]["learn_budget"] = residency.capacity["learned"]
@@ -167,11 +189,3 @@ class Telemetry(OptionalPart):
         zeros = self._zeros | {name: 0 for name in names if not name.startswith(SALT_PREFIX)}
         if len(zeros) <= MAX_PROMPT_LABELS + 2:
             self._zeros = zeros
-
-
-def _increases(before: dict[str, int], now: dict[str, int]) -> dict[str, int]:
-    return {
-        label: amount - before.get(label, 0)
-        for label, amount in now.items()
-        if amount != before.get(label)
-    }

@@ -35,6 +35,9 @@ class Trials:
     def __contains__(self, request: str) -> bool:
         return request in self._jobs
 
+    def is_verify(self, request: str) -> bool:
+        return request in self._jobs and self._jobs[request].trial.is_verify
+
     def add(self, request: str, trial: Trial, tokens: Sequence[int], deliver: Deliver) -> None:
         self._jobs[request] = _Job(trial, deliver, pack_tokens(tokens))
 

@@ -28,7 +28,7 @@ SILENCE_SECONDS = 600.0
 
 
 class Watcher:
-    def __init__(self, store: Store, fingerprint: Fingerprint, capacity: dict[Tier, int]) -> None:
+    def __init__(self, store: Store, fingerprint: Fingerprint, capacity: dict[Tier, int], expects_keeper: bool = False) -> None:
         self._store, self._fingerprint, self._capacity = store, fingerprint, capacity
         self.catalog = Catalog()
         self._position = Position(store.folder)
@@ -43,10 +43,17 @@ class Watcher:
         self._outside_changes = 0
         self._fault, self._retry_at = "", 0.0
         self._announced: object = None
+        self._explained: frozenset[str] = frozenset()
+        """The other engines whose difference from this one has been logged."""
+        self._is_building = expects_keeper
+        """For the first line alone. What is stale after the silence is not being built."""
         self._announce_at = 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="prefixstore-watch", daemon=True)
         self.look()
+        if expects_keeper and self.catalog.census.stale:
+            self._silent_until = monotonic() + SILENCE_SECONDS
+        self._is_building = False
 
     def start(self) -> None:
         self._thread.start()
@@ -130,13 +137,13 @@ class Watcher:
 
     def _announce(self) -> None:
         census = self.catalog.census
-        news = (census.ready, census.stale, self.renderer)
+        news = (census.ready, census.stale, self.renderer, bool(census.stale) and self._is_building)
         if news == self._announced or monotonic() < max(self._announce_at, self._silent_until):
             return
         self._announced = news
         self._announce_at = monotonic() + ANNOUNCE_SECONDS
         line = printable(self._status(census), keep="")
-        (log.warning if census.stale else log.info)("prefixstore: %s.", line)
+        (log.warning if census.stale and not self._is_building else log.info)("prefixstore: %s.", line)
         if census.pinned_bytes > sum(self._capacity.values()):
             log.warning(
                 "prefixstore: pinned states need %s, more than the budgets. Raise host_budget.",
@@ -153,7 +160,8 @@ class Watcher:
         line += ", ".join(f"{tier} budget {format_size(self._capacity[tier])}" for tier in TIERS)
         if census.other_renderer:
             line += f". {census.other_renderer} had another tokenizer or chat template when built"
-        if census.other_engines:
+        if not census.other_engines <= self._explained:
+            self._explained = census.other_engines
             with suppress(PrefixStoreError), self._store.read() as txn:
                 others = [f for f in txn.fingerprints().values() if f.id in census.other_engines]
                 difference = nearest_difference(self._fingerprint, others)
@@ -161,8 +169,15 @@ class Watcher:
         if census.too_large:
             line += f". {census.too_large} have a state that fits in no tier: raise host_budget"
         if census.stale > census.too_large:
-            line += ". `prefixstore serve`, `attach` or `register` builds them"
+            line += f". {self._remedy()}"
         return line
+
+    def _remedy(self) -> str:
+        if self._is_building:
+            return "They are being built"
+        if self.renderer is not None:
+            return "If one cannot be built, another line says why"
+        return "`prefixstore serve`, `attach` or `register` builds them"
 
 
 def _is_unaffected(listing: Listing, renderer: str | None) -> bool:

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import re
 import struct
 import sys
+import textwrap
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -159,12 +161,16 @@ class Fingerprint(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     def differences(self, other: "Fingerprint") -> list[str]:
         """Each field that differs, as `name (ours here, theirs there)`."""
         found = [
-            f"{name} ({self.fields.get(name, 'unset')[:40]} here, "
-            f"{other.fields.get(name, 'unset')[:40]} there)"
+            f"{name} ({self._shown(name)} here, {other._shown(name)} there)"
             for name in self.fields | other.fields
             if self.fields.get(name) != other.fields.get(name)
         ]
         return found or ([] if self.id == other.id else ["cache groups"])
+
+    def _shown(self, name: str) -> str:
+        """Digests are cut to their start, and a long value at a word's end."""
+        value = re.sub(r"([0-9a-f]{8})[0-9a-f]{24,}", r"\1…", self.fields.get(name, "unset"))
+        return textwrap.shorten(value, 100, placeholder=" …")
 
 
 class ChunkRef(msgspec.Struct, frozen=True):

@@ -1,60 +1,29 @@
-"""What a prefix costs and saves on a model, found without torch or vLLM."""
+"""The block and state sizes of an engine for a model, found without torch or vLLM."""
 
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.model_files import load_tokenizer, model_file
-from prefixstore.prompts.passages import passages
-from prefixstore.prompts.prompt import MARKER
-from prefixstore.prompts.routes import Body
+from prefixstore.model_files import model_file
 from prefixstore.store.records import Fingerprint, Group
-from prefixstore.transfer.pages import shard_bytes
 
-# About what a chat template adds to a message.
-TOKENS_PER_TURN = 5
 _GPU_BLOCK = 16
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention", "*")
 
 
-@dataclass(frozen=True)
-class Costs:
-    engine: Fingerprint
-    count_text: Callable[[str], int]
-
-    def tokens(self, body: Body) -> int:
-        if "prompt_token_ids" in body:
-            return len(body["prompt_token_ids"])
-        texts = [each.text.removesuffix(MARKER) for each in passages(body)]
-        if "prompt" in body:
-            return self.count_text(texts[0])
-        texts += [json.dumps(body[key]) for key in ("tools", "documents") if key in body]
-        return sum(self.count_text(text) + TOKENS_PER_TURN for text in texts)
-
-    def size(self, tokens: int) -> int:
-        return shard_bytes(self.engine.groups, tokens) * self.engine.ranks
-
-
-def model_costs(model: str, known: Iterable[Fingerprint]) -> Costs:
-    """With the page sizes of the first known engine that has this model's shape.
-
-    If there is none, they are those that a GPU would use.
-    """
+def engine_for(model: str, known: Iterable[Fingerprint]) -> Fingerprint:
+    """The first known engine that has this model's shape, or else an estimate for a GPU."""
     try:
-        tokenizer = load_tokenizer(model)
         config = json.loads(Path(model_file(model, "config.json")).read_bytes())
         config = config.get("text_config") or config
-        engine = next((each for each in known if _has_shape(each, config)), None)
-        engine = engine or _estimate(config)
-    except Exception as error:  # tokenizers raises bare Exception
+        return next((each for each in known if _has_shape(each, config)), None) or _estimate(config)
+    except Exception as error:  # the hub's client raises from several unrelated families
         raise PrefixStoreError(
-            f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. It "
-            "needs the model's tokenizer.json and config.json."
+            f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. Name "
+            "the model with --model, so that its config.json can be read."
         ) from None
-    return Costs(engine, lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
 
 
 def _has_shape(engine: Fingerprint, config: dict[str, Any]) -> bool:

@@ -1,74 +1,184 @@
 """Turning the places where a log's requests part ways into prompts, the most worthwhile first."""
 
 import heapq
-from collections.abc import Iterator
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.learning.branches import Node, Tree
-from prefixstore.learning.choosing import Candidate, choose
-from prefixstore.prompts.routes import Body
-from prefixstore.suggest.costs import Costs
-from prefixstore.suggest.flat import TURN, is_in_system_text, settle, system_part, unflatten
+from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, Candidate, choose, gain
+from prefixstore.progress import Progress
+from prefixstore.prompts.boundary import Render, find_prefixes
+from prefixstore.prompts.passages import passages
+from prefixstore.prompts.prompt import Prompt, make_prompt
+from prefixstore.prompts.requests import token_ids
+from prefixstore.prompts.stops import find_stops
+from prefixstore.prompts.warnings import misplaced_texts
+from prefixstore.store.records import TOKEN_BYTES, Fingerprint, pack_tokens, unpack_tokens
+from prefixstore.suggest.cutting import cut_prompt
+from prefixstore.suggest.sampling import Logged, Sample
+from prefixstore.transfer.pages import shard_bytes
 
-# A prefix is a candidate only if it is this much longer than the candidate that it extends.
-MIN_CHARACTERS = 64
-MIN_TOKENS = 16
-_CANDIDATES_PER_PLACE = 25
+_PLACES_FOR_EACH_PROMPT = 5
+_NO_LIMIT = 2**62
 
 
 class Chosen(NamedTuple):
-    body: Body
-    adapter: str
-    worth: Candidate
+    """The figures are those of the states that `register` would build."""
+
+    prompt: Prompt
+    tokens: int
     stock_tokens: int
+    requests: int
+    tokens_saved: int
+    bytes: int
 
 
-def rank(tree: Tree, costs: Costs, top: int, min_requests: int) -> list[Chosen]:
-    starts = _shared_starts(tree, min_requests)
-    likeliest = heapq.nlargest(
-        top * _CANDIDATES_PER_PLACE, starts, lambda s: s[0].weight * len(s[1])
-    )
-    prompts, candidates = {node: unflatten(flat) for node, flat in likeliest}, []
-    for node, flat in likeliest:
-        if (tokens := costs.tokens(prompts[node][0])) >= MIN_TOKENS:
-            has_stop = flat.endswith(TURN) and flat.count(TURN) > 1
-            candidates.append(Candidate(node, tokens, costs.size(tokens) * (1 + has_stop)))
-    chosen = choose(candidates, costs.engine.block_size, top, min_requests, 1)
-    return [Chosen(*prompts[c.node], c, costs.engine.stock_tokens(c.tokens)) for c in chosen]
+class _Place(NamedTuple):
+    node: Node
+    example: Logged
+    only_system: bool
+    """What follows the system text is one conversation's own."""
 
 
-def _shared_starts(tree: Tree, min_requests: int) -> Iterator[tuple[Node, str]]:
-    """Each place where enough requests part ways, and the fixed text that leads there."""
-    stack = [(tree.root, b"", 0, 0)]
-    while stack:
-        node, data, reach, conversations = stack.pop()
-        text = (data := data + node.edge).decode(errors="ignore")
-        is_turns_end = TURN.encode() in node.children
-        if is_turns_end and is_in_system_text(text):
-            # Some requests end the system text here, and its stop serves those that go on.
-            flat = text + TURN
+@dataclass(frozen=True)
+class Ranking:
+    sample: Sample
+    render: Render
+    engine: Fingerprint
+    min_requests: int
+    progress: Progress
+
+    def best(self, top: int) -> list[Chosen]:
+        adapters = {each.adapter for each in self.sample.inputs}
+        places = (place for adapter in sorted(adapters) for place in self._places(adapter))
+        likeliest = heapq.nlargest(
+            top * _PLACES_FOR_EACH_PROMPT, places, lambda each: each.node.weight * each.node.end
+        )
+        self._warn_of_misplaced_text()
+        prompts: dict[Node, Prompt] = {}
+        candidates = []
+        for place in self.progress.over("Finding boundaries", likeliest):
+            prompt, length = self._prompt_at(place)
+            if prompt is not None and length >= MIN_TOKENS:
+                prompts[place.node] = prompt
+                candidates.append(Candidate(place.node, length, self._size(length)))
+        chosen = choose(candidates, self.engine.block_size, top, self.min_requests, 1)
+        return self._measured(list(dict.fromkeys(prompts[each.node] for each in chosen)))
+
+    def _warn_of_misplaced_text(self) -> None:
+        """The log's commonest system text may be out of reach."""
+        inputs = self.sample.inputs
+        typical = passages(_typical(inputs).body) if inputs else []
+        if system := next((each.text for each in typical if each.role == "system"), ""):
+            with suppress(RefusedError):
+                body = {"messages": [{"role": "system", "content": system}]}
+                for warning in misplaced_texts(body, self.render):
+                    self.progress.warn(warning)
+
+    def _places(self, adapter: str) -> Iterator[_Place]:
+        """Each place where enough requests part ways, at some distance from the last."""
+        inputs = [each for each in self.sample.inputs if each.adapter == adapter]
+        tree = Tree(TOKEN_BYTES, _NO_LIMIT, stub=0)
+        for each in inputs:
+            tree.add(each.tokens)
+        asked = Counter(map(_user_texts, inputs))
+        stack = [(tree.root, inputs, 0, False)]
+        while stack:
+            node, members, reach, is_personal = stack.pop()
+            members = [
+                m for m in members if m.tokens.startswith(node.edge, node.end - len(node.edge))
+            ]
+            if node.end >= reach + MIN_DEEPER * TOKEN_BYTES and not _has_only_strays(node):
+                is_fixed = _has_many_endings(members, asked, self.min_requests)
+                if is_fixed or not is_personal:
+                    yield _Place(node, _typical(members), not is_fixed)
+                reach, is_personal = node.end, not is_fixed
+            busy = (each for each in node.children.values() if each.weight >= self.min_requests)
+            stack += ((each, members, reach, is_personal) for each in busy)
+
+    def _prompt_at(self, place: _Place) -> tuple[Prompt | None, int]:
+        """With its length."""
+        (request, adapter, packed), shared = place.example, place.node.end // TOKEN_BYTES
+        tokens = unpack_tokens(packed)
+        if token_ids(request):
+            body, length = {"prompt_token_ids": tokens[:shared]}, 0 if place.only_system else shared
+        elif cut := cut_prompt(request, tokens, shared, place.only_system, self.render):
+            body, length = cut.body, len(cut.prefix)
         else:
-            if is_turns_end and node.ended:
-                conversations = max(conversations, _requests_ending_at(node))
-            # A conversation that came this way may part ways with itself, by edits and retries.
-            is_fixed = _has_ways(node, min_requests * (1 + conversations))
-            flat = settle(text if is_fixed else system_part(text))
-        if len(flat) >= reach + MIN_CHARACTERS:
-            yield node, flat
-            reach = len(flat)
-        busy = (each for each in node.children.values() if each.weight >= min_requests)
-        stack += ((each, data, reach, conversations) for each in busy)
+            return None, 0
+        try:
+            return make_prompt("suggested", body, "A suggestion", adapter=adapter), length
+        except PrefixStoreError as error:
+            self.progress.warn(str(error))
+            return None, 0
+
+    def _measured(self, prompts: Sequence[Prompt]) -> list[Chosen]:
+        """Each request counts for the longest state that it would hit."""
+        states = {prompt: self._states(prompt) for prompt in prompts}
+        every = [(state, prompt) for prompt in prompts for state in states[prompt]]
+        every.sort(key=lambda each: -len(each[0]))
+        gains: dict[Prompt, list[int]] = {prompt: [] for prompt in prompts}
+        for each in self.sample.inputs:
+            for state, prompt in every:
+                if prompt.adapter == each.adapter and each.tokens.startswith(state):
+                    gains[prompt].append(gain(len(state) // TOKEN_BYTES, 0, self.engine.block_size))
+                    break
+        found = []
+        for prompt in (each for each in prompts if len(gains[each]) >= self.min_requests):
+            lengths = [len(state) // TOKEN_BYTES for state in states[prompt]]
+            requests = round(len(gains[prompt]) * self.sample.weight)
+            saved = round(sum(gains[prompt]) * self.sample.weight)
+            stock, size = self.engine.stock_tokens(lengths[0]), sum(map(self._size, lengths))
+            found.append(Chosen(prompt, lengths[0], stock, requests, saved, size))
+        return sorted(found, key=lambda each: -each.tokens_saved / each.bytes)
+
+    def _states(self, prompt: Prompt) -> list[bytes]:
+        prefixes = find_prefixes(prompt, self.render)
+        if not prompt.is_token_ids:
+            stops = find_stops(prompt.request(), prefixes, self.render)
+            prefixes = [*prefixes, *(each.tokens for each in stops.found)]
+        return [pack_tokens(each[: self.engine.fitted(len(each))]) for each in prefixes]
+
+    def _size(self, tokens: int) -> int:
+        return shard_bytes(self.engine.groups, tokens) * self.engine.ranks
 
 
-def _requests_ending_at(node: Node) -> int:
-    return round(node.weight - sum(each.weight for each in node.children.values()))
+def _has_only_strays(node: Node) -> bool:
+    """Whether so few requests leave here that a place a few tokens on would save more."""
+    near = (c for c in node.children.values() if len(c.edge) < MIN_DEEPER * TOKEN_BYTES)
+    return any(each.weight * each.end > node.weight * node.end for each in near)
 
 
-def _has_ways(node: Node, enough: int) -> bool:
-    """Whether requests go on from here in that many different ways before this message ends."""
-    ways, waiting = 1, [node]
-    while waiting and ways < enough:
-        children = waiting.pop().children.values()
-        ways += max(len(children) - 1, 0)
-        waiting += (each for each in children if TURN.encode() not in each.edge)
-    return ways >= enough
+def _typical(members: Sequence[Logged]) -> Logged:
+    """One that has the commonest system text."""
+    systems = [
+        json.dumps([p.text for p in passages(m.body) if p.role == "system"]) for m in members
+    ]
+    return members[systems.index(Counter(systems).most_common(1)[0][0])]
+
+
+def _user_texts(each: Logged) -> tuple[object, ...]:
+    texts = tuple(passage.text for passage in passages(each.body) if passage.role != "system")
+    return texts or (each.tokens,)
+
+
+def _has_many_endings(
+    members: Sequence[Logged], asked: Counter[tuple[object, ...]], min_requests: int
+) -> bool:
+    """Whether, in the first turn where these requests differ, they differ in enough ways to be
+    many users'. A conversation that came this way may part ways with itself, by edits and retries.
+
+    `asked` counts the whole sample's requests by their texts.
+    """
+    texts, conversations = [*map(_user_texts, members)], 0
+    for turn in range(max(map(len, texts))):
+        going_on = [each for each in texts if len(each) > turn]
+        conversations = max(conversations, asked[going_on[0][:turn]])
+        if (ways := len({each[turn] for each in going_on})) > 1:
+            return ways >= min_requests * (1 + conversations)
+    return False

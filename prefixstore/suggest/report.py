@@ -40,30 +40,24 @@ def write(folder: Path, chosen: list[Chosen], settings: Settings, common: bool) 
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     suggestions, tables = [], []
     for each in chosen:
-        text, suffix, raw = _as_file(each.body)
-        first = next((passage.text for passage in passages(each.body)), "")
+        text, suffix, raw = _as_file(body := each.prompt.request())
+        first, adapter = next((passage.text for passage in passages(body)), ""), each.prompt.adapter
         # Named by content, so that a later run never gives another prompt the same name.
         words = [word[:12] for word in re.findall(r"[a-z0-9]+", first[:200].lower())[:4]]
-        name = "-".join([*words, digest((each.adapter + text).encode())[:6]]) + suffix
+        name = "-".join([*words, digest((adapter + text).encode())[:6]]) + suffix
         (folder / name).write_bytes(text.encode())
-        flags = {"raw": raw, "common": common, "adapter": each.adapter}
+        flags = {"raw": raw, "common": common, "adapter": adapter}
         tables.append({"file": name} | {key: value for key, value in flags.items() if value})
-        worth = each.worth
         start = " ".join(first[:200].split())[:40]
-        suggestions.append(
-            Suggestion(
-                name,
-                worth.requests,
-                worth.tokens,
-                each.stock_tokens,
-                worth.saved,
-                worth.size,
-                start,
-            )
-        )
+        figures = (each.requests, each.tokens, each.stock_tokens, each.tokens_saved, each.bytes)
+        suggestions.append(Suggestion(name, *figures, start))
     head: dict[str, Any] = {"model": settings.model, "vllm_args": settings.vllm_args}
     head |= {k: v for k in _KEPT_SETTINGS if isinstance(v := getattr(settings, k), int)}
-    blocks = [tomli_w.dumps(head), *("[[prompt]]\n" + tomli_w.dumps(table) for table in tables)]
+    # With no model, the manifest holds text alone, and leaves the store's settings as they are.
+    blocks = [
+        tomli_w.dumps(head if settings.model else {}),
+        *("[[prompt]]\n" + tomli_w.dumps(table) for table in tables),
+    ]
     (folder / MANIFEST_NAME).write_bytes("\n".join(blocks).encode())
     return suggestions
 

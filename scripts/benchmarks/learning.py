@@ -17,8 +17,8 @@ from pathlib import Path
 from serving import RNG, burst, metric, race, register, spread, tokens
 
 from prefixstore.bench.load import send
-from prefixstore.building.from_learned import list_learned
 from prefixstore.control.channel import sockets_on
+from prefixstore.control.learned_prefixes import list_learned
 from prefixstore.frontends.client import Client
 from prefixstore.frontends.live_engine import find_engine
 from prefixstore.launch.process import private_server
