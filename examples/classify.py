@@ -16,24 +16,25 @@ HERE = Path(__file__).parent
 URL = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 
 
-def ask(query: str) -> dict[str, Any]:
-    system = {"role": "system", "content": (HERE / "intent.txt").read_text()}
-    body = {"messages": [system, {"role": "user", "content": query}], "max_tokens": 1}
+def post(route: str, body: dict[str, Any]) -> Any:
     headers = {"Content-Type": "application/json"}
     if key := os.environ.get("VLLM_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
-    with urlopen(
-        Request(f"{URL}/v1/chat/completions", json.dumps(body).encode(), headers)
-    ) as reply:
-        usage: dict[str, Any] = json.load(reply)["usage"]
-    return usage
+    try:
+        with urlopen(Request(URL + route, json.dumps(body).encode(), headers)) as reply:
+            return json.load(reply)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{URL}{route} failed: {error}. Check the URL, and any key in VLLM_API_KEY.")
+
+
+def ask(query: str) -> Any:
+    system = {"role": "system", "content": (HERE / "intent.txt").read_text()}
+    body = {"messages": [system, {"role": "user", "content": query}], "max_tokens": 1}
+    return post("/v1/chat/completions", body)["usage"]
 
 
 if __name__ == "__main__":
-    try:
-        usages = [ask(query) for query in (HERE / "queries.txt").read_text().splitlines()]
-    except (OSError, ValueError) as error:
-        sys.exit(f"{URL} gave no answer: {error}. Check the URL, and any key in VLLM_API_KEY.")
+    usages = [ask(query) for query in (HERE / "queries.txt").read_text().splitlines()]
     sent = sum(each["prompt_tokens"] for each in usages)
     cached = sum((each["prompt_tokens_details"] or {}).get("cached_tokens", 0) for each in usages)
     print(f"{len(usages)} requests had {sent:,} prompt tokens, and {cached:,} of them were cached.")

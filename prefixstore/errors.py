@@ -12,6 +12,10 @@ class UsageError(PrefixStoreError):
 class DamageError(PrefixStoreError):
     """Stored bytes are not what was written."""
 
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}".rstrip())
+        self.problem = problem
+
 
 class UnsupportedError(PrefixStoreError):
     """An engine on which a hit could not be trusted."""
@@ -32,8 +36,9 @@ class SupersededError(PrefixStoreError):
 class RefusedError(PrefixStoreError):
     """vLLM would not take a request, though it may take others."""
 
-    def __init__(self, message: str, status: int = 400) -> None:
-        self.cause, self.status = message, status
+    def __init__(self, message: str, status: int = 400, parameter: object = None) -> None:
+        """`parameter` is what vLLM names as the cause, if it does."""
+        self.cause, self.status, self.parameter = message, status, parameter
         how = "is too busy, and refused" if self.is_passing else "refused"
         super().__init__(f"vLLM {how} the request ({status}): {message[:400]}")
 
@@ -43,6 +48,10 @@ class RefusedError(PrefixStoreError):
         return self.status in (408, 429, 502, 503, 504)
 
     @property
+    def is_too_long(self) -> bool:
+        return self.parameter in ("input_text", "input_tokens")
+
+    @property
     def is_for_want_of_a_tool_parser(self) -> bool:
-        """In the words of vLLM's Python front end, or of its Rust one."""
+        """It has no code, so these are the words of vLLM's Python front end, and its Rust one."""
         return "--tool-call-parser" in self.cause or "tool parsing is disabled" in self.cause

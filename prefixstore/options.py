@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from prefixstore.display import parse_size
 from prefixstore.errors import UsageError
@@ -18,6 +19,7 @@ ROLE = "kv_producer"
 LOADING_ROLES = ("kv_consumer", "kv_both")
 LOAD_TIMEOUT = 2.0
 FOLLOW_INTERVAL = 10.0
+_BUDGETS = ("device_budget", "host_budget", "learn_budget")
 _EXTRA = "kv_connector_extra_config"
 
 
@@ -27,17 +29,16 @@ def store_path(given: str | os.PathLike[str] | None = None) -> Path:
     return Path(chosen).expanduser().absolute()
 
 
-@dataclass(frozen=True)
-class ConnectorOptions:
+class ConnectorOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     store: Path
     device_budget: int | None = None
     host_budget: int | None = None
-    load_timeout: float = LOAD_TIMEOUT
+    load_timeout: Annotated[float, msgspec.Meta(ge=0)] = LOAD_TIMEOUT
     follow: str = ""
-    follow_interval: float = FOLLOW_INTERVAL
+    follow_interval: Annotated[float, msgspec.Meta(ge=0.1, le=86_400)] = FOLLOW_INTERVAL
     learn: bool = False
     learn_budget: int | None = None
-    untested_vllm: str = "prove"
+    untested_vllm: Literal["prove", "allow", "fatal"] = "prove"
 
     @property
     def fills_itself(self) -> bool:
@@ -46,46 +47,24 @@ class ConnectorOptions:
 
     @classmethod
     def parse(cls, extra: Mapping[str, Any]) -> "ConnectorOptions":
-        known = [field.name for field in fields(cls)]
-        if unknown := sorted(set(extra) - set(known)):
+        budgets = (key for key in _BUDGETS if extra.get(key) is not None)
+        given = {"store": "", **extra} | {key: parse_size(extra[key], key) for key in budgets}
+        try:
+            return msgspec.convert(given, cls, dec_hook=lambda _, folder: store_path(folder))
+        except msgspec.ValidationError as error:
             raise UsageError(
-                f"kv_connector_extra_config has the unknown key {unknown[0]!r}. "
-                f"The keys are {', '.join(known)}."
-            )
-        store, timeout = extra.get("store"), extra.get("load_timeout", LOAD_TIMEOUT)
-        if not isinstance(store, str | None):
-            raise UsageError(f"store is {store!r}. Give the store's folder as a string.")
-        if not isinstance(timeout, int | float) or not timeout >= 0:
-            raise UsageError(f"load_timeout is {timeout!r}. Give a number of seconds.")
-        device, host, learned = (
-            None if extra.get(key) is None else parse_size(extra[key], key)
-            for key in ("device_budget", "host_budget", "learn_budget")
-        )
-        follow, interval = extra.get("follow", ""), extra.get("follow_interval", FOLLOW_INTERVAL)
-        if not isinstance(follow, str):
-            raise UsageError(f"follow is {follow!r}. Give a bundle's URL or a manifest's path.")
-        if not isinstance(interval, int | float) or not 0.1 <= interval <= 86_400:
-            raise UsageError(f"The follow interval is {interval!r}. Give 0.1 to 86,400 seconds.")
-        if not isinstance(learn := extra.get("learn", False), bool):
-            raise UsageError(f"learn is {learn!r}. Give true or false.")
-        if (untested := extra.get("untested_vllm", "prove")) not in ("prove", "allow", "fatal"):
-            raise UsageError(f"untested_vllm is {untested!r}. Give prove, allow or fatal.")
-        return cls(
-            store_path(store), device, host, timeout, follow, interval, learn, learned, untested
-        )
+                f"An option of the connector is wrong: {error}. Its keys are "
+                f"{', '.join(cls.__struct_fields__)}, and `prefixstore config --help` has more."
+            ) from None
 
     def changed(self, more: Mapping[str, Any]) -> "ConnectorOptions":
         """With these keys, checked."""
         return self.parse({**self.kv_transfer_config()[_EXTRA], **more})
 
     def kv_transfer_config(self) -> dict[str, Any]:
-        extra: dict[str, Any] = {"store": str(self.store)}
-        for field in fields(self)[1:]:
-            if (value := getattr(self, field.name)) != field.default:
-                extra[field.name] = value
         return {
             "kv_connector": CONNECTOR,
             "kv_connector_module_path": "prefixstore.connector",
             "kv_role": ROLE,
-            _EXTRA: extra,
+            _EXTRA: msgspec.to_builtins(self, enc_hook=str),
         }

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import random
 from collections import Counter
 from contextlib import contextmanager
@@ -73,6 +74,8 @@ class Answer:
     def distance(self, other):
         """The largest log-probability difference, up to the first token that differs."""
         worst = 0.0
+        steps = (*self.logprobs, *other.logprobs)
+        assert not any(math.isnan(p) for step in steps for p in step.values())
         for step, (ours, theirs) in enumerate(zip(self.logprobs, other.logprobs, strict=True)):
             for a, b in ((ours, theirs), (theirs, ours)):
                 floor = min(b.values())

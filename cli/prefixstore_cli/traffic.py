@@ -168,7 +168,8 @@ def _settings_to_suggest_for(store: Store, target: "Target") -> Settings:
         return replace(remembered, model=server.model, vllm_args=server.vllm_args)
     if engines_on(store.folder) and not target.model:
         raise PrefixStoreError(
-            "A server runs on this store, and only it knows its template. Name it with --url."
+            "A server runs on this store, and only it knows its template. Name it with --url, or "
+            "give --model to use the model's own."
         )
     return target.settings(remembered)
 

@@ -16,7 +16,7 @@ from prefixstore.learning.choosing import MIN_TOKENS
 from prefixstore.learning.partings import GRID
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
-from prefixstore.prompts.turns import UserTurns
+from prefixstore.prompts.user_turns import UserTurns
 from prefixstore.store.records import digest, pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise

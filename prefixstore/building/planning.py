@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, starmap
 
 from prefixstore.display import count, format_size
-from prefixstore.errors import PrefixStoreError
+from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.frontends.frontend import Frontend, renderer_digest
 from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.prompts.boundary import find_prefixes, holds_date
@@ -121,8 +121,8 @@ class BuildPlanner:
     def _render(self, body: Body) -> list[int]:
         try:
             tokens = self._frontend.render(body)
-        except PrefixStoreError as error:
-            raise (self._too_long() if "maximum context length" in str(error) else error) from None
+        except RefusedError as error:
+            raise (self._too_long() if error.is_too_long else error) from None
         if len(tokens) > self._max_model_len + _TEMPLATE_TAIL_TOKENS:
             raise self._too_long()
         return tokens

@@ -1,22 +1,23 @@
 """Bringing one version of a bundle into a store."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
 from prefixstore.bundles import bundle
-from prefixstore.bundles.bundle import Item
+from prefixstore.bundles.bundle import BundleEntry, Item
 from prefixstore.bundles.remote import Remote, in_parallel
 from prefixstore.bundles.staging import Staging, Transferred
 from prefixstore.errors import DamageError
 from prefixstore.progress import SILENT, Progress
 from prefixstore.store.garbage import collect_if_due
 from prefixstore.store.origins import Origin
-from prefixstore.store.records import Buffer, Built, ChunkRef, Settings
+from prefixstore.store.records import Buffer, Built, ChunkRef
 from prefixstore.store.repair import repair_if_in_the_way
 from prefixstore.store.store import BATCH_CHUNKS, Chunks, Store
+from prefixstore.store.transaction import Transaction
 
 
 def pull(
@@ -43,14 +44,18 @@ def pull(
         with blaming_bundle(number, url):
             published = remote.version(number)
             stage(remote, published.items, staging, progress)
+        sources = {item.name: item.source for item in staging.items}
         with store.filling() as put_chunks:
             put_chunks(counted(fetch_chunks(remote, number, store, staging, progress)))
-            settings = published.settings if trust_settings else None
-            replaced = _commit(store, Origin(store.folder, url), staging, settings, prune)
-        names = {item.name for item in staging.items}
+            with store.write() as txn:
+                replaced = commit(txn, Origin(store.folder, url), sources, staging.entries())
+                for name in set(txn.names()).difference(sources) if prune else ():
+                    txn.delete_prompt(name)
+                if trust_settings and published.settings is not None:
+                    txn.put_settings(replace(published.settings, inputs=""))
         store.await_servers()
         collect_if_due(store)
-        prompts, skipped = len(names), staging.chunk_count - len(copied)
+        prompts, skipped = len(sources), staging.chunk_count - len(copied)
         return Transferred(number, prompts, len(copied), skipped, sum(copied), replaced)
 
 
@@ -102,23 +107,17 @@ def _absent(store: Store, staging: Staging, progress: Progress) -> Iterator[Chun
         progress.update("Pulling chunks", done, staging.chunk_count)
 
 
-def _commit(
-    store: Store, origin: Origin, staging: Staging, settings: Settings | None, prune: bool
+def commit(
+    txn: Transaction, origin: Origin, sources: Mapping[str, str], entries: Iterable[BundleEntry]
 ) -> list[str]:
-    """Returns the names of the prompts whose text was replaced."""
+    """`sources` has each entry's, by name. Returns the prompts whose text was replaced."""
     replaced = set()
-    with store.write() as txn:
-        origin.claim(txn, {item.name: item.source for item in staging.items})
-        for entry in staging.entries():
-            old = txn.intact_prompt(entry.prompt.name)
-            if old is not None and old.source != entry.prompt.source:
-                replaced.add(old.name)
-            txn.put_prompt(entry.prompt)
-            if entry.binding is not None and entry.fingerprint is not None:
-                txn.put_built(Built(entry.binding, entry.fingerprint, entry.states))
-        if prune:
-            for name in set(txn.names()) - {item.name for item in staging.items}:
-                txn.delete_prompt(name)
-        if settings is not None:
-            txn.put_settings(replace(settings, inputs=""))
+    origin.claim(txn, sources)
+    for entry in entries:
+        old = txn.intact_prompt(entry.prompt.name)
+        if old is not None and old.source != entry.prompt.source:
+            replaced.add(old.name)
+        txn.put_prompt(entry.prompt)
+        if entry.binding is not None and entry.fingerprint is not None:
+            txn.put_built(Built(entry.binding, entry.fingerprint, entry.states))
     return sorted(replaced)

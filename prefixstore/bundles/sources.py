@@ -80,11 +80,11 @@ class _BundleSource:
                     for name, each in items.items()
                     if each != self._items.get(name) or each[0].source != held.get(name)
                 ]
-                fitting = f"{engine.fingerprint}/{engine.renderer}"
                 stage(remote, [each[-1] for each in news], flags)
-                stage(remote, [i for each in news for i in each if i.engine == fitting], states)
-            known = self._prompts | {entry.prompt.name: entry.prompt for entry in flags.entries()}
-            prompts = {name: known[name] for name in items}
+                known = self._prompts | {each.prompt.name: each.prompt for each in flags.entries()}
+                prompts = {name: known[name] for name in items}
+                offered = (item for each in news for item in each)
+                stage(remote, [i for i in offered if _fits(i, prompts[i.name], engine)], states)
             built = [replace(each, prompt=prompts[each.prompt.name]) for each in states.entries()]
             with store.filling() as put_chunks:
                 put_chunks(fetch_chunks(remote, number, store, states))
@@ -134,6 +134,11 @@ class _ManifestSource:
 
     def _look(self) -> list[tuple[int, int, int] | None]:
         return [*map(_signature, self._watched)]
+
+
+def _fits(item: Item, prompt: Prompt, engine: Engine) -> bool:
+    fingerprint, _, renderer = item.engine.partition("/")
+    return engine.has(fingerprint) and engine.renders_alike(prompt, renderer)
 
 
 def _signature(path: str) -> tuple[int, int, int] | None:

@@ -71,11 +71,11 @@ def contain_position_delta(request: Any) -> None:
     delta = given.pop(_DELTA)
     with suppress(AttributeError, TypeError):
         if given.get("do_remote_prefill") and abs(delta) <= request.num_prompt_tokens:
-            _set_salt(request, json.dumps([request.cache_salt, _DELTA, delta]))
+            set_salt(request, json.dumps([request.cache_salt, _DELTA, delta]))
             given[_DELTA] = delta
 
 
-def _set_salt(request: Any, salt: str) -> None:
+def set_salt(request: Any, salt: str) -> None:
     hashes, update = request.block_hashes, request.update_block_hashes  # before any change
     request.cache_salt = salt
     hashes.clear()

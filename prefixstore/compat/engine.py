@@ -1,13 +1,15 @@
 """An engine's cache types, requests, block pool and modules."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as worker_rank
 
+from prefixstore.compat.doors import set_salt
 from prefixstore.control.caching import Caching
+from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import UnsupportedError
 from prefixstore.store.records import Kind
 from prefixstore.transfer.plan import Admitted, Step
@@ -192,8 +194,11 @@ class OwnCache:
         _, attention, _, diverged = self._for_connector(request)
         return bool(diverged or (local and attention != local))
 
-    def forget(self) -> None:
-        """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks."""
+    def forget(self, running: Iterable[Any]) -> None:
+        """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks, but
+        each gets a salt of its own, so that no other request finds what it caches from now on."""
+        for request in running:
+            set_salt(request, cold_salt())
         self._evict({block.block_id for block in self._pool.blocks if block.block_hash is not None})
 
 

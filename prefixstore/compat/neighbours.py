@@ -26,16 +26,16 @@ def is_remote_prefill(request: Any) -> bool:
     return isinstance(given, dict) and bool(given.get("do_remote_prefill"))
 
 
-def is_ahead_of_a_cache(connector: Any) -> bool:
-    """Whether vLLM takes its offer ahead of another cache's, however long that is. Ask in a worker.
+def is_beside_a_cache(connector: Any) -> bool:
+    """Whether another's MultiConnector holds it together with a cache. Ask in a worker.
 
     NIXL does not count, as it offers only to remote prefills.
     """
     outer = _outermost()
-    if connector not in (every := children(outer)) or hasattr(outer, "takes_longest_offer"):
+    if hasattr(outer, "takes_longest_offer"):
         return False
-    later = every[every.index(connector) + 1 :]
-    return any(not type(each).__name__.startswith("Nixl") for each in later)
+    others = (each for each in children(outer) if each is not connector)
+    return any(not type(each).__name__.startswith("Nixl") for each in others)
 
 
 def other_roles(connector: Any) -> tuple[str, ...]:

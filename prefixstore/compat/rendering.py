@@ -38,7 +38,7 @@ class ServerRenderer:
         kind = inspect.signature(method).parameters["request"].annotation
         result = await method(kind(**sent, model=self._state.openai_serving_models.model_name()))
         if error := getattr(result, "error", None):
-            raise RefusedError(error.message, error.code)
+            raise RefusedError(error.message, error.code, error.param)
         return list((result[0] if isinstance(result, list) else result).token_ids)
 
     async def _render_pooling(self, route: Route, sent: Body) -> list[int]:

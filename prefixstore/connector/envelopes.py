@@ -13,10 +13,8 @@ class Handshake(HandshakeBase):
     """A file that appears as soon as the worker's weights are replaced."""
     fault: str = ""
     """Why the worker has stood down, if it has."""
-    is_ahead_of_a_cache: bool = False
-    """Only a worker can see the MultiConnector that ours is in."""
     other_roles: tuple[str, ...] = ()
-    """The kv_role of each other connector there."""
+    """The kv_role of each other connector. Only a worker can see them."""
 
 
 @dataclass

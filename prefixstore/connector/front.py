@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from prefixstore.compat import doors, interfaces, scheduling
-from prefixstore.compat.neighbours import is_ahead_of_a_cache, other_roles
+from prefixstore.compat.neighbours import is_beside_a_cache, other_roles
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
@@ -134,9 +134,15 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def _start_worker(self) -> Handshake:
         from prefixstore.connector.worker_half import WorkerHalf
 
+        if is_beside_a_cache(self):
+            raise UsageError(
+                "vLLM's own MultiConnector cannot hold prefixstore beside another cache, whose "
+                "blocks a build could spoil. Print the arguments again, with `prefixstore config "
+                "--args --beside OTHER_CONNECTOR`."
+            )
         if self._worker is None:
             self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
-        return replace(self._worker.handshake, is_ahead_of_a_cache=is_ahead_of_a_cache(self))
+        return self._worker.handshake
 
     def handle_preemptions(self, kv_connector_metadata: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(kv_connector_metadata, ToWorkers):

@@ -25,9 +25,6 @@ from prefixstore.store.store import Store
 from prefixstore.transfer.orders import TIERS, Orders
 from prefixstore.versions import is_tested
 
-# An offer that is longer than ours by so little would save less than its load takes.
-_NEGLIGIBLE_TOKENS = 32
-
 
 class SchedulerHalf:
     def __init__(
@@ -80,15 +77,7 @@ class SchedulerHalf:
         self.sharing_paused: set[str] = set()
         self._local_is_rounded = bool(own.unit)
         self._allocated: dict[str, Any] = {}
-        self._others_block = 0
-        if handshakes[0].is_ahead_of_a_cache:
-            self._others_block = fingerprint.block_size
-            log.warning(
-                "prefixstore: vLLM's MultiConnector takes the first offer, so requests that "
-                "another connector might serve better miss here, and a build could spoil "
-                "blocks that it has yet to save. To mend both, print the arguments again with "
-                "`prefixstore config --args --beside`."
-            )
+        self._running: dict[str, Any] = {}
 
     def lacks_recurrent_state(self, request: Any, local: int) -> bool:
         return self._cache.lacks_recurrent_state(request, local)
@@ -113,10 +102,6 @@ class SchedulerHalf:
         if not self.runtime.step_begun and any(os.access(a, os.F_OK) for a in self._alarms):
             self.runtime.stop_hits()
         name = request.request_id
-        if self._others_block and not (request.cache_salt or "").startswith(SALT_PREFIX):
-            # We cannot see the others' offers, so each whole block of the request may be one.
-            last = request.num_tokens - 1
-            elsewhere = max(0, last - last % self._others_block - _NEGLIGIBLE_TOKENS)
         asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter)
         verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
         if token := self.runtime.checkpoints.get(name):
@@ -129,12 +114,12 @@ class SchedulerHalf:
             return max(verdict.length - local, 0)
         if verdict is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
-            self._cache.forget()
+            self._cache.forget(self._running.values())
         return verdict if isinstance(verdict, Wait) else 0
 
     def on_allocated(self, request: Any, external: int) -> None:
         self.sharing_paused.discard(request.request_id)
-        self._allocated[request.request_id] = request
+        self._allocated[request.request_id] = self._running[request.request_id] = request
         self.runtime.admit(request.request_id, external, resumed=request.num_preemptions > 0)
 
     def build_orders(self, scheduler_output: Any) -> Orders:
@@ -146,6 +131,7 @@ class SchedulerHalf:
     def on_finished(self, request: Any) -> None:
         self.sharing_paused.discard(request.request_id)
         self._allocated.pop(request.request_id, None)
+        self._running.pop(request.request_id, None)
         self.runtime.finish(request.request_id)
 
     def close(self) -> None:

@@ -89,6 +89,7 @@ class Answer(msgspec.Struct, frozen=True):
     checksums: tuple[bytes, ...] = ()
     """Of each rank's spooled shard."""
     seen: Seen = Seen()
+    is_adapter_in_doubt: bool = False
 
 
 class Saved(NamedTuple):

@@ -34,7 +34,7 @@ def advise(
         try:
             return common_length(prefix, frontend.render(changed)) > at
         except RefusedError as error:
-            return "maximum context length" in str(error)
+            return error.is_too_long
 
     whole = {name: value for name, value in body.items() if name not in TRUNCATING_FIELDS}
     if whole != body and helps(whole):

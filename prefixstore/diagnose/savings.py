@@ -10,8 +10,8 @@ from prefixstore.control.messages import GetMetrics, Metrics
 from prefixstore.display import count
 from prefixstore.errors import UsageError
 from prefixstore.learning.avoidable import ADVISED_UNIT
+from prefixstore.runtime.counter_history import MOST_MINUTES
 from prefixstore.runtime.eligibility import ADVICE, Miss
-from prefixstore.runtime.history import MOST_MINUTES
 from prefixstore.runtime.optional import PARTS
 from prefixstore.runtime.prefills import CANNOT_PAUSE
 from prefixstore.runtime.series import PREFIX, SERIES, Amounts
@@ -190,7 +190,7 @@ class _Figures:
                 "server's log, and that any `prefixstore attach` is running."
             )
         if stale and self.of("setting", "has_keeper"):
-            yield f"{lacking} The server's log says whether the build is under way, or why it failed."
+            yield f"{lacking} The log says whether its build is under way, or why it failed."
         elif stale:
             yield f"{lacking} Building is off: run `prefixstore attach` beside the server."
 

@@ -137,10 +137,11 @@ class Connection:
                 "the cause."
             )
         if response.is_error:
-            message = response.text
+            message, parameter = response.text, None
             with suppress(ValueError, KeyError, TypeError):
-                message = str(response.json()["error"]["message"])
-            raise RefusedError(message, response.status_code)
+                error = response.json()["error"]
+                message, parameter = str(error["message"]), error.get("param")
+            raise RefusedError(message, response.status_code, parameter)
         try:
             return response.json()
         except ValueError:

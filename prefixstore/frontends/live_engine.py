@@ -125,8 +125,8 @@ class LiveEngine(Generic[F_co]):
 
 
 def checked(answer: Answer) -> Answer:
-    if answer.error == ADVICE[Miss.ADAPTER_CHANGED]:
-        raise AdapterInDoubtError(answer.error)
+    if answer.is_adapter_in_doubt:
+        raise AdapterInDoubtError(ADVICE[Miss.ADAPTER_CHANGED])
     if answer.error:
         advice = " Try again when the server is less busy." if answer.retry else ""
         raise PrefixStoreError(answer.error + advice)

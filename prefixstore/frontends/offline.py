@@ -34,7 +34,7 @@ class OfflineFrontend:
         try:
             return render_offline(self._llm, rendered_fields(body))
         except (ValueError, VLLMError, TemplateError) as error:
-            raise RefusedError(str(error)) from None
+            raise RefusedError(str(error), parameter=getattr(error, "parameter", None)) from None
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._llm.get_tokenizer().decode(tokens))

@@ -42,11 +42,7 @@ class PublicRoutes:
         return self._render(_as_chat(body))
 
     def _render(self, body: Body) -> list[int]:
-        server = self._server
-        route, sent = as_sent(body, server.generates)
-        if server.generates and server.serves(f"{route}/render") and self._has_render_routes():
-            answer = server.post(f"{route}/render", sent)
-            return list((answer[0] if isinstance(answer, list) else answer)["token_ids"])
+        route, _ = as_sent(body, self._server.generates)
         if body.keys().isdisjoint(TRUNCATING_FIELDS) and route is not Route.SCORE:
             if route in (Route.COMPLETION, Route.INPUT) and "messages" not in body:
                 options = {k: body[k] for k in ("add_special_tokens",) if k in body}
@@ -64,13 +60,6 @@ class PublicRoutes:
             ending = {"add_generation_prompt": True}
             body = ending | {"messages": body["messages"]} | template_options(body) | special
         return list(self._server.post("/tokenize", body)["tokens"])
-
-    def _has_render_routes(self) -> bool:
-        """Unless they are enabled, vLLM has routes there that only say so."""
-        if "" not in self._faithful:
-            reply = self._server.request("POST", f"{Route.COMPLETION}/render", {"prompt": "a b"})
-            self._faithful[""] = reply.is_success
-        return self._faithful[""]
 
     def _is_faithful(self, body: Body) -> bool:
         route = route_of(body)

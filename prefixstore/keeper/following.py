@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from prefixstore.building import service
 from prefixstore.building.planning import BuildPlanner
+from prefixstore.bundles.pull import commit
 from prefixstore.bundles.sources import Offer, open_source
 from prefixstore.control.messages import FollowFigures
 from prefixstore.frontends.frontend import Frontend
@@ -19,7 +20,6 @@ from prefixstore.prompts.manifest import no_prompts_listed
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.folder import GENERATION_BYTES
 from prefixstore.store.origins import Origin
-from prefixstore.store.records import Built
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
 
@@ -104,11 +104,8 @@ class Follower:
             self._source.offer(store, BuildPlanner(self.engine).engine) as offer,
             store.write() as txn,
         ):
-            self._origin.claim(txn, {e.prompt.name: e.prompt.source for e in offer.built})
-            for entry in offer.built:
-                assert entry.binding is not None and entry.fingerprint is not None
-                txn.put_prompt(entry.prompt)
-                txn.put_built(Built(entry.binding, entry.fingerprint, entry.states))
+            sources = {each.prompt.name: each.prompt.source for each in offer.built}
+            commit(txn, self._origin, sources, offer.built)
         self._offer, self._agreed_at = offer._replace(built=[]), None
         self._to_build.clear()
         self._prompt_faults.keep_only(offer.prompts)

@@ -17,6 +17,8 @@ Render = Callable[[Body], list[int]]
 
 # One input for each kind of first character that a tokenizer may merge with the text before it.
 PROBES = ("a", "The", " x", "\nx", "7", ".", '"x', "中")
+# A character that merges with nothing.
+UNUSUAL = "\ue000"
 
 _DATE_FORMATS = ("%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%B %d, %Y", "%b %d, %Y", "%Y/%m/%d")
 

@@ -7,14 +7,16 @@ markers at its ends, since those may strip whitespace or decide whether a space 
 
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 MIN_CHARACTERS = 256
 MAX_BYTES = 60 * 2**20
 _LONGEST_PIECE = 1_000_000
 # What Python needs for an id in a list, and for an entry besides its texts and ids.
-_ID_BYTES, _ENTRY_BYTES = 40, 250
+_ID_BYTES, _ENTRY_BYTES = 40, 400
 _MAX_SIGHTINGS = 2**16
 
 
@@ -33,6 +35,11 @@ def _never_overlapped(markers: Collection[str], added: Collection[str]) -> list[
     ]
 
 
+class _Known(NamedTuple):
+    ids: list[int]
+    bytes: int
+
+
 class Segments:
     def __init__(
         self, markers: Collection[str], added: Collection[str], encode: Callable[[str], list[int]]
@@ -42,8 +49,9 @@ class Segments:
         self._pattern = re.compile("|".join(map(re.escape, safe)) or "(?!)")
         self._encode = encode
         self._lock = threading.Lock()
-        self._known: OrderedDict[tuple[str, str], list[int]] = OrderedDict()
-        self._bytes = 0
+        self._known: LRUCache[tuple[str, str], _Known] = LRUCache(
+            MAX_BYTES, lambda each: each.bytes
+        )
         self._sightings: set[int] = set()
 
     def tokens(self, text: str, salt: str) -> list[int] | None:
@@ -68,21 +76,18 @@ class Segments:
         """Empty the first time, as most texts never come again."""
         key = (salt, piece)
         with self._lock:
-            if (ids := self._known.get(key)) is not None:
-                self._known.move_to_end(key)
-                return ids
+            known: _Known | None = self._known.get(key)
+            if known is not None:
+                return known.ids
             if hash(key) not in self._sightings or len(piece) > _LONGEST_PIECE:
                 if len(self._sightings) >= _MAX_SIGHTINGS:
                     self._sightings.clear()
                 self._sightings.add(hash(key))
                 return []
         ids = self._encode(piece)
-        with self._lock:
-            if key not in self._known and _cost(key, ids) <= MAX_BYTES // 3:
-                self._known[key] = ids
-                self._bytes += _cost(key, ids)
-            while self._bytes > MAX_BYTES:
-                self._bytes -= _cost(*self._known.popitem(last=False))
+        if (size := _cost(key, ids)) <= MAX_BYTES // 3:
+            with self._lock:
+                self._known[key] = _Known(ids, size)
         return ids
 
 

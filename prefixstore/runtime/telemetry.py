@@ -12,8 +12,8 @@ from prefixstore.learning.avoidable import AvoidableTokens
 from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
 from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.counter_history import CounterHistory, increases
 from prefixstore.runtime.eligibility import Miss
-from prefixstore.runtime.history import CounterHistory, increases
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (

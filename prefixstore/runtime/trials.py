@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from prefixstore.control.tickets import Answer, Seen, Trial
 from prefixstore.runtime.captures import Deliver
-from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Traits
+from prefixstore.runtime.eligibility import Adapter, Miss, Traits
 from prefixstore.runtime.prefills import Prefills
 from prefixstore.store.records import pack_tokens
 from prefixstore.transfer.plan import Step
@@ -64,5 +64,7 @@ class Trials:
             return
         self._prefills.pauses.pop(request, None)
         seen = Seen(job.tokens, job.saved, job.miss or "", job.paused)
-        error = ADVICE[Miss.ADAPTER_CHANGED] if job.traits.adapter is Adapter.IN_DOUBT else ""
-        job.deliver(Answer(job.traits.adapter_digest, error, seen=seen), [])
+        is_in_doubt = job.traits.adapter is Adapter.IN_DOUBT
+        job.deliver(
+            Answer(job.traits.adapter_digest, seen=seen, is_adapter_in_doubt=is_in_doubt), []
+        )

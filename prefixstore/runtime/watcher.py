@@ -28,7 +28,13 @@ SILENCE_SECONDS = 600.0
 
 
 class Watcher:
-    def __init__(self, store: Store, fingerprint: Fingerprint, capacity: dict[Tier, int], expects_keeper: bool = False) -> None:
+    def __init__(
+        self,
+        store: Store,
+        fingerprint: Fingerprint,
+        capacity: dict[Tier, int],
+        expects_keeper: bool = False,
+    ) -> None:
         self._store, self._fingerprint, self._capacity = store, fingerprint, capacity
         self.catalog = Catalog()
         self._position = Position(store.folder)
@@ -143,7 +149,9 @@ class Watcher:
         self._announced = news
         self._announce_at = monotonic() + ANNOUNCE_SECONDS
         line = printable(self._status(census), keep="")
-        (log.warning if census.stale and not self._is_building else log.info)("prefixstore: %s.", line)
+        (log.warning if census.stale and not self._is_building else log.info)(
+            "prefixstore: %s.", line
+        )
         if census.pinned_bytes > sum(self._capacity.values()):
             log.warning(
                 "prefixstore: pinned states need %s, more than the budgets. Raise host_budget.",

@@ -27,6 +27,14 @@ def add_render_route(app: FastAPI) -> None:
             return JSONResponse({"error": {"message": str(error)}}, 501)
         except (PrefixStoreError, ValueError) as error:
             message = error.cause if isinstance(error, RefusedError) else str(error)
-            return JSONResponse({"error": {"message": " ".join(message.split())}}, 400)
+            return JSONResponse(
+                {
+                    "error": {
+                        "message": " ".join(message.split()),
+                        "param": getattr(error, "parameter", None),
+                    }
+                },
+                400,
+            )
 
     app.add_api_route(RENDER_ROUTE, render, methods=["GET", "POST"], include_in_schema=False)

@@ -23,6 +23,9 @@ class Engine(NamedTuple):
     def has(self, fingerprint: str) -> bool:
         return fingerprint == self.fingerprint or fingerprint in self.aliases
 
+    def renders_alike(self, prompt: Prompt, renderer: str) -> bool:
+        return self.renderer in (None, renderer) or prompt.is_token_ids
+
     @classmethod
     def of_last_build(cls, settings: Settings) -> "Engine":
         return cls(settings.fingerprint, settings.renderer or None)
@@ -48,7 +51,7 @@ def standing(binding: Binding, prompt: Prompt, engine: Engine) -> Standing:
         return Standing.OTHER_TEXT
     if not engine.has(binding.fingerprint):
         return Standing.OTHER_ENGINE
-    if engine.renderer in (None, binding.renderer) or prompt.is_token_ids:
+    if engine.renders_alike(prompt, binding.renderer):
         return Standing.CURRENT
     return Standing.OTHER_RENDERER
 

@@ -94,7 +94,7 @@ class Position:
                 total.names |= change.names
                 total.states |= change.states
                 total.everything |= change.everything
-        except (OSError, DamageError):  # a restored folder, or a commit by an earlier release
+        except (OSError, DamageError):  # as in a restored folder
             total.everything = True
         return data[:GENERATION_BYTES], total
 

@@ -168,7 +168,7 @@ class Database:
                 shut_out_readers()
                 if not unchanged():
                     raise PrefixStoreError(
-                        f"Another program, or an earlier prefixstore, wrote to {self.folder.path} "
+                        f"Another program wrote to {self.folder.path} "
                         "at the same moment. Nothing was lost. Run the command again."
                     )
                 if change is not None:

@@ -146,8 +146,8 @@ class Folder:
 
     def damaged(self, what: str) -> DamageError:
         return DamageError(
-            f"The store at {self.path} is damaged: {what.rstrip('.')}. "
-            f"Run: {self.command('verify --deep --repair')}"
+            f"The store at {self.path} is damaged: {what.rstrip('.')}.",
+            f"Run: {self.command('verify --deep --repair')}",
         )
 
     def command(self, words: str) -> str:

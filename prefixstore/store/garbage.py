@@ -109,11 +109,10 @@ def _clear_leftovers(folder: Folder) -> None:
     """Of killed processes. Call with the turn held, so that no writer has a draft."""
     for path in (*folder.path.glob(_DRAFTS), *folder.path.glob(f"{SPARES}/{_DRAFTS}")):
         path.unlink(missing_ok=True)
-    for pattern in (_DRAFTS, "*.ticket", "*.answer"):
-        for path in folder.path.glob(f"{RUN}/{pattern}"):
-            with suppress(OSError):
-                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
+    for path in folder.path.glob(f"{RUN}/{_DRAFTS}"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _drop(database: Database, choose: Callable[[Transaction], list[bytes]]) -> list[bytes]:

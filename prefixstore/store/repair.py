@@ -46,7 +46,7 @@ def find_damage(store: Store, deep: bool) -> Findings:
             bad = {records.key(CHUNKS, r.digest) for r in suspects if txn.chunk(r, True) is None}
             return _inspect(txn, bad)
     except DamageError as error:
-        return Findings(problems=[str(error).partition(" Run: ")[0]])
+        return Findings(problems=[error.problem])
 
 
 def repair(store: Store, deep: bool) -> Findings:

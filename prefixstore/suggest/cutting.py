@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.boundary import PROBES, Render, with_input
+from prefixstore.prompts.boundary import PROBES, UNUSUAL, Render, with_input
 from prefixstore.prompts.passages import (
     BILLING_LINE,
     Passage,
@@ -22,10 +22,9 @@ from prefixstore.prompts.prompt import MARKER, fixed_fields
 from prefixstore.prompts.routes import TEXT_FIELDS, Body, objects_in
 from prefixstore.prompts.starts import common_length, shared_start
 
-# A prompt may run this far past the shared tokens, to end its system text and open the next turn.
-_SLACK_TOKENS = 16
 _LONG_LINE, _LONG_WORD = 200, 16
-_UNUSUAL = "\ue000"
+# A system text counts as shared if all but its last word is.
+_LAST_WORD_CHARACTERS, _LAST_WORD_TOKENS = 8, 4
 # Logs add ids and times to messages, and clients add cache marks. No template sees either.
 _SEEN_KEYS = (
     *("role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"),
@@ -35,19 +34,20 @@ _SEEN_KEYS = (
 
 class Cut(NamedTuple):
     body: Body
-    prefix: list[int]
+    length: int
+    """The tokens that the request would hit."""
 
 
 def cut_prompt(
     request: Body, tokens: list[int], shared: int, only_system: bool, render: Render
 ) -> Cut | None:
-    """The request has these `tokens`. None if no prompt gives their start, as after truncation."""
+    """The request has these `tokens`. None if the template refuses some variation of it."""
     cutter = _Cutter(tokens, shared, render)
-    with suppress(PrefixStoreError):  # the template refuses some variation of it
+    with suppress(PrefixStoreError):
         best = cutter.measured(cutter.with_markers(_tidied(request), only_system))
         while simpler := cutter.simplified(best):
             best = simpler
-        return best if best.prefix else None
+        return best
     return None
 
 
@@ -76,22 +76,32 @@ class _Cutter(NamedTuple):
         return body
 
     def measured(self, body: Body) -> Cut:
-        """With no prefix if the request would not hit it, or if it has tokens that few share."""
-        prefix = shared_start([self.render(with_input(body, probe)) for probe in PROBES])
-        fits = prefix == self.tokens[: len(prefix)] and len(prefix) <= self.shared + _SLACK_TOKENS
-        return Cut(body, prefix if fits else [])
+        """By the whole prompt if others share that. Or else by its stop, after the last text."""
+        whole = self._prefix(body)
+        if len(whole) <= self.shared and whole == self.tokens[: len(whole)]:
+            return Cut(body, len(whole))
+        for last in [each for each in passages(body) if MARKER not in each.text][-1:]:
+            stop = self._prefix(replaced(body, last.path, last.text.rstrip() + MARKER))
+            if len(stop) <= self.shared + _LAST_WORD_TOKENS and stop == self.tokens[: len(stop)]:
+                return Cut(body, len(stop))
+        return Cut(body, 0)
+
+    def _prefix(self, body: Body) -> list[int]:
+        return shared_start([self.render(with_input(body, probe)) for probe in PROBES])
 
     def simplified(self, cut: Cut) -> Cut | None:
+        """The best of its simpler forms, unless that loses a token."""
+        forms = []
         for body in _simpler_forms(cut.body):
             with suppress(PrefixStoreError):
-                if len((simpler := self.measured(body)).prefix) >= len(cut.prefix):
-                    return simpler
-        return None
+                forms.append(self.measured(body))
+        best = max(forms, key=lambda each: each.length, default=None)
+        return best if best and best.length >= cut.length else None
 
     def _fixed_text(self, request: Body, passage: Passage) -> str:
         def is_unshared(length: int) -> bool:
             """Whether a change after so many characters comes after the shared tokens."""
-            changed = replaced(request, passage.path, passage.text[:length] + _UNUSUAL)
+            changed = replaced(request, passage.path, passage.text[:length] + UNUSUAL)
             return common_length(self.render(changed), self.tokens) > self.shared
 
         text = passage.text
@@ -100,7 +110,7 @@ class _Cutter(NamedTuple):
         if is_unshared(0):
             return MARKER
         length = bisect_left(range(len(text)), True, key=is_unshared) - 1
-        if passage.role == "system" and len(text[length:].strip()) < _LONG_WORD // 2:
+        if passage.role == "system" and len(text[length:].strip()) < _LAST_WORD_CHARACTERS:
             return text
         return _settled(text[:length]) + MARKER
 
@@ -140,31 +150,27 @@ def _without_marks(content: object) -> object:
 
 def _simpler_forms(body: Body) -> Iterator[Body]:
     """Each is shorter than the body, so that simplifying comes to an end."""
-    found = passages(body)
+    found, name = passages(body), turns_field(body)
     system = "".join(each.text for each in found if each.role == "system")
     plain = {"messages": [{"role": "system", "content": system}]}
     if body == plain:
         return
-    if system and MARKER not in system[: -len(MARKER)]:
+    if system and MARKER not in system.removesuffix(MARKER):
         yield plain
-    name = turns_field(body)
-    marked = next((each for each in found if MARKER in each.text), None)
-    if marked and name in body and (shorter := up_to(body, marked.path)) != body:
-        yield shorter
-    turns = objects_in(body.get(name))
-    if (
-        turns
-        and turns[-1] == {"role": "user", "content": MARKER}
-        and (turns[1:] or body.get("tools"))
-    ):
-        yield body | {name: turns[:-1]}
     for option in [each for each in body if each not in TEXT_FIELDS]:
         dropped = (option, "tool_choice") if option == "tools" else (option,)
         yield {key: value for key, value in body.items() if key not in dropped}
-    if (
-        found
-        and found[0].role == "prompt"
-        and found[0].text.endswith(MARKER)
-        and found[0].text != MARKER
-    ):
-        yield replaced(body, found[0].path, found[0].text.removesuffix(MARKER))
+    if (marked := next((each for each in found if MARKER in each.text), None)) is None:
+        return
+    if marked.role == "prompt" and marked.text != MARKER:
+        yield replaced(body, marked.path, marked.text.removesuffix(MARKER))
+    if marked.path[0] != name:
+        return
+    if (without_later := up_to(body, marked.path)) != body:
+        yield without_later
+    for before in found[: found.index(marked)][-1:]:
+        if marked.text == MARKER and before.path[:2] == marked.path[:2]:  # two parts of one turn
+            yield up_to(replaced(body, before.path, before.text + MARKER), before.path)
+    *earlier, last = body[name]
+    if last == {"role": "user", "content": MARKER} and (earlier or body.get("tools")):
+        yield body | {name: earlier}

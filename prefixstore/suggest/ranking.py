@@ -13,14 +13,14 @@ from prefixstore.learning.branches import Node, Tree
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, Candidate, choose, gain
 from prefixstore.progress import Progress
 from prefixstore.prompts.boundary import Render, find_prefixes
-from prefixstore.prompts.passages import passages
-from prefixstore.prompts.prompt import Prompt, make_prompt
+from prefixstore.prompts.passages import passages, replaced
+from prefixstore.prompts.prompt import MARKER, Prompt, make_prompt
 from prefixstore.prompts.requests import token_ids
 from prefixstore.prompts.stops import find_stops
 from prefixstore.prompts.warnings import misplaced_texts
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, pack_tokens, unpack_tokens
 from prefixstore.suggest.cutting import cut_prompt
-from prefixstore.suggest.sampling import Logged, Sample
+from prefixstore.suggest.sampling import Input, Sample
 from prefixstore.transfer.pages import shard_bytes
 
 _PLACES_FOR_EACH_PROMPT = 5
@@ -40,7 +40,7 @@ class Chosen(NamedTuple):
 
 class _Place(NamedTuple):
     node: Node
-    example: Logged
+    example: Input
     only_system: bool
     """What follows the system text is one conversation's own."""
 
@@ -54,6 +54,8 @@ class Ranking:
     progress: Progress
 
     def best(self, top: int) -> list[Chosen]:
+        if not self.sample.inputs:
+            return []
         adapters = {each.adapter for each in self.sample.inputs}
         places = (place for adapter in sorted(adapters) for place in self._places(adapter))
         likeliest = heapq.nlargest(
@@ -72,13 +74,13 @@ class Ranking:
 
     def _warn_of_misplaced_text(self) -> None:
         """The log's commonest system text may be out of reach."""
-        inputs = self.sample.inputs
-        typical = passages(_typical(inputs).body) if inputs else []
-        if system := next((each.text for each in typical if each.role == "system"), ""):
-            with suppress(RefusedError):
-                body = {"messages": [{"role": "system", "content": system}]}
-                for warning in misplaced_texts(body, self.render):
-                    self.progress.warn(warning)
+        body = _typical(self.sample.inputs).body
+        for passage in passages(body):
+            if passage.role != "system":
+                body = replaced(body, passage.path, MARKER)
+        with suppress(RefusedError):
+            for warning in misplaced_texts(body, self.render) if passages(body) else ():
+                self.progress.warn(warning)
 
     def _places(self, adapter: str) -> Iterator[_Place]:
         """Each place where enough requests part ways, at some distance from the last."""
@@ -108,7 +110,7 @@ class Ranking:
         if token_ids(request):
             body, length = {"prompt_token_ids": tokens[:shared]}, 0 if place.only_system else shared
         elif cut := cut_prompt(request, tokens, shared, place.only_system, self.render):
-            body, length = cut.body, len(cut.prefix)
+            body, length = cut.body, cut.length
         else:
             return None, 0
         try:
@@ -154,7 +156,7 @@ def _has_only_strays(node: Node) -> bool:
     return any(each.weight * each.end > node.weight * node.end for each in near)
 
 
-def _typical(members: Sequence[Logged]) -> Logged:
+def _typical(members: Sequence[Input]) -> Input:
     """One that has the commonest system text."""
     systems = [
         json.dumps([p.text for p in passages(m.body) if p.role == "system"]) for m in members
@@ -162,13 +164,13 @@ def _typical(members: Sequence[Logged]) -> Logged:
     return members[systems.index(Counter(systems).most_common(1)[0][0])]
 
 
-def _user_texts(each: Logged) -> tuple[object, ...]:
+def _user_texts(each: Input) -> tuple[object, ...]:
     texts = tuple(passage.text for passage in passages(each.body) if passage.role != "system")
     return texts or (each.tokens,)
 
 
 def _has_many_endings(
-    members: Sequence[Logged], asked: Counter[tuple[object, ...]], min_requests: int
+    members: Sequence[Input], asked: Counter[tuple[object, ...]], min_requests: int
 ) -> bool:
     """Whether, in the first turn where these requests differ, they differ in enough ways to be
     many users'. A conversation that came this way may part ways with itself, by edits and retries.

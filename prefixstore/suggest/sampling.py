@@ -9,7 +9,7 @@ from typing import NamedTuple
 from prefixstore.display import count
 from prefixstore.errors import RefusedError
 from prefixstore.progress import Progress
-from prefixstore.prompts.boundary import PROBES, Render
+from prefixstore.prompts.boundary import UNUSUAL, Render
 from prefixstore.prompts.logs import Log
 from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import (
@@ -25,14 +25,14 @@ from prefixstore.store.records import pack_tokens
 MAX_INPUTS, MAX_CHARACTERS = 5000, 64 * 2**20
 
 
-class Logged(NamedTuple):
+class Input(NamedTuple):
     body: Body
     adapter: str
     tokens: bytes = b""
 
 
 class Sample(NamedTuple):
-    inputs: list[Logged]
+    inputs: list[Input]
     weight: float
     """How many of the log's inputs each stands for."""
 
@@ -63,7 +63,7 @@ def take_sample(
 
 def _inputs(
     log: Log, adapters: Collection[str], common: bool, left_out: Counter[str]
-) -> Iterator[Logged]:
+) -> Iterator[Input]:
     for number, body in enumerate(log):
         adapter = str(body["model"]) if str(body.get("model")) in adapters else ""
         # One query with many documents is no sign that the query will come again.
@@ -73,14 +73,14 @@ def _inputs(
             elif wants_prompt_logprobs(each) or "prompt_embeds" in each:
                 left_out["prompt log-probabilities or embeddings"] += 1
             else:  # media is not fetched, and differs from one request to the next
-                stand_in = PROBES[number % len(PROBES)] + str(number)
-                yield Logged(text_before_media(each, stand_in) or each, adapter)
+                stand_in = UNUSUAL + f"{number:09d}"[::-1]
+                yield Input(text_before_media(each, stand_in) or each, adapter)
 
 
-def _draw(inputs: Iterator[Logged]) -> tuple[list[Logged], int]:
+def _draw(inputs: Iterator[Input]) -> tuple[list[Input], int]:
     """The sample, and the count of all. Each has a chance that halves when the sample is full."""
     rng, chance = random.Random(0), 1.0
-    drawn: list[tuple[Logged, int]] = []
+    drawn: list[tuple[Input, int]] = []
     total = characters = 0
     for each in inputs:
         total += 1
@@ -95,7 +95,7 @@ def _draw(inputs: Iterator[Logged]) -> tuple[list[Logged], int]:
     return [each for each, _ in drawn], total
 
 
-def _warn_of_tool_order(inputs: list[Logged], progress: Progress) -> None:
+def _warn_of_tool_order(inputs: list[Input], progress: Progress) -> None:
     orders: dict[frozenset[str], set[str]] = {}
     for each in inputs:
         tools = objects_in(each.body.get("tools"))

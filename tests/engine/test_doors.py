@@ -84,7 +84,10 @@ def test_a_position_delta_spoils_no_other_answer_and_zero_costs_no_caching(tmp_p
         assert (right.cached, right.distance(cold) < ROUNDING) == (B, True)
         for harmless in (after(**shift), after(mrope_position_delta=0, **remote)):
             assert (harmless.cached, harmless.same(right)) == (B, True)
+        counted = engine.metric("misses", "reason").total(), engine.metric("own_tokens", "engine")
         kept_apart = after(**shift, **remote)
+        assert engine.metric("misses", "reason").total() == counted[0] + 2  # both are clients'
+        assert engine.metric("own_tokens", "engine") == counted[1]
         assert (kept_apart.cached, kept_apart.same(cold)) == (0, True)
         assert ask([*victim[:B], 8], **shift, **remote).cached == B
 

@@ -143,6 +143,30 @@ def test_corrected_bytes_replace_the_old_ones_in_memory_and_in_vllms_own_cache(e
     assert again.same(right)
 
 
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_request_that_runs_on_replaced_bytes_caches_nothing_for_others(
+    engine, monkeypatch, is_guarded
+):
+    if not is_guarded:  # the negative control
+        monkeypatch.setattr("prefixstore.compat.engine.set_salt", lambda request, salt: None)
+    request = SHORT + tokens(engine.block - len(SHORT) + 3, "replaced")
+    right = engine.cold(request)
+    engine.forget()
+    monkeypatch.setattr(engine.scheduler, "max_num_scheduled_tokens", 200)
+    with engine.zeroed("short", "attention"):
+        engine.submit(request)
+        while not any(each.num_computed_tokens for each in engine.scheduler.running):
+            engine.step()
+    # The right bytes are back, and this request finds that out while the other has yet to run.
+    monkeypatch.setattr(engine.scheduler.scheduler_config, "long_prefill_token_threshold", 100)
+    engine.submit([*SHORT, 7])
+    engine.finish()
+    after = engine.ask(request)
+    assert after.cached == (len(SHORT) if is_guarded else engine.block)
+    assert (after.distance(right) < ROUNDING) == is_guarded
+    engine.forget()
+
+
 def test_prompts_that_are_built_in_one_step_are_exact(engine, tmp_path):
     prefixes = [tokens(length, "together")[::-1] for length in (2, 17, 64, 131, 300)]
     for prefix in prefixes:

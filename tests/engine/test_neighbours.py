@@ -2,7 +2,8 @@
 
 import pytest
 
-from engines import FAULT, Engine, connector_log, tokens
+from engines import FAULT, Engine, tokens
+from prefixstore.errors import UsageError
 from prefixstore.launch.vllm_flags import transfer_config
 from prefixstore.options import ConnectorOptions
 from prefixstore.transfer.layout import CacheLayout
@@ -21,7 +22,7 @@ def as_printed(ours):
     return transfer_config(ConnectorOptions.parse(ours["kv_connector_extra_config"]), OTHER)
 
 
-def as_first_released(ours):
+def in_vllms_own(ours):
     return {k: v for k, v in as_printed(ours).items() if k != "kv_connector_module_path"}
 
 
@@ -78,16 +79,6 @@ def test_the_neighbour_can_save_a_block_before_a_build_zeroes_it(tmp_path, other
     assert events[:2] == ["saves", "zeroes"]
 
 
-def test_the_first_releases_arguments_displace_no_longer_offer(tmp_path, other):
-    with (
-        connector_log() as log,
-        Engine("qwen3.5-small", tmp_path, wrap=as_first_released) as engine,
-    ):
-        length = engine.block + 10
-        offload(engine, other, CONVERSATION[:length])
-        engine.register("p", CONVERSATION[:100])
-        engine.assert_exact_hit([*CONVERSATION[:100], 7, 8], 100, **ONE)
-        with engine.missing("other_connector", times=2):
-            assert engine.ask([*CONVERSATION[:length], 7], **ONE).cached == length
-            assert remote_prefill(engine, [*CONVERSATION[:100], 7]).cached == 0
-    assert sum("takes the first offer" in line for line in log) == 1
+def test_vllms_own_multiconnector_is_refused_beside_a_cache(tmp_path, other):
+    with pytest.raises(UsageError, match="config --args --beside"):
+        Engine("llama", tmp_path, wrap=in_vllms_own)

@@ -20,6 +20,7 @@ from commands import command
 from engines import FAULT, ROUNDING, stored, tokens, zeroed
 from miniatures import miniature
 from prefixstore.control import presence
+from prefixstore.control.channel import sockets_on
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import pack_tokens, state_id
 from prefixstore.store.store import Store
@@ -118,7 +119,7 @@ def test_no_request_fails_and_no_hot_prompt_misses(store, tmp_path, monkeypatch)
 
         store.path.rename(tmp_path / "replaced")
         backup.rename(store.path)
-        eventually(lambda: len(presence.servers(store.folder)) == 2)
+        eventually(lambda: presence.servers(store.folder) and sockets_on(store.folder))
         assert "Loading" not in run("register", write_prompts(tmp_path / "last", ["last"])).err
         for name in ("last", "bulk69"):
             assert_hit(name)

@@ -8,7 +8,6 @@ import pytest
 from commands import command
 from engines import make_adapter, tokens, zeroed
 from miniatures import miniature
-from prefixstore.control import presence
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, Server
 
@@ -69,9 +68,9 @@ def test_tolerance_decides_what_verify_lets_pass(server, run, folder):
         assert run("verify", "--answers", "--tolerance", "1000").code == 0
 
 
-def test_serve_exits_with_an_error_when_its_engine_dies(server, folder):
-    """It ends the server, so it comes last."""
-    (engine,) = (each for each in presence.servers(Store(folder / "store").folder) if each.facts)
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    next(each for each in family if each.pid == engine.pid).kill()
-    assert server.process.wait(120) == 1
+def test_serve_exits_with_an_error_when_its_engine_dies(store, tmp_path):
+    words = [*SERVE, miniature("llama"), "--store", store.path, *VLLM_ARGS]
+    with Server(words, tmp_path / "log") as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        next(each for each in family if "EngineCore" in each.cmdline()[0]).kill()
+        assert server.process.wait(120) == 1

@@ -132,11 +132,11 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
         found = run("status", "--json").json()
         vllm = server.metric("vllm:prompt_tokens_by_source_total", "source")
         assert found["computed"] == vllm["local_compute"]
-        assert 0 < found["saved_by_prefixstore"] == vllm["external_kv_transfer"]
+        assert 0 < found["saved_by_prefixstore"] + found["built"] == vllm["external_kv_transfer"]
         assert 0 < found["saved_by_vllm"] == vllm["local_cache_hit"]
         saved = found["saved_by_vllm"] + found["saved_by_prefixstore"]
-        assert saved == sum(told)
-        assert found["prompt_tokens"] == saved + found["computed"] - found["built"]
+        assert saved + found["built"] == sum(told)
+        assert found["prompt_tokens"] == saved + found["computed"]
         assert found["advice"][0]["flags"][0] == "--prefix-match-unit"
         assert found == cli("status", "--url", server.url, "--store", tmp_path, "--json").json()
         assert "--prefix-match-unit 64" in run("status").out
@@ -147,7 +147,7 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
         listed = run("learned", "--json").json()
         assert all(0 < each["cost"] <= each["tokens"] for each in listed)
         kept = run("keep", "--all", "--json")
-        assert len(kept.json()) == len(listed) - 1
+        assert len(kept.json()) == 1  # only a chat has turns to go by
         assert "1 salted one" in kept.err
     assert run("status").refused("No server")
 

@@ -90,6 +90,8 @@ class TestServe:
             [*SERVE, "--store", store.path], store.path.parent / "log", separate_workers
         ) as it:
             yield it
+            assert it.stop(signal.SIGINT) == []
+            assert it.process.returncode == 0
 
     @pytest.mark.parametrize(("length", "new"), CASES)
     def test_a_first_request_is_cached_exactly_and_bit_identical(self, server, oracle, length, new):
@@ -141,11 +143,9 @@ class TestServe:
         assert found["455"]["cached_tokens"] == 455
         assert found["455"]["max_logprob_difference"] < ROUNDING
 
-    def test_sigint_leaves_no_process(self, server):
+    def test_it_builds_nothing_that_register_built(self, server):
         assert "10 prompts ready, 0 stale; block size 640" in server.log
         assert "prefixstore: built" not in server.log
-        assert server.stop(signal.SIGINT) == []
-        assert server.process.returncode == 0
 
 
 def test_sigterm_while_the_model_loads_leaves_no_process(registered, tmp_path):

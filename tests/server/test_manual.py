@@ -1,6 +1,7 @@
 """The manual's `console` examples, run against a real server.
 
-Figures and ids may differ from those shown. UPDATE_MANUAL=1 writes the real output into the pages.
+Only ids, times and log-probabilities may differ from those shown. UPDATE_MANUAL=1 writes the real
+output into the pages.
 """
 
 import json
@@ -21,34 +22,40 @@ pytestmark = pytest.mark.engine
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?<=```console\n).*?(?=```)", re.DOTALL)
 EXAMPLE = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
-# The walk comes first, as it shows what a new server has saved.
-PAGES = sorted(
-    (
-        page
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-        if BLOCK.search(page.read_text())
-    ),
-    key=lambda page: (page.name != "getting-started.md", page.name),
-)
+VARYING = re.compile(r"\b[0-9a-f]{10}\b|\b\d\.\d{4}\b|\b\d+ s ago")
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if BLOCK.search(page.read_text())
+]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("manual")
-
-
-@pytest.fixture(scope="module")
-def server(folder):
+def new_server(folder):
     words = [*SERVE, miniature("qwen3.5"), "--store", folder / "store", *VLLM_ARGS, "--learn"]
-    with Server(words, folder / "log") as started:
-        yield started
+    return Server(words, folder / "log", {"LANE_FIXED_SECRET": "1"})
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with new_server(folder := tmp_path_factory.mktemp("manual")) as server:
+        yield folder, server
 
 
 @pytest.fixture
-def shell(folder, server, cli, tmp_path):
+def place(page, request, tmp_path_factory):
+    """A folder and its server. A page that sends traffic has its own, as a server remembers it."""
+    if "$ python examples/" in page.read_text():
+        with new_server(folder := tmp_path_factory.mktemp("walk")) as server:
+            yield folder, server
+    else:
+        yield request.getfixturevalue("shared")
+
+
+@pytest.fixture
+def shell(place, cli, tmp_path):
     """In a folder with the examples and a log, beside a server that holds nothing."""
+    folder, server = place
     held = [each["name"] for each in cli("list", "--json", "--store", folder / "store").json()]
-    held += [each["id"] for each in cli("learned", "--json", "--store", folder / "store").json()]
     assert not held or cli("remove", *held, "--store", folder / "store").code == 0
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     queries = (examples / "queries.txt").read_text().splitlines()
@@ -67,7 +74,7 @@ def shell(folder, server, cli, tmp_path):
 
 
 def gist(output):
-    return re.sub(r"\b[0-9a-f]{10,}\b|\d[\d,.e-]*", "0", output).split()
+    return VARYING.sub("0", output).split()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,6 +18,8 @@ TEMPLATE = (
     "Instruct: {{ instruction | default('Find it.') }}\n"
     "Query: {{ messages[0].content }}\nDocument: {{ messages[1].content }}\nAnswer:"
 )
+RULES = "Find the part that fits the bicycle best, and that we have in stock today. " * 2
+NAMES = ("Ada", "Bob", "Cy", "Di", "Eve")
 
 
 def test_register_explain_and_verify(tmp_path, cli, monkeypatch):
@@ -27,12 +29,39 @@ def test_register_explain_and_verify(tmp_path, cli, monkeypatch):
     (tmp_path / "judge.json").write_text(json.dumps({"instruction": SHOP, "query": "{{input}}"}))
     model = [miniature("qwen3.5-reranker"), *VLLM_ARGS, "--runner", "pooling"]
     model += ["--convert", "classify", "--chat-template", "score.jinja"]
-    words = [*SERVE, *model, "--ssl-keyfile", "server.key", "--ssl-certfile", "server.pem"]
+    words = [
+        *SERVE,
+        *model,
+        "--learn",
+        "--ssl-keyfile",
+        "server.key",
+        "--ssl-certfile",
+        "server.pem",
+    ]
     documents = [f"Bicycle {n} is ready." for n in range(12)]
     body = {"instruction": SHOP, "query": "Is it ready?", "documents": documents}
     (tmp_path / "log.jsonl").write_text(json.dumps(body))
 
     with Server(words, tmp_path / "log", tls=certificates(tmp_path)) as server:
+        # Each customer's query comes with several documents, so it is learned too.
+        asked = [{"query": f"{name} wants a part. " * 9, "documents": [*"abcd"]} for name in NAMES]
+        for each in asked:
+            server.post("/rerank", instruction=RULES, **each)
+        learned = cli("learned", "--json").json()
+        personal = [each["id"] for each in learned if "wants" in each["end"]]
+        kept = cli("keep", "--all", "--json")
+        (prompt,) = kept.json()
+        assert cli("show", prompt["name"], "--json").json()["text"].endswith(f"{RULES}\nQuery:")
+        assert personal and all(each in kept.err for each in personal)
+        assert cli("verify", "--answers").code == 0
+        assert cli("remove", prompt["name"], *personal).code == 0
+
+        for number, more in enumerate(({}, {"instruction": RULES})):
+            (tmp_path / "asked").write_text("\n".join(json.dumps(each | more) for each in asked))
+            (row,) = cli("suggest", "asked", "--output", number, "--json").json()["prompts"]
+            suggestion = json.loads((tmp_path / str(number) / row["file"]).read_text())
+            assert suggestion == more | {"query": "{{input}}"}
+
         (built,) = cli("register", "judge.json", "--json").json()
         assert built["tokens"] > 130
         server.post("/rerank", **body)

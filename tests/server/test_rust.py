@@ -59,6 +59,7 @@ def test_what_was_registered_hits_at_once_and_agrees_with_a_cold_answer(server, 
     assert server.http.get("/v1/models").json()["data"][0]["owned_by"] == "vllm-frontend-rs"
     assert cached(server.chat(REGISTERED, "Hi")) > 50
     assert "built 'registered'" not in server.log
+    assert "cannot reach" not in server.log
     hit, cold = server.ask(REQUEST), server.ask(REQUEST, cache_salt="cold")
     assert (hit.cached, cold.cached) == (60, 0)
     assert hit.distance(cold) < ROUNDING

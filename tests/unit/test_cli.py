@@ -12,7 +12,6 @@ import typer.main
 import prefixstore
 from commands import command
 from prefixstore import arguments, identity
-from prefixstore.control.presence import Presence
 from prefixstore.errors import UnsupportedError
 from prefixstore.launch.serve import local_urls
 from prefixstore.options import ConnectorOptions
@@ -21,6 +20,7 @@ from prefixstore.versions import is_tested
 from prefixstore_cli.main import app
 from reference import command_reference
 from s3 import free_ports
+from scripted import Scripted
 from stores import engine, put, texts
 
 ROOT = Path(__file__).parent.parent.parent
@@ -152,9 +152,8 @@ def test_standard_input_needs_a_name(filled):
 
 
 def test_register_does_not_load_a_second_model_beside_a_server(filled, cli):
-    presence = Presence(filled.folder, fingerprint=engine())
+    Scripted(filled)
     assert cli("register", PROMPT).refused("server is running", "--url", "--own-engine")
-    presence.close()
 
 
 def test_serve_goes_on_after_a_failed_pull_only_if_it_has_something_to_serve(filled, cli, tmp_path):

@@ -42,7 +42,7 @@ def hit(catalog, text, salt=None):
 
 
 def many(number):
-    return [made_up(f"p{n}", f"text {n}.", engine(size=10)) for n in range(number)]
+    return [made_up(f"p{n}", f"text {n}.", ENGINE) for n in range(number)]
 
 
 def test_every_server_has_seen_a_change_when_its_command_returns(store, tmp_path):
@@ -56,6 +56,7 @@ def test_every_server_has_seen_a_change_when_its_command_returns(store, tmp_path
             assert [hit(each, f"round {round_number}", "salt").name for each in (one, two)] == [
                 "p"
             ] * 2
+            assert hit(one, f"round {round_number}") and hit(two, f"round {round_number}")
             store.remove(["p"])
             assert not hit(one, f"round {round_number}") and not hit(two, f"round {round_number}")
         pull(store, str(tmp_path / "bundle"))
@@ -72,8 +73,9 @@ def test_a_change_reads_as_many_records_in_a_large_store_as_in_a_small_one(tmp_p
             patch.setattr("prefixstore.store.garbage.SMALL_KEYS", 0)
             patch.setattr(Transaction, "raw", lambda *call: reads.append(call) or raw(*call))
             put(store, "new", "new")
-            assert hit(catalog, "new")
+            assert hit(catalog, "new") and hit(catalog, "text 1.")
             store.remove(["p1"])
+            assert not hit(catalog, "text 1.")
         return len(reads)
 
     assert records_read(10) == records_read(1000) < 100
@@ -94,10 +96,10 @@ def test_pulled_bytes_replace_those_in_a_server_and_leak_nothing(store, tmp_path
             assert file_bytes(store.folder) < 1.3 * entry.size
 
 
-def test_a_commit_by_the_first_release_is_seen_too(store):
-    """It writes a generation with no list of changes."""
+def test_a_generation_with_no_list_of_changes_is_followed_too(store):
     put(store, "old", "old")
     with server(store) as catalog:
+        assert hit(catalog, "old")
         with store.write() as txn:
             txn.delete_prompt("old")
             txn.change = None
@@ -109,6 +111,7 @@ def test_a_stopped_server_delays_a_command_which_says_so(store, monkeypatch):
     put(store, "p", "text")
     monkeypatch.setattr(changes, "PATIENCE_SECONDS", 0.05)
     with closing(Watcher(store, ENGINE, {"device": 0, "host": 2**30})) as stopped:
+        assert hit(stopped.catalog, "text")
         Store(store.path, notes := Notes()).remove(["p"])
         assert f"a server (process {os.getpid()}) has not seen it" in notes[0]
         put(store, "q", "other")
@@ -119,10 +122,12 @@ def test_a_stopped_server_delays_a_command_which_says_so(store, monkeypatch):
 @pytest.mark.parametrize("how", ["swap", "copy over"])
 def test_a_restore_is_followed_and_commands_still_find_the_server(store, tmp_path, how):
     put(store, "old", "old")
-    with server(store) as catalog, closing(presence.Presence(store.folder, url="url")):
+    with server(store) as catalog, closing(presence.Presence(store.folder, presence.Server("url"))):
         backup = shutil.copytree(store.path, tmp_path / "backup")
+        assert hit(catalog, "old")
         store.remove(["old"])
         put(store, "new", "new")
+        assert hit(catalog, "new") and not hit(catalog, "old")
         if how == "swap":
             store.path.rename(tmp_path / "replaced")
             backup.rename(store.path)
@@ -218,3 +223,21 @@ def test_the_status_line_claims_only_what_is_known(store, told, line):
             watcher.look()
     assert line in log[-1]
     assert ("another tokenizer or chat template" in log[-1]) == ("1 stale" in line)
+
+
+def test_an_upgrade_is_told_once_and_is_no_warning_while_a_keeper_builds(store):
+    for name in "pq":
+        put(store, name, name, engine("0123456789abcdef" * 4))
+    with connector_log() as log:
+        watcher = Watcher(Store(store.path), ENGINE, {"device": 0, "host": 2**30}, True)
+        watcher.look()
+        assert len(log) == 1
+        assert log[0].endswith("(a here, 01234567… there). They are being built.")
+        watcher.set_renderer(digest(b""))
+        watcher.end_silence()
+        watcher.look()
+        watcher.close()
+    assert len(log) == 2
+    assert "2 stale" in log[1]
+    assert "differs" not in log[1]
+    assert "`prefixstore serve`" not in "".join(log)

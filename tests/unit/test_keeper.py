@@ -105,7 +105,7 @@ def test_the_keeper_outlives_many_restarts_and_keeps_nothing_of_them(store, monk
         running[0] = engine = Scripted(store, name=f"weights {number}")
         store_text(store, prompt("p", 1, number))
         keeper.catch_up()
-        assert (engine.cached([1, number]), len(keeper._wards)) == (2, 1)
+        assert (engine.cached([1, number]), len(keeper._engines)) == (2, 1)
         engine.close()
 
 
@@ -134,7 +134,7 @@ def test_one_engines_fault_is_logged_once_and_holds_up_no_other(store, monkeypat
     engines = [Scripted(store, name=str(n), ranks=Ranks(n, n)) for n in range(2)]
     keeper = keeper_of(store, Balancer(engines))
     keeper.catch_up()
-    first, second = keeper._wards.values()
+    first, second = keeper._engines.values()
     first.missing_states.build_some = breaks
     store_text(store, prompt("p", 1, 2))
     with connector_log() as log:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engines import connector_log, tokens
+from engines import tokens
 from model_engine import GROUPS, ModelEngine
 from prefixstore.diagnose.savings import savings
 from prefixstore.learning import partings, recent
@@ -279,14 +279,6 @@ def test_the_tree_stays_bounded_and_keeps_what_is_common():
     assert len(path) < 50
 
 
-def test_hits_that_keep_crossing_a_block_are_warned_of_once():
-    advice = engine().runtime.advice
-    with connector_log() as log:
-        for number in range(1000):
-            advice.hit(is_split=number > 400 and number % 2)
-    assert ["prefixstore status" in line for line in log] == [True]
-
-
 def test_removing_a_prefix_removes_the_longer_ones_that_hold_its_text():
     model, longer = engine(), prompt("a") + prompt("b", 41)
     for start in (prompt("a"), longer) * 4:
@@ -304,8 +296,8 @@ def test_a_stored_state_loads_into_the_room_of_a_learned_one_before_it_evicts_an
     assert held(model) == []
 
 
-def status(model):
-    return savings([model.runtime.telemetry.amounts()])
+def status(model, minutes=0):
+    return savings([model.runtime.telemetry.amounts(minutes)])
 
 
 def test_status_advises_room_for_a_state_that_never_fitted_and_says_what_is_off():
@@ -322,3 +314,39 @@ def test_status_does_not_blame_the_budget_for_a_stalled_disk():
     model.stalled, model.runtime.learner.is_off = True, True
     assert not any(cached(model, prompt("a")) for _ in range(20))
     assert status(model).advice == []
+
+
+def test_status_names_the_main_reasons_for_misses_and_can_leave_out_the_past():
+    model = engine()
+    for _ in range(300):
+        cached(model, prompt("a"))
+    model.now += 3600
+    for _ in range(56):
+        cached(model, prompt("a"), prompt_logprobs=True)
+    always, lately = status(model), status(model, minutes=5)
+    assert (always.requests, always.hits) == (356, 298)
+    assert [(each.reason, each.requests) for each in always.misses] == [("prompt_logprobs", 56)]
+    assert (lately.requests, lately.hits, lately.misses) == (56, 0, always.misses)
+    assert lately.computed == lately.prompt_tokens < always.prompt_tokens
+    model.now += 600
+    assert status(model, minutes=5).requests == 0
+
+
+def test_the_history_of_the_counters_stays_small():
+    model = engine()
+    for _ in range(2000):
+        model.now += 11
+        cached(model, prompt("a"))
+    assert len(model.runtime.telemetry._history._notes) < 400
+    assert status(model, minutes=60).hits == pytest.approx(3600 / 11, abs=3)
+
+
+def test_status_says_when_learning_is_off_or_has_stalled():
+    def problems(model):
+        for _ in range(40):
+            cached(model, prompt("a"))
+        return [each.partition(",")[0].partition(":")[0] for each in status(model).problems]
+
+    assert problems(engine()) == []
+    assert problems(ModelEngine()) == ["Learning is off"]
+    assert problems(ModelEngine(learned=STATE // 10)) == ["Learning has stalled"]

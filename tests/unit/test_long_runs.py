@@ -7,7 +7,8 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine
-from prefixstore.learning import log_advice, recent
+from prefixstore.learning import recent
+from prefixstore.learning.avoidable import AvoidableTokens
 from prefixstore.learning.branches import NODE_BYTES, Tree
 from prefixstore.learning.learned import LearnedStates
 from prefixstore.learning.partings import PARTINGS_BYTES
@@ -168,7 +169,7 @@ def test_the_labels_of_prompts_are_bounded():
         ("learning", Tree, "add"),
         ("learning", LearnedStates, "worth"),
         ("learning", Slab, "occupy"),
-        ("advice", log_advice.LogAdvice, "_count_split"),
+        ("advice", AvoidableTokens, "_count"),
         ("metrics", None, "_hits"),
     ],
 )

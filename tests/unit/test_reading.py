@@ -7,9 +7,11 @@ import unicodedata
 
 import pytest
 
+from cases import CASES
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import read_manifest
+from prefixstore.prompts.placeholders import first_placeholders
 from prefixstore.prompts.queries import read_queries
 from prefixstore.prompts.text import MAX_FILE_BYTES
 
@@ -163,3 +165,81 @@ def test_a_csv_that_would_have_to_be_guessed_at_is_refused(save):
         read_queries(path)
     with pytest.raises(PrefixStoreError, match=r"Row 2 .* more cells"):
         read_queries(path, "Frage")
+
+
+MESSAGES = [{"role": "system", "content": "Trie."}, {"role": "user", "content": "{{input}}"}]
+YAML = "- role: system\r\n  content: Trie.\r\n- {role: user, content: '{{ note }}'}\r\n"
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.yaml", YAML),
+        ("p.prompt.YML", f"name: p\ncreated: 2026-01-02\nmessages:\n{YAML}"),
+        ("p.jsonl", json.dumps({"messages": MESSAGES}) + "\n"),
+        (
+            "p.toml",
+            "".join(
+                f"[[messages]]\nrole = {m['role']!r}\ncontent = {m['content']!r}\n"
+                for m in MESSAGES
+            ),
+        ),
+    ],
+)
+def test_messages_are_read_as_messages_in_any_format(save, name, text, encoding):
+    (prompt,) = read_prompts([save(name, text, encoding)])
+    assert prompt.request() == {"messages": MESSAGES}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("You sort notes.", "end its name with .txt"),
+        ("- role: system\n content: [", "line 2"),
+        ("- role: system\n  content: yes", "needs text"),
+        (
+            "a: &a [1, 1]\n"
+            + "".join(f"{'a' * n}b: &{'a' * n}a [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40)),
+            "aliases",
+        ),
+        ("!!python/object:os.system x", "constructor"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_yaml_that_is_no_request_is_refused(save, text, cause):
+    with pytest.raises(PrefixStoreError, match=cause):
+        read_prompts([save("p.yaml", text)])
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ('{"$defs": {"a": {"$ref": "#/$defs/a"}}, "properties": {}}', []),
+        ("{'$schema': 'x', 'default':{}, 'pattern': '^[A-Z]{2}\\\\d{4}$'}", []),
+        ('{"$defs": {}, "name": "$USER", "day": "{day}"}', ["{day}", "$USER"]),
+        ("Greet {} at $place: now", ["{}", "$place"]),
+    ],
+)
+def test_a_json_schema_holds_no_placeholders(text, found):
+    assert [each.shown for each in first_placeholders(text)] == found
+
+
+@pytest.mark.parametrize("header", ["", "id,text,verdict\n"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_column_can_be_given_by_its_number(save, header, delimiter):
+    text = (header + (CASES / "checkers" / "no-header.csv").read_text()).replace(",", delimiter)
+    file = save("q.csv", text)
+    assert read_queries(file, "2") == [
+        "Where is my parcel?",
+        "Can I post paint?",
+        "Is the depot open?",
+        "Who signed for it?",
+    ]
+    with pytest.raises(PrefixStoreError, match="3 columns"):
+        read_queries(file, "4")
+
+
+def test_a_label_in_a_file_with_no_header_is_not_taken_for_one(save):
+    with pytest.raises(PrefixStoreError, match="--column"):
+        read_queries(save("q.csv", "1,Where is it?,question\n2,Thanks,other\n"))

@@ -8,17 +8,20 @@ import socket
 import stat
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from commands import AS_A_USER
 from engines import connector_log
-from prefixstore.control import messages
+from prefixstore.control import channel, messages
 from prefixstore.control.channel import sockets_on
 from prefixstore.control.tickets import TICKET_SECONDS, Ticket, ToMemory, ToProof, Trial
 from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.frontend import Prefill
+from prefixstore.keeper.keeper import Keeper
+from prefixstore.keeper.roster import Roster
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
@@ -57,6 +60,7 @@ def test_an_engine_that_cannot_write_the_store_answers_its_own_user_alone(store,
     assert engine.address.name.startswith("@")
     assert engine.status().doubt == ""
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    monkeypatch.setattr(channel, "_idle", {})
     with pytest.raises(PrefixStoreError):
         engine.status()
 
@@ -81,7 +85,7 @@ def test_a_killed_engines_socket_is_cleared_away(store, monkeypatch):
 
 
 def test_a_failed_accept_is_logged_and_closes_nothing(store, monkeypatch):
-    engine, accept, failures = Scripted(store).engine, socket.socket.accept, [1, 2]
+    frontend, accept, failures = Scripted(store), socket.socket.accept, [1, 2]
 
     def failing(self):
         if failures and failures.pop():
@@ -90,9 +94,25 @@ def test_a_failed_accept_is_logged_and_closes_nothing(store, monkeypatch):
 
     with connector_log() as log:
         monkeypatch.setattr(socket.socket, "accept", failing)
-        eventually(lambda: not failures)
-        assert engine.status().doubt == ""
+        assert frontend.engine.status().doubt == ""
+    assert not failures
     assert sum("Too many open files" in line for line in log) == 1
+
+
+def test_a_keeper_needs_one_connection_and_leaves_none_to_an_engine_that_has_gone(
+    store, monkeypatch
+):
+    accept, accepted = socket.socket.accept, []
+    monkeypatch.setattr(socket.socket, "accept", lambda self: accepted.append(1) or accept(self))
+    frontend = Scripted(store)
+    keeper = Keeper(Roster(store.folder, [frontend]), threading.Event())
+    for _ in range(50):
+        keeper.catch_up()
+        (address,) = sockets_on(store.folder)
+    assert len(accepted) == 1
+    frontend.close()
+    assert sockets_on(store.folder) == []
+    assert address.name not in channel._idle
 
 
 def test_a_ticket_is_good_once_and_only_for_its_tokens(store):

@@ -73,6 +73,14 @@ def test_states_that_fit_are_taken_and_the_rest_are_built(store, publish):
     assert store.settings().model == ""
 
 
+def test_a_state_of_token_ids_is_taken_under_any_chat_template(store, publish, monkeypatch):
+    publish(prompt("a", 1, 2), build=True)
+    monkeypatch.setattr(Scripted, "render", lambda self, body: [2])
+    poll, frontend = follow(store, publish.url)
+    assert poll()
+    assert (frontend.waves, frontend.cached([1, 2])) == ([], 2)
+
+
 def test_a_quiet_poll_is_one_request(store, publish, monkeypatch):
     publish(*(prompt(f"p{n}", n, 2) for n in range(9)))
     poll, _ = follow(store, publish.url)

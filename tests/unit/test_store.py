@@ -19,7 +19,6 @@ from xxhash import xxh3_128_digest
 from commands import AS_A_USER, command
 from prefixstore.bundles.pull import pull
 from prefixstore.bundles.push import push
-from prefixstore.control import presence
 from prefixstore.control.spool import open_spool
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store.garbage import collect, collect_if_due
@@ -27,6 +26,7 @@ from prefixstore.store.records import Settings, digest
 from prefixstore.store.repair import find_damage
 from prefixstore.store.space import file_bytes
 from prefixstore.store.store import Store
+from scripted import Scripted
 from stores import contents, engine, made_up, put, texts
 from synthetic import commit
 
@@ -86,8 +86,9 @@ def test_repeated_replacement_keeps_the_file_near_its_live_bytes(store, prompts)
         assert file_bytes(store.folder) <= 1.3 * live_bytes
 
 
-def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, cli):
+def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, cli, monkeypatch):
     new, old, running = (engine(name, size=2_000_000) for name in ("new", "old", "running"))
+    monkeypatch.setattr("scripted.engine", lambda name: running)
     for each in (old, running, new):
         put(store, "p", "text", each, Settings(fingerprint=each.id, renderer=digest(b"")))
     put(store, "gone", "gone", new)
@@ -96,7 +97,7 @@ def test_gc_gives_space_back_and_drops_old_fingerprints_only_on_request(store, c
     assert contents(store) == {"p": ("text", {"new", "old", "running"})}
     assert file_bytes(store.folder) < 6_200_000
 
-    server = presence.Presence(store.folder, fingerprint=running)
+    server = Scripted(store)
     before = store.folder.data.read_bytes()
     planned = cli("gc", "--old", "--dry-run", "--json", "--store", store.path).json()
     assert store.folder.data.read_bytes() == before

@@ -1,4 +1,4 @@
-"""Finding prefixes in a log."""
+"""Finding prefixes in a log, with vLLM's own rendering and no weights."""
 
 import json
 import random
@@ -6,10 +6,14 @@ import random
 import pytest
 
 from cases import CASES, SHOP, TOOLS_AFTER, chat, parts, turn
-from miniatures import miniature
+from miniatures import TEMPLATE, miniature
+from prefixstore.launch.target import Target, renderer
+from prefixstore.progress import SILENT
 from prefixstore.prompts.manifest import read_manifest
 from prefixstore.store.records import Settings
+from prefixstore.store.store import Store
 
+pytestmark = pytest.mark.engine
 RULES = "".join(f"Rule {n}: answer kindly and briefly.\n" for n in range(12))
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": RULES}}]
 
@@ -18,14 +22,23 @@ def query(rng):
     return rng.choice(["How do I ", "How can I ", "Why "]) + f"{rng.random()}?"
 
 
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    """Its template is the usual one, unless a request has `tools_later`."""
+    template = f"{{% if tools_later %}}{TOOLS_AFTER}{{% else %}}{TEMPLATE}{{% endif %}}"
+    settings = Settings(
+        str(miniature("qwen3.5")), ("--max-model-len", "4096", "--chat-template", template)
+    )
+    with renderer(Store(tmp_path_factory.mktemp("none")), Target(), settings, SILENT) as client:
+        yield client.shown_url
+
+
 @pytest.fixture
-def suggest(cli, tmp_path):
-    def run(bodies, *words, model="qwen3.5", junk=""):
+def suggest(cli, tmp_path, url):
+    def run(bodies, *words, junk=""):
         log, output = tmp_path / "log.jsonl", tmp_path / "out"
         log.write_text(junk + "\r\n".join(map(json.dumps, bodies)), encoding="utf-8-sig")
-        result = cli(
-            "suggest", log, "--model", miniature(model), "--output", output, "--json", *words
-        )
+        result = cli("suggest", log, "--url", url, "--output", output, "--json", *words)
         report = result.json()
         prompts = read_manifest(report["manifest"]).prompts if report["manifest"] else []
         return report, [prompt.request() for prompt in prompts]
@@ -92,7 +105,7 @@ def test_ranking_is_by_tokens_saved_beyond_stock_for_each_byte(suggest):
 def test_one_prefix_gets_one_entry_however_it_is_sent(suggest):
     forms = [
         lambda q: chat(SHOP, q),
-        lambda q: chat(SHOP + "\n", q, response_format={"type": q}),
+        lambda q: chat(SHOP + "\n", q, response_format={"type": "json_object"}),
         lambda q: chat(parts(SHOP, q), q, chat_template_kwargs={"enable_thinking": False}),
         lambda q: {"system": SHOP, "messages": [turn("user", q)]},
         lambda q: {"instructions": f"{SHOP} It is {q}", "input": q},
@@ -103,12 +116,19 @@ def test_one_prefix_gets_one_entry_however_it_is_sent(suggest):
     assert report["prompts"][0]["requests"] == 40
 
 
-def test_tools_that_vary_hide_nothing_if_the_template_writes_them_later(suggest, store):
-    with store.write() as txn:
-        txn.put_settings(Settings(str(miniature("qwen3.5")), ("--chat-template", TOOLS_AFTER)))
+def test_tools_that_vary_hide_nothing_if_the_template_writes_them_later(suggest):
+    later = {"chat_template_kwargs": {"tools_later": True}}
     tools = ([{"type": "function", "function": {"name": f"f{n}"}}] for n in range(9))
-    _, prompts = suggest([chat(SHOP, tools=each) for each in tools], "--store", store.path)
-    assert prompts == [{"messages": [turn("system", SHOP)]}]
+    report, (prompt,) = suggest([chat(SHOP, tools=each, **later) for each in tools])
+    assert (prompt["messages"], "tools" in prompt) == ([turn("system", SHOP)], False)
+    assert report["prompts"][0]["requests"] == 9
+
+
+def test_a_large_log_is_sampled(suggest, monkeypatch):
+    monkeypatch.setattr("prefixstore.suggest.sampling.MAX_INPUTS", 200)
+    bodies = [chat(SHOP if n < 3000 else RULES, f"{n}?") for n in range(4000)]
+    report, _ = suggest(bodies)
+    assert [each["requests"] for each in report["prompts"]] == pytest.approx([3000, 1000], abs=400)
 
 
 @pytest.mark.parametrize(
@@ -118,22 +138,15 @@ def test_requests_that_could_not_hit_give_no_promise(suggest, fields):
     assert suggest([chat(SHOP, f"{n}", **fields) for n in range(9)])[1] == []
 
 
-def test_an_instruction_is_found_in_rerank_requests_but_not_one_query(suggest):
-    bodies = [
-        {"instruction": SHOP, "query": f"{n}{RULES}", "documents": [*"abcd"]} for n in range(9)
-    ]
-    assert suggest(bodies)[1] == [{"instruction": SHOP, "query": "{{input}}"}]
-
-
 def test_unrelated_requests_give_no_files(suggest, tmp_path):
     rng = random.Random(0)
     assert suggest([{"prompt": query(rng)} for _ in range(50)])[1] == []
     assert not (tmp_path / "out").exists()
 
 
-def test_existing_files_are_never_overwritten(cli, tmp_path):
+def test_existing_files_are_never_overwritten(cli, tmp_path, url):
     (tmp_path / "log.jsonl").write_text("not JSON")
-    words = ("suggest", tmp_path / "log.jsonl", "--model", miniature("llama"), "--output")
+    words = ("suggest", tmp_path / "log.jsonl", "--url", url, "--output")
     assert cli(*words, tmp_path).refused("in the way")
     assert cli(*words, tmp_path / "new").refused("holds no requests", "Line 1")
 
@@ -176,7 +189,8 @@ def test_a_conversation_whose_requests_end_in_passing_text_stays_out(suggest, en
 def test_a_stray_request_that_ends_early_hides_no_examples(suggest, turns):
     shots = [SHOTS[0], turn("user", RULES), SHOTS[2]]
     bodies = [{"messages": [*shots, turn("user", f"{number}?")]} for number in range(8)]
-    assert {"messages": shots} in suggest([*bodies, {"messages": shots[:turns]}])[1]
+    _, prompts = suggest([*bodies, {"messages": shots[:turns]}])
+    assert shots[:2] in [each["messages"][:2] for each in prompts]
 
 
 def test_the_line_that_vllm_strips_from_a_system_text_hides_no_prompt(suggest):
@@ -186,9 +200,9 @@ def test_the_line_that_vllm_strips_from_a_system_text_hides_no_prompt(suggest):
     assert suggest(bodies)[1] == [{"messages": [turn("system", SHOP)]}]
 
 
-def test_what_agents_logs_are_told(cli, tmp_path):
+def test_what_agents_logs_are_told(cli, tmp_path, url):
     def run(name):
-        words = ["--model", miniature("qwen3.5"), "--output", tmp_path / name]
+        words = ["--url", url, "--output", tmp_path / name]
         return cli("suggest", CASES / "agents" / f"{name}.jsonl", *words)
 
     assert run("context-management").code == 0

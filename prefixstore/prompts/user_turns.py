@@ -12,13 +12,17 @@ from prefixstore.prompts.starts import shared_start
 
 # The tokens ahead of a user's text that are taken to announce it. More could depend on an option.
 _CUE_TOKENS = 3
-_USER, _OWN_TEXT = {"role": "user", "content": MARKER}, "Be brief (¶)"
-_CHATS: Sequence[Body] = (
-    {"messages": [_USER]},
-    {"messages": [{"role": "system", "content": _OWN_TEXT}, _USER]},
-    {"messages": [_USER, {"role": "assistant", "content": MARKER}]},
+_USER, _OWN_TEXTS = {"role": "user", "content": MARKER}, ("Be brief (¶)", "7")
+# Each shape of request, with every one of the application's own texts.
+_CHATS: Sequence[Sequence[Body]] = (
+    [{"messages": [_USER]}],
+    [{"messages": [{"role": "system", "content": text}, _USER]} for text in _OWN_TEXTS],
+    [{"messages": [_USER, {"role": "assistant", "content": MARKER}]}],
 )
-_SCORES: Sequence[Body] = ({"query": MARKER}, {"instruction": _OWN_TEXT, "query": MARKER})
+_SCORES: Sequence[Sequence[Body]] = (
+    [{"query": MARKER}],
+    [{"instruction": text, "query": MARKER} for text in _OWN_TEXTS],
+)
 
 
 class UserTurns:
@@ -28,13 +32,13 @@ class UserTurns:
         self._decode = decode
         self._openings: list[list[int]] = []
         self._cues: list[str] = []
-        plain = _lead({"prompt": MARKER}, render) or []
-        for bodies in (_CHATS, _SCORES):
-            leads = [lead for body in bodies if (lead := _lead(body, render)) is not None]
-            if leads and len(opening := shared_start(leads)) > len(plain):
+        plain = shared_start(_leads([{"prompt": MARKER}], render) or [[]])
+        for shapes in (_CHATS, _SCORES):
+            taken = [leads for shape in shapes if (leads := _leads(shape, render))]
+            opening = shared_start([lead for leads in taken for lead in leads] or [[]])
+            if len(opening) > len(plain):
                 self._openings.append(opening)
-                ending = shared_start([lead[::-1] for lead in leads])[:_CUE_TOKENS][::-1]
-                self._cues.append(decode(ending).rstrip(" ") if ending else "")
+                self._cues += map(self._cue, taken)
 
     def start_before(self, tokens: list[int]) -> list[int]:
         """Nothing unless a template wrote them, since a plain completion has no turns to go by.
@@ -50,9 +54,13 @@ class UserTurns:
         lengths = range(1, len(tokens) + 1)
         return tokens[: bisect_right(lengths, end, key=lambda n: len(self._decode(tokens[:n])))]
 
+    def _cue(self, leads: list[list[int]]) -> str:
+        ending = shared_start([lead[::-1] for lead in leads])[:_CUE_TOKENS][::-1]
+        return self._decode(ending).rstrip(" ") if ending else ""
 
-def _lead(body: Body, render: Render) -> list[int] | None:
-    """The tokens ahead of the input, or None if the server takes no such request."""
+
+def _leads(bodies: Sequence[Body], render: Render) -> list[list[int]]:
+    """Each one's tokens ahead of its input. Nothing if the server takes no such request."""
     with suppress(RefusedError):
-        return shared_start([render(with_input(body, probe)) for probe in PROBES])
-    return None
+        return [shared_start([render(with_input(b, probe)) for probe in PROBES]) for b in bodies]
+    return []
