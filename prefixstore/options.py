@@ -47,14 +47,16 @@ class ConnectorOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, 
 
     @classmethod
     def parse(cls, extra: Mapping[str, Any]) -> "ConnectorOptions":
+        if not isinstance(extra.get("store"), str | None):
+            raise UsageError(f"store is {extra['store']!r}. Give the store's folder as a string.")
         budgets = (key for key in _BUDGETS if extra.get(key) is not None)
         given = {"store": "", **extra} | {key: parse_size(extra[key], key) for key in budgets}
         try:
             return msgspec.convert(given, cls, dec_hook=lambda _, folder: store_path(folder))
         except msgspec.ValidationError as error:
             raise UsageError(
-                f"An option of the connector is wrong: {error}. Its keys are "
-                f"{', '.join(cls.__struct_fields__)}, and `prefixstore config --help` has more."
+                f"An option is wrong: {error}. The keys are {', '.join(cls.__struct_fields__)}. "
+                "untested_vllm is prove, allow or fatal. follow_interval is 0.1 to 86,400 seconds."
             ) from None
 
     def changed(self, more: Mapping[str, Any]) -> "ConnectorOptions":

@@ -39,7 +39,8 @@ def register(
     files: Annotated[
         list[str],
         Argument(
-            metavar="FILE...", help="Text, JSON or YAML files, folders, or - for standard input."
+            metavar="FILE...",
+            help="Text files, requests as JSON, YAML or TOML, folders, or - for standard input.",
         ),
     ],
     store: StoreDir = None,

@@ -147,7 +147,7 @@ def config(
     untested_vllm: UntestedVllm = "prove",
     as_json: AsJson = False,
 ) -> None:
-    """Print the value of --kv-transfer-config for a plain `vllm serve`, or all its arguments.
+    """Print --kv-transfer-config for a plain `vllm serve`, or all its arguments.
 
     Example: vllm serve MODEL $(prefixstore config --args --follow s3://my-bucket/prompts)
     """

@@ -73,8 +73,8 @@ def keep(
 
     Example: prefixstore keep 3f9a1c02d7 --name support
     """
-    from prefixstore.building.from_learned import Keeping
-    from prefixstore.launch.target import Target, reach, server_to_ask
+    from prefixstore.building.from_learned import FromLearned
+    from prefixstore.launch.target import Target, client_for, server_to_ask
 
     if bool(ids) == every:
         raise UsageError("Give either ids or --all. `prefixstore learned` lists the ids.")
@@ -86,13 +86,13 @@ def keep(
                 admin.keep(ids, name, common) if ids else admin.keep_all(name, common, progress)
             )
         else:
-            keeping = Keeping(opened, sockets_on(opened.folder), name, common, progress)
+            from_learned = FromLearned(opened, sockets_on(opened.folder), name, common, progress)
             if ids:
-                results = keeping.these(ids)
+                results = from_learned.these(ids)
             elif server := server_to_ask(opened, Target(url)):
-                results = keeping.before_users(reach(opened, server.url, api_key))
+                results = from_learned.before_users(client_for(opened, server.url, api_key))
             else:
-                learned_states(keeping.engines)  # if none learns, that is the thing to say
+                learned_states(from_learned.engines)  # if none learns, that is the thing to say
                 raise PrefixStoreError(
                     "--all needs the server's templates, to tell users' words from the rest. Name "
                     "the server with --url."

@@ -59,7 +59,9 @@ def verify(
     own_engine: OwnEngine = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check the store, and exit 1 if it is damaged, or --answers does not show that they agree.
+    """Check the store for damage, and with --answers that hits answer rightly.
+
+    It exits 1 on damage, on a difference, and if --answers has too little to compare.
 
     Example: prefixstore verify --deep --answers
     """
@@ -94,7 +96,7 @@ def verify(
         say_json(report | ({"requests": found.requests} if found.requests else {}))
     else:
         _say_verified(found, remedy, deep, tolerance)
-    if not (ok or remedy or found.answers or found.requests):
+    if answers and not remedy and found.compared_nothing:
         warn(_NOTHING_TO_COMPARE)
     raise Exit(int(not ok))
 

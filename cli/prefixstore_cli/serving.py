@@ -30,7 +30,7 @@ from prefixstore_cli.flags import (
 )
 from prefixstore_cli.output import ShownProgress, warn
 
-AdminPort = Annotated[
+AdminPortFlag = Annotated[
     int | None,
     Option(
         "--admin-port",
@@ -58,7 +58,7 @@ def serve(
     follow_interval: FollowInterval = None,
     untested_vllm: UntestedVllm = "prove",
     trust_settings: TrustSettings = False,
-    admin_port: AdminPort = None,
+    admin_port: AdminPortFlag = None,
 ) -> None:
     """Run vLLM's OpenAI server on the store, and build the states that it lacks.
 
@@ -119,7 +119,7 @@ def attach(
     url: Annotated[str, Option("--url", metavar="URL", help="The vLLM server.")],
     store: StoreDir = None,
     api_key: ApiKey = None,
-    admin_port: AdminPort = None,
+    admin_port: AdminPortFlag = None,
     host: Annotated[
         str, Option("--host", metavar="ADDRESS", help="Where --admin-port listens.")
     ] = "127.0.0.1",

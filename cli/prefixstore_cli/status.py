@@ -31,7 +31,7 @@ def status(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a running server has saved, why requests miss, and which flags would save more.
+    """Show what a running server saves, why requests miss, and what to change.
 
     Example: prefixstore status --minutes 10
     """
@@ -54,7 +54,7 @@ def _savings(store: Store, url: str | None, api_key: str | None, minutes: int) -
     from prefixstore.diagnose.savings import ask_engines, parse_metrics, savings
     from prefixstore.frontends.connection import open_connection
     from prefixstore.frontends.live_engine import find_engines
-    from prefixstore.launch.target import reach
+    from prefixstore.launch.target import client_for
 
     if not url:
         if engines := sockets_on(store.folder):
@@ -70,7 +70,7 @@ def _savings(store: Store, url: str | None, api_key: str | None, minutes: int) -
                 return savings(figures)
     if admin := open_admin(store, url, api_key):
         return admin.status(minutes)
-    reached = find_engines(store.folder, reach(store, url, api_key))
+    reached = find_engines(store.folder, client_for(store, url, api_key))
     return savings(ask_engines([engine.address for engine in reached], minutes))
 
 
@@ -104,7 +104,7 @@ def _say_advice(found: "Savings") -> None:
             gain = f"one forward pass for each of {each.passes:,} requests"
         say(f"\nAdd to `prefixstore {each.command}`: {shlex.join(each.flags)}")
         _say_indented(f"{each.why} It would have saved about {gain}.")
-    if not (found.problems or found.advice) and 2 * found.hits > found.requests:
+    if not (found.problems or found.advice) and found.hits >= 0.8 * found.requests > 0:
         say("\nNo change of flags would save much on this traffic.")
 
 

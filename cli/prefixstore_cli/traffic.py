@@ -128,7 +128,7 @@ def suggest(
         adapters = {*client.adapters(), *arguments.adapters(expanded(settings.vllm_args))}
         sample = take_sample(requests, client.render, adapters, common, progress)
         chosen = Ranking(sample, client.render, engine, min_requests, progress).best(top)
-    found = report.write(Path(output), chosen, settings, common)
+    found = report.write(Path(output), chosen, settings, common, ShownProgress())
     manifest = str(Path(output, "prefixstore.toml")) if found else None
     total = count(requests.requests, "request")
     if as_json:

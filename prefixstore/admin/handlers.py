@@ -34,7 +34,7 @@ from prefixstore.admin.protocol import (
     Verification,
 )
 from prefixstore.building import manifests, service
-from prefixstore.building.from_learned import Keeping
+from prefixstore.building.from_learned import FromLearned
 from prefixstore.control import learned_prefixes
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
@@ -149,7 +149,7 @@ class _Routes:
 
         def job(body: bytes) -> object:
             wanted = _parsed(body, Keep)
-            return self._keeping(wanted, SILENT).these(wanted.ids)
+            return self._from_learned(wanted, SILENT).these(wanted.ids)
 
         return _json(await self._run(request, job))
 
@@ -157,7 +157,9 @@ class _Routes:
         """Register what comes before any user's turn. It answers as POST /prompts does."""
         wanted = await self._run(request, lambda body: _parsed(body, KeepAll))
         return self._stream(
-            lambda lines: self._keeping(wanted, lines).before_users(self._roster.first().frontend)
+            lambda lines: self._from_learned(wanted, lines).before_users(
+                self._roster.first().frontend
+            )
         )
 
     async def verify(self, request: Request) -> Response:
@@ -174,6 +176,8 @@ class _Routes:
                     raise PrefixStoreError(f"That is over {MAX_INPUTS:,} inputs. Send fewer.")
             return wanted, inputs
 
+        wanted, inputs = await self._run(request, check)
+
         def job(progress: Progress) -> Verified:
             store = self._store(progress)
             damage = find_damage(store, wanted.deep)
@@ -182,7 +186,6 @@ class _Routes:
                 return found
             return found.with_answers(store, self._roster.all(), inputs, wanted.tolerance, progress)
 
-        wanted, inputs = await self._run(request, check)
         return self._stream(job)
 
     async def status(self, minutes: int = 0) -> Response:
@@ -209,8 +212,10 @@ class _Routes:
         started = self._start(lambda: job(lines))
         return StreamingResponse(lines.until(started), media_type="application/x-ndjson")
 
-    def _keeping(self, wanted: KeepAll, progress: Progress) -> Keeping:
-        return Keeping(self._store(progress), self._sockets(), wanted.name, wanted.common, progress)
+    def _from_learned(self, wanted: KeepAll, progress: Progress) -> FromLearned:
+        return FromLearned(
+            self._store(progress), self._sockets(), wanted.name, wanted.common, progress
+        )
 
     def _store(self, progress: Progress = SILENT) -> Store:
         return Store(self._roster.folder.path, progress, ADMIN_STORE_SECONDS)

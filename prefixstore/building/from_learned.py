@@ -37,7 +37,7 @@ class _Prefix(NamedTuple):
         return is_within_a_step and is_its_start
 
 
-class Keeping(NamedTuple):
+class FromLearned(NamedTuple):
     store: Store
     engines: Sequence[Address]
     name: str | None

@@ -1,6 +1,7 @@
 """An engine's cache types, requests, block pool and modules."""
 
 import math
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,6 @@ from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as wo
 
 from prefixstore.compat.doors import set_salt
 from prefixstore.control.caching import Caching
-from prefixstore.control.tickets import cold_salt
 from prefixstore.errors import UnsupportedError
 from prefixstore.store.records import Kind
 from prefixstore.transfer.plan import Admitted, Step
@@ -198,7 +198,8 @@ class OwnCache:
         """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks, but
         each gets a salt of its own, so that no other request finds what it caches from now on."""
         for request in running:
-            set_salt(request, cold_salt())
+            if request.status.name != "PREEMPTED":  # it then has no blocks
+                set_salt(request, secrets.token_hex(16))
         self._evict({block.block_id for block in self._pool.blocks if block.block_hash is not None})
 
 

@@ -26,8 +26,8 @@ def is_remote_prefill(request: Any) -> bool:
     return isinstance(given, dict) and bool(given.get("do_remote_prefill"))
 
 
-def is_beside_a_cache(connector: Any) -> bool:
-    """Whether another's MultiConnector holds it together with a cache. Ask in a worker.
+def is_in_a_foreign_multi(connector: Any) -> bool:
+    """Whether a MultiConnector that is not ours holds it beside another. Ask in a worker.
 
     NIXL does not count, as it offers only to remote prefills.
     """

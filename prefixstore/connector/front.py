@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from prefixstore.compat import doors, interfaces, scheduling
-from prefixstore.compat.neighbours import is_beside_a_cache, other_roles
+from prefixstore.compat.neighbours import is_in_a_foreign_multi, other_roles
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
@@ -127,6 +127,12 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         self._kv_caches = kv_caches
 
     def get_handshake_metadata(self) -> Handshake:
+        if is_in_a_foreign_multi(self):
+            raise UsageError(
+                "vLLM's own MultiConnector cannot hold prefixstore beside another connector, whose "
+                "blocks a build could spoil. Print the arguments again with `prefixstore config "
+                "--args --beside JSON`, where JSON is the other's --kv-transfer-config value."
+            )
         handshake: Handshake = self._start_worker()
         return replace(handshake, other_roles=other_roles(self))
 
@@ -134,12 +140,6 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def _start_worker(self) -> Handshake:
         from prefixstore.connector.worker_half import WorkerHalf
 
-        if is_beside_a_cache(self):
-            raise UsageError(
-                "vLLM's own MultiConnector cannot hold prefixstore beside another cache, whose "
-                "blocks a build could spoil. Print the arguments again, with `prefixstore config "
-                "--args --beside OTHER_CONNECTOR`."
-            )
         if self._worker is None:
             self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
         return self._worker.handshake

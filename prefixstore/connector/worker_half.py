@@ -118,9 +118,9 @@ class WorkerHalf:
     def take_report(self) -> Report | None:
         """vLLM asks in every step, which before 0.31 is not true of `after_forward`."""
         orders, self._orders = self._orders, _NO_ORDERS
-        patience = IDLE_WAIT_SECONDS if orders.idle else 0
-        self._report.loaded += self._loader.finished(patience if orders.awaited else 0)
-        self._report.captured += self._saver.finished(patience)
+        max_wait = IDLE_WAIT_SECONDS if orders.idle else 0
+        self._report.loaded += self._loader.finished(max_wait if orders.awaited else 0)
+        self._report.captured += self._saver.finished(max_wait)
         self._report.weights_changed = self._weights.changed
         if self._report == _NOTHING:
             return None

@@ -65,14 +65,13 @@ class Address(NamedTuple):
 
 def sockets_on(folder: Folder) -> list[Address]:
     """Those of the engines that run on a store. The files of killed ones are removed."""
-    for name in list(_idle):
-        if (connection := _take_idle(name)) is not None:
-            _keep(name, connection)
+    _close_dead_connections()
     names = [str(path) for path in folder.path.glob(f"{RUN}/*.socket") if _is_alive(path)]
     with suppress(OSError):
         listed = Path("/proc/net/unix").read_text(errors="replace")
-        names += re.findall(rf"{_ABSTRACT}{abstract_start(folder)}\w+$", listed, re.MULTILINE)
-    return [Address(name) for name in sorted(set(names))]
+        abstract = re.findall(rf"{_ABSTRACT}{abstract_start(folder)}\w+$", listed, re.MULTILINE)
+        names += filter(_is_ours, set(abstract))
+    return [Address(name) for name in sorted(names)]
 
 
 def engines_on(folder: Folder) -> dict[Address, Identity]:
@@ -92,12 +91,11 @@ def send(connection: socket.socket, value: object) -> None:
 def receive(connection: socket.socket) -> bytes:
     """Each side waits for the other's turn, so no read can run into a second message."""
     with connection.makefile("rb") as file:
-        if len(header := file.read(_LENGTH.size)) < _LENGTH.size:
-            raise ConnectionError("the connection was closed")
-        (length,) = _LENGTH.unpack(header)
-        if length > _MAX_BYTES:
-            raise ConnectionError("the message is too long")
-        return file.read(length)
+        if len(header := file.read(_LENGTH.size)) == _LENGTH.size:
+            (length,) = _LENGTH.unpack(header)
+            if length <= _MAX_BYTES and len(data := file.read(length)) == length:
+                return data
+    raise ConnectionError("the connection was closed, or the message is too long")
 
 
 def abstract_start(folder: Folder) -> str:
@@ -156,6 +154,12 @@ def _take_idle(name: str) -> socket.socket | None:
     return connection
 
 
+def _close_dead_connections() -> None:
+    for name in list(_idle):
+        if (connection := _take_idle(name)) is not None:
+            _keep(name, connection)
+
+
 def _keep(name: str, connection: socket.socket) -> None:
     if _idle.setdefault(name, connection) is not connection:
         connection.close()
@@ -171,3 +175,10 @@ def _is_alive(path: Path) -> bool:
         return False
     except OSError:  # asking it will say what is wrong
         return True
+
+
+def _is_ours(abstract_name: str) -> bool:
+    """Any user can take such a name, so another's is no sign of an engine."""
+    with suppress(OSError), _connection(abstract_name, _SECONDS):
+        return True
+    return False

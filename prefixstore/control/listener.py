@@ -59,14 +59,18 @@ class Listener(socketserver.ThreadingUnixStreamServer):
         return accepted
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._file is not None or channel.is_own_user(request)
+        has_file_permissions = self._file is not None
+        return has_file_permissions or channel.is_own_user(request)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         self._connections.add(request)
-        with suppress(OSError):
+        try:
             while not self._closed.is_set():
                 channel.send(request, self._reply(channel.receive(request)))
-        self._connections.remove(request)
+        except OSError:  # the other end has gone
+            pass
+        finally:
+            self._connections.remove(request)
 
     def _run(self) -> None:
         """It also tidies up after killed builds."""

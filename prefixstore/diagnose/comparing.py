@@ -32,6 +32,10 @@ def compare(a: Body, b: Body) -> Comparison:
     return Comparison(agreeing, len(theirs["tokens"]), max(distance(x, y) for x, y in steps))
 
 
+def is_embedding(response: Body) -> bool:
+    return "data" in response and "probs" not in response["data"][0]
+
+
 def distance(a: Scores, b: Scores) -> float:
     """A token missing from one top list is at most as likely as that list's last."""
     floor_a, floor_b = min(a.values()), min(b.values())

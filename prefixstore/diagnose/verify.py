@@ -24,9 +24,14 @@ class Verified:
     @property
     def answers_agree(self) -> bool:
         """Not if nothing was compared."""
+        verdicts = [each.ok for each in self.answers]
         if self.requests is not None:
-            return self.requests.ok
-        return bool(self.answers) and all(each.ok for each in self.answers)
+            verdicts.append(self.requests.ok)
+        return bool(verdicts) and all(verdicts)
+
+    @property
+    def compared_nothing(self) -> bool:
+        return not self.answers and self.requests is None
 
     def with_answers(
         self,
@@ -36,7 +41,7 @@ class Verified:
         tolerance: float,
         progress: Progress,
     ) -> "Verified":
-        """Those to the `inputs`, or with none, to a question for each state."""
-        if inputs:
-            return replace(self, requests=check_requests(engines[0], inputs, progress))
-        return replace(self, answers=check_states(store, engines, tolerance, progress))
+        """Every state is asked about, since few of the `inputs` may hit a wrong one."""
+        answers = check_states(store, engines, tolerance, progress)
+        requests = check_requests(engines[0], inputs, progress) if inputs else None
+        return replace(self, answers=answers, requests=requests)

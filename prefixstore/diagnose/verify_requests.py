@@ -1,5 +1,6 @@
 """`verify --answers --requests`: counting the answers to a user's requests that a hit changes."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from prefixstore.prompts.routes import Body, Route, route_of
 LEAST_HITS = 10
 # Hits may change this share of the answers more than rounding does, where chance explains it.
 _MOST_EXCESS = 0.05
+_MOST_BY_ROUNDING = 0.9
 # These change how an answer is delivered, or would make several of it.
 _DROPPED = (
     "stream",
@@ -62,6 +64,8 @@ def read_inputs(path: str, progress: Progress) -> list[Body]:
 def check_requests(
     engine: LiveEngine[Client], inputs: Sequence[Body], progress: Progress
 ) -> Changes:
+    """An input that is repeated counts once."""
+    inputs = list({json.dumps(each): each for each in inputs}.values())
     rerunner = Rerunner(engine)
     misses: Counter[str] = Counter()
     refused = hits = changed = changed_cold = paused = 0
@@ -81,8 +85,17 @@ def check_requests(
         changed += is_changed(runs.hit.response, runs.cold.response)
         changed_cold += is_changed(runs.paused.response, runs.cold.response)
     problem = problem_with(hits, changed, changed_cold)
-    counts = (len(inputs), refused, dict(misses), hits, changed, changed_cold, paused)
-    return Changes(*counts, not problem, problem)
+    return Changes(
+        len(inputs),
+        refused,
+        dict(misses),
+        hits,
+        changed,
+        changed_cold,
+        paused,
+        not problem,
+        problem,
+    )
 
 
 def problem_with(hits: int, changed: int, changed_cold: int) -> str:
@@ -92,11 +105,13 @@ def problem_with(hits: int, changed: int, changed_cold: int) -> str:
         return "there is nothing to compare. `prefixstore explain` says why a request misses."
     # Two standard deviations of the difference between two counts of equally likely events.
     if excess > 2 * math.sqrt(changed + changed_cold):
-        return "hits change more answers than rounding does. `verify --answers` names the state."
+        return "hits change more answers than rounding does."
     if excess > _MOST_EXCESS * hits:
         return "hits changed more answers, but too few to tell from chance. Give more requests."
     if hits < LEAST_HITS:
         return f"too few hits to tell. Give at least {LEAST_HITS} requests that hit."
+    if changed_cold > _MOST_BY_ROUNDING * hits:
+        return "rounding changes nearly every answer, which would hide a fault. Lower max_tokens."
     return ""
 
 

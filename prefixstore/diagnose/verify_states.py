@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from prefixstore.control.messages import LearnedState
-from prefixstore.diagnose.comparing import compare
+from prefixstore.diagnose.comparing import compare, is_embedding
 from prefixstore.diagnose.rerunning import Rerunner, Runs
-from prefixstore.errors import RefusedError
+from prefixstore.errors import PrefixStoreError
 from prefixstore.frontends.client import Client
 from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.progress import Progress
-from prefixstore.prompts.boundary import with_input
+from prefixstore.prompts.boundary import find_prefixes, with_input
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.prompts.routes import Body
 from prefixstore.store.bindings import Engine, ranked_bindings
@@ -25,6 +25,8 @@ _SAMPLING = {
     "logprobs": 5,
     "return_tokens_as_token_ids": True,
 }
+# Two unit vectors may be only this share of the tolerance apart.
+_EMBEDDING_SHARE = 0.2
 # JSON has no infinity, which is how far an answer that is not a number lies from any other.
 _FARTHEST = 9999.0
 
@@ -76,8 +78,9 @@ class _Check:
         with store.read() as txn:
             best = ranked_bindings(txn, prompt, Engine.of(self._facts.fingerprint))[:1]
             states = (txn.state(state) for each in best for state in each.binding.states)
-            whole, *others = [unpack_tokens(state.tokens) for state in states if state] or [[]]
+            prefixes = [unpack_tokens(state.tokens) for state in states if state]
         try:
+            whole, *others = prefixes or [self._unstored_prefix(prompt)]
             if prompt.is_token_ids:
                 request = prompt.request()["prompt_token_ids"] + self._question
             else:
@@ -85,8 +88,13 @@ class _Check:
             yield self._ask(prompt.name, prompt.adapter, request, len(whole))
             for each in others:
                 yield self._ask(prompt.name, prompt.adapter, each + self._question, len(each))
-        except RefusedError as error:
+        except PrefixStoreError as error:
             yield Agreement(prompt.name, problem=str(error))
+
+    def _unstored_prefix(self, prompt: Prompt) -> list[int]:
+        """On a read-only store, the engine's memory may hold its state."""
+        whole = find_prefixes(prompt, self._client.render)[0]
+        return whole[: self._facts.fingerprint.fitted(len(whole))]
 
     def of_learned(self, state: LearnedState) -> Agreement | None:
         """None if it missed because the engine has dropped it meanwhile."""
@@ -102,8 +110,9 @@ class _Check:
         """The request's first `length` tokens must be a hit. Under --prefix-match-unit, the engine
         may prefer a shorter state unless the question is very short."""
         longest = min(len(request), self._facts.max_model_len - 1)
+        ends = [longest, length + 2, length + 1] if self._facts.caching.unit else [longest]
         reasons = []
-        for end in (longest, length + 2, length + 1) if self._facts.caching.unit else (longest,):
+        for end in ends:
             runs = self.rerunner.run(self._body(request[:end], adapter), learned)
             if isinstance(runs, Runs) and runs.hit.seen.saved >= length:
                 return self._judge(
@@ -114,7 +123,9 @@ class _Check:
 
     def _judge(self, name: str, runs: Runs, remedy: str) -> Agreement:
         agreeing, compared, distance = compare(runs.hit.response, runs.cold.response)
-        ok = distance <= self._tolerance
+        ok = distance <= self._tolerance * (
+            _EMBEDDING_SHARE if is_embedding(runs.hit.response) else 1
+        )
         problem = "" if ok else f"its answer differs, so {remedy}"
         difference = distance if distance < _FARTHEST else _FARTHEST
         return Agreement(name, runs.hit.seen.saved, agreeing, compared, difference, ok, problem)

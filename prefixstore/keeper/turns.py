@@ -10,7 +10,7 @@ from prefixstore.store.store import Store
 
 PROMPTS_IN_A_TURN = 32
 # A neighbour that takes longer may be stopped. Building beside it only repeats some work.
-PATIENCE_SECONDS = 30.0
+MAX_WAIT_SECONDS = 30.0
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def turn_to_build(store: Store) -> Iterator[None]:
     with store.folder.explained():
         lock = Lock(store.folder.subfolder(RUN))
     with lock:
-        lock.take(True, say_waiting, PATIENCE_SECONDS)
+        lock.take(True, say_waiting, MAX_WAIT_SECONDS)
         yield
     store.await_servers()
     collect_if_due(store)

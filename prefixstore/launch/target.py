@@ -69,7 +69,7 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
     return [*kept, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
 
 
-def reach(store: Store, url: str, api_key: str | None) -> Client:
+def client_for(store: Store, url: str, api_key: str | None) -> Client:
     """With the certificate and the key file of the store's server at that URL, if there is one."""
     servers = (s for s in presence.servers(store.folder) if s.is_at(url))
     server = next(servers, presence.Server())
@@ -103,7 +103,7 @@ def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin |
             f"key in {ADMIN_VARIABLE}."
         )
     if needs_store and not is_known:
-        find_engine(store.folder, reach(store, target.url, target.api_key))
+        find_engine(store.folder, client_for(store, target.url, target.api_key))  # or it raises
     return None
 
 
@@ -116,12 +116,12 @@ def running_server(store: Store, target: Target, same_engine: bool) -> Client | 
     """The server to use. A second copy of the model could run the first out of memory, so one is
     loaded beside a running server only when asked."""
     if target.url:
-        return reach(store, target.url, target.api_key)
+        return client_for(store, target.url, target.api_key)
     if target.own_engine or not is_in_use(store):
         return None
     urls = sorted({server.url for server in presence.servers(store.folder) if server.url})
     if len(urls) == 1 and same_engine:
-        return reach(store, urls[0], target.api_key)
+        return client_for(store, urls[0], target.api_key)
     raise PrefixStoreError(
         "A server is running on this store, and loading the model again could run it out of "
         f"memory. Use it with --url {urls[0] if urls else 'URL'}, or load a second copy with "
@@ -135,7 +135,12 @@ def server_to_ask(store: Store, target: Target) -> presence.Server | None:
     if target.url:
         return next((s for s in servers if s.is_at(target.url)), presence.Server(target.url))
     model = target.model and arguments.located(target.model, Path.cwd())
-    return next((each for each in servers if not model or model == each.model), None)
+    servers = [each for each in servers if not model or model == each.model]
+    if len({(each.model, each.vllm_args) for each in servers if each.model}) > 1:
+        raise UsageError(
+            f"The servers on this store differ. Name one, as with --url {servers[0].url}."
+        )
+    return max(servers, key=lambda each: bool(each.model), default=None)
 
 
 @contextmanager
@@ -160,9 +165,8 @@ def engine_source(
     kept, remembered = wanted.without_secrets(), store.settings().without_secrets()
     known = [(each.model, each.vllm_args) for each in presence.servers(store.folder)]
     known.append((remembered.model, remembered.vllm_args))
-    server = running_server(
-        store, target, (kept.model, kept.vllm_args) in known or not remembered.model
-    )
+    is_same = (kept.model, kept.vllm_args) in known or not remembered.model
+    server = running_server(store, target, is_same)
     if server is None:
         return _Temporary(wanted, installed_vllm(), progress)
     return Running(find_engine(store.folder, server))
@@ -197,7 +201,7 @@ def renderer(
 ) -> Iterator[Client]:
     """The server to ask, or else vLLM's tokenizer and chat rendering, with no weights loaded."""
     if (server := server_to_ask(store, target)) is not None:
-        yield reach(store, server.url, target.api_key)
+        yield client_for(store, server.url, target.api_key)
         return
     installed_vllm()
     require_model(settings.model, settings.vllm_args)

@@ -14,7 +14,7 @@ from prefixstore.store.records import TOKEN_BYTES
 _FIRST_GUESS, _LONGEST_TAIL = 128, 1024
 _TAILS_KEPT = 32
 # Each checkpoint costs a pass and some of vLLM's cache, so they stop after this many in vain.
-PATIENCE = 64
+MOST_IN_VAIN = 64
 
 
 class Checkpoints:
@@ -37,7 +37,7 @@ class Checkpoints:
         token = caching.whole_blocks(length - max(self._tails))
         # Without a unit, vLLM's own checkpoint is at the last block's end.
         vllm_keeps_it = not caching.unit and token == caching.whole_blocks(length - 1)
-        if token <= shared or vllm_keeps_it or self._in_vain >= PATIENCE:
+        if token <= shared or vllm_keeps_it or self._in_vain >= MOST_IN_VAIN:
             return 0
         self._in_vain += 1
         return token

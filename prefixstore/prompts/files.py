@@ -139,6 +139,8 @@ def _parsed(file: str, text: str, parse: Callable[[str], Any]) -> Any:
         value = json.loads(json.dumps(parse(text), default=str))  # TOML has dates
         if not (is_request(value) or objects_in(value)):
             raise ValueError('it has neither a list of messages, nor "messages" or "prompt"')
+        if "system" in value and "messages" not in value and ("prompt" in value or "user" in value):
+            raise ValueError("its two texts must be written as a list of messages")
     except (ValueError, RecursionError) as error:
         raise PrefixStoreError(
             f"{file} cannot be read as a request: {str(error)[:200]}. Correct it, or if it is "

@@ -30,8 +30,9 @@ def parse_yaml(text: str) -> Any:
         return json.loads(written)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{error.problem} (line {line})") from None
-    except (yaml.YAMLError, TypeError, RecursionError) as error:
+        remedy = "Put quotes around text that has a brace or a colon"
+        raise ValueError(f"{error.problem} (line {line}). {remedy}") from None
+    except Exception as error:  # PyYAML's constructors raise from several families
         raise ValueError(str(error)[:200]) from None
 
 

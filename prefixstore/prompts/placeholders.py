@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 _NAME = r"[^\W\d][\w.\-\[\]]{0,80}"
 # In a JSON schema, these are no placeholders: an empty object, a pattern's count, and $defs.
-_NOT_JSON_BRACES = r"""(?!(?<=["']:)\{\}|(?<=["']: )\{\}|(?<=[\])])\{\d|(?<=\\[dwsS])\{\d)"""
-_NOT_JSON_NAME = r"""(?!(?<=["'])\$\w+\\?["']\s*:|(?<=#/)\$)"""
+_NOT_JSON_BRACES = r"""(?!(?:(?<=["']:)|(?<=["']: )|(?<=\[))\{\}|(?<=[\])\w])\{\d|(?<=\\p)\{)"""
+_NOT_JSON_NAME = r"""(?!\$(?:defs|ref|schema)\b|(?<=["'])\$\w+\\?["']\s*:)"""
 _FIELD = re.compile(
     rf"{_NOT_JSON_BRACES}(?<!\{{)[#%]?\{{(?:{_NAME}|\d{{0,2}})(?:![rsa])?(?::[^{{}}\n]{{0,40}})?\}}"
 )

@@ -19,7 +19,7 @@ from prefixstore.prompts.text import label, read_lines
 MAX_QUERIES = 1_000_000
 TEXT_COLUMNS = ("text", "query", "input", "prompt", "question", "message", "utterance", "content")
 _DELIMITERS = "\t;|,"
-_TITLE_ROWS = 10
+_TITLE_ROWS, _SAMPLED_LINES = 10, 100
 
 
 def read_queries(path: str, column: str | None = None, progress: Progress = SILENT) -> list[str]:
@@ -47,11 +47,17 @@ def read_queries(path: str, column: str | None = None, progress: Progress = SILE
 
 def _nth_column(path: str, number: int, progress: Progress) -> Iterator[str]:
     """The first is 1. The top row is left out if it is a header with a usual name there."""
-    lines = (each for each in read_lines(path) if each.strip())
-    top = list(itertools.islice(lines, _TITLE_ROWS))
-    # Texts hold commas, so a comma is the delimiter only if no other is on every line.
-    delimiter = next((d for d in _DELIMITERS if all(d in line for line in top)), ",")
-    rows = csv.reader(itertools.chain(top, lines), delimiter=delimiter, skipinitialspace=True)
+    lines = read_lines(path)
+    top = list(itertools.islice(lines, _SAMPLED_LINES))
+    unquoted = [
+        each for each in re.sub(r'"[^"]*("|\Z)', "", "".join(top)).splitlines() if each.strip()
+    ]
+    # Texts hold commas, so a comma is the delimiter only if no other is in every row.
+    delimiter = next((d for d in _DELIMITERS if all(d in line for line in unquoted)), ",")
+    reader = csv.reader(
+        itertools.chain(top, lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    rows = (row for row in reader if "".join(row).strip())
     try:
         first = next(rows, [])
         if not 1 <= number <= len(first):
@@ -68,7 +74,7 @@ def _nth_column(path: str, number: int, progress: Progress) -> Iterator[str]:
             yield row[number - 1]
     except csv.Error as error:
         raise PrefixStoreError(
-            f"Cannot read column {number} in row {rows.line_num} of {label(path)}: {error}."
+            f"Cannot read column {number} in line {reader.line_num} of {label(path)}: {error}."
         ) from None
 
 

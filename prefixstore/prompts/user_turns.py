@@ -1,66 +1,87 @@
-"""Telling, from a prefix's tokens alone, how much of it comes before any user's turn."""
+"""Telling, from a prefix's tokens alone, how much of it comes before any user's turn.
 
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+A token counts only if a request with no user's words in it is seen to start with that token too.
+"""
+
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from prefixstore.errors import RefusedError
 from prefixstore.prompts.boundary import PROBES, Render, with_input
 from prefixstore.prompts.prompt import MARKER
 from prefixstore.prompts.routes import Body
-from prefixstore.prompts.starts import shared_start
+from prefixstore.prompts.starts import common_length, shared_start
 
-# The tokens ahead of a user's text that are taken to announce it. More could depend on an option.
-_CUE_TOKENS = 3
-_USER, _OWN_TEXTS = {"role": "user", "content": MARKER}, ("Be brief (¶)", "7")
-# Each shape of request, with every one of the application's own texts.
-_CHATS: Sequence[Sequence[Body]] = (
-    [{"messages": [_USER]}],
-    [{"messages": [{"role": "system", "content": text}, _USER]} for text in _OWN_TEXTS],
-    [{"messages": [_USER, {"role": "assistant", "content": MARKER}]}],
-)
-_SCORES: Sequence[Sequence[Body]] = (
-    [{"query": MARKER}],
-    [{"instruction": text, "query": MARKER} for text in _OWN_TEXTS],
-)
+_OWN, _PRIVATE = "qzxj", "jxzq"
+# More of what follows the application's text could depend on an option.
+_CLOSING_CHARACTERS = 10
+_USER, _REPLY = ({"role": role, "content": MARKER} for role in ("user", "assistant"))
+_TURNS = ([_USER], [_USER, _REPLY], [_REPLY, _USER], [_REPLY], [_USER | {"name": _PRIVATE}])
+Requests = Callable[[str], list[Body]]
+"""Requests of one route that have this text of the application's, or none. The usual is first."""
+
+
+def _chats(own: str) -> list[Body]:
+    system = [{"role": "system", "content": own}] if own else []
+    return [{"messages": [*system, *turns]} for turns in _TURNS]
+
+
+def _scores(own: str) -> list[Body]:
+    return [{"query": MARKER} | ({"instruction": own} if own else {})]
+
+
+class _Frame(NamedTuple):
+    """What a template writes around the application's own text."""
+
+    requests: Requests
+    opening: str
+    closing: str
+
+    def own_text(self, text: str) -> str:
+        """If the closing also occurs inside it, that makes it too short."""
+        if not (self.closing and text.startswith(self.opening)):
+            return ""
+        return text.removeprefix(self.opening).partition(self.closing)[0]
 
 
 class UserTurns:
-    """It tries the server's templates, to see how they open a request and a user's text."""
-
     def __init__(self, render: Render, decode: Callable[[list[int]], str]) -> None:
-        self._decode = decode
-        self._openings: list[list[int]] = []
-        self._cues: list[str] = []
-        plain = shared_start(_leads([{"prompt": MARKER}], render) or [[]])
-        for shapes in (_CHATS, _SCORES):
-            taken = [leads for shape in shapes if (leads := _leads(shape, render))]
-            opening = shared_start([lead for leads in taken for lead in leads] or [[]])
-            if len(opening) > len(plain):
-                self._openings.append(opening)
-                self._cues += map(self._cue, taken)
+        self._render, self._decode = render, decode
+        bare = [*_chats(""), *_scores("")]
+        self._template_starts = [*map(self._before_input, bare)]
+        # A frame is of no use if a user's words can stand where it has the application's.
+        private = self._texts([*bare, *_chats(_OWN), *_scores(_OWN), {"prompt": MARKER}])
+        self._frames = [
+            frame
+            for frame in map(self._frame, (_chats, _scores))
+            if not any(_PRIVATE in frame.own_text(text) for text in private)
+        ]
 
     def start_before(self, tokens: list[int]) -> list[int]:
-        """Nothing unless a template wrote them, since a plain completion has no turns to go by.
+        """Nothing of a plain completion, which has no turns to go by."""
+        text, starts = self._decode(tokens), list(self._template_starts)
+        for frame in self._frames:
+            if own := frame.own_text(text):
+                starts.append(self._before_input(frame.requests(own)[0]))
+        return tokens[: max(common_length(tokens, each) for each in starts)]
 
-        A cue may also occur in the fixed text. The start is then too short, and never too long.
-        """
-        if not any(tokens[: len(each)] == each for each in self._openings):
-            return []
-        text = self._decode(tokens)
-        end = min((text.index(cue) + len(cue) for cue in self._cues if cue in text), default=None)
-        if end is None:
-            return tokens
-        lengths = range(1, len(tokens) + 1)
-        return tokens[: bisect_right(lengths, end, key=lambda n: len(self._decode(tokens[:n])))]
+    def _frame(self, requests: Requests) -> _Frame:
+        splits = [text.partition(_OWN) for text in self._texts(requests(_OWN)) if _OWN in text]
+        if not splits:
+            return _Frame(requests, "", "")
+        closing = shared_start([after for _, _, after in splits]).partition(_PRIVATE)[0]
+        return _Frame(requests, splits[0][0], closing[:_CLOSING_CHARACTERS].rstrip(" "))
 
-    def _cue(self, leads: list[list[int]]) -> str:
-        ending = shared_start([lead[::-1] for lead in leads])[:_CUE_TOKENS][::-1]
-        return self._decode(ending).rstrip(" ") if ending else ""
+    def _texts(self, bodies: list[Body]) -> list[str]:
+        """Of those that the server takes."""
+        texts = []
+        for body in bodies:
+            with suppress(RefusedError):
+                texts.append(self._decode(self._render(with_input(body, _PRIVATE))))
+        return texts
 
-
-def _leads(bodies: Sequence[Body], render: Render) -> list[list[int]]:
-    """Each one's tokens ahead of its input. Nothing if the server takes no such request."""
-    with suppress(RefusedError):
-        return [shared_start([render(with_input(b, probe)) for probe in PROBES]) for b in bodies]
-    return []
+    def _before_input(self, body: Body) -> list[int]:
+        with suppress(RefusedError):
+            return shared_start([self._render(with_input(body, probe)) for probe in PROBES])
+        return []

@@ -25,6 +25,8 @@ RETRY_SECONDS = 5.0
 ANNOUNCE_SECONDS = 5.0
 # A keeper that has just arrived has this long to build, before stale prompts are warned of.
 SILENCE_SECONDS = 600.0
+# And one that is expected has this long to arrive.
+ARRIVAL_SECONDS = 60.0
 
 
 class Watcher:
@@ -58,7 +60,7 @@ class Watcher:
         self._thread = threading.Thread(target=self._run, name="prefixstore-watch", daemon=True)
         self.look()
         if expects_keeper and self.catalog.census.stale:
-            self._silent_until = monotonic() + SILENCE_SECONDS
+            self._silent_until = monotonic() + ARRIVAL_SECONDS
         self._is_building = False
 
     def start(self) -> None:

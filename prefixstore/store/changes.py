@@ -20,7 +20,7 @@ from prefixstore.store.folder import CHANGES, GENERATION_BYTES, Folder
 from prefixstore.store.locks import NOTICE_SECONDS, Lock
 from prefixstore.store.records import seal, unseal
 
-PATIENCE_SECONDS = 60.0
+MAX_WAIT_SECONDS = 60.0
 
 
 class Change(msgspec.Struct):
@@ -48,7 +48,7 @@ def announce(folder: Folder, change: Change) -> None:
         folder.install(draft, folder.generation, durable=False)
 
 
-def await_servers(folder: Folder, progress: Progress, patience: float) -> None:
+def await_servers(folder: Folder, progress: Progress, max_wait: float) -> None:
     """Return once every running server has seen all commits so far, or has had ample time to."""
     started, said = time.monotonic(), False
     earlier = list(folder.path.glob(f"{CHANGES}/*"))
@@ -56,7 +56,7 @@ def await_servers(folder: Folder, progress: Progress, patience: float) -> None:
         with suppress(OSError), Lock(path) as lock:
             while not lock.attempt(exclusive=True):
                 waited = time.monotonic() - started
-                if waited > patience:
+                if waited > max_wait:
                     progress.note(
                         f"The change is stored, but a server ({lock.holder()}) has not seen it "
                         "yet. Check that it is not stopped, and see its log."

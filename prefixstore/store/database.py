@@ -46,12 +46,12 @@ _SYSTEM_ERRORS = (
 
 class Database:
     def __init__(
-        self, folder: Folder, progress: Progress = SILENT, patience: float | None = None
+        self, folder: Folder, progress: Progress = SILENT, max_wait: float | None = None
     ) -> None:
-        """`progress` hears of long waits. `patience` is the most seconds that one may take."""
-        self._patience = patience
+        """`progress` hears of long waits. `max_wait` is the most seconds that one may take."""
+        self._max_wait = max_wait
         self.folder, self.progress = folder, progress
-        self.locks = Locks(folder, progress, patience)
+        self.locks = Locks(folder, progress, max_wait)
         self.stamp = Stamp(folder, self.locks)
 
     @contextmanager
@@ -107,7 +107,7 @@ class Database:
 
     def await_servers(self) -> None:
         changes.await_servers(
-            self.folder, self.progress, self._patience or changes.PATIENCE_SECONDS
+            self.folder, self.progress, self._max_wait or changes.MAX_WAIT_SECONDS
         )
 
     @contextmanager

@@ -49,19 +49,19 @@ class Lock:
         return True
 
     def take(
-        self, exclusive: bool, waiting: Callable[[str], None], patience: float | None = None
+        self, exclusive: bool, waiting: Callable[[str], None], max_wait: float | None = None
     ) -> bool:
-        """False if `patience` runs out. `waiting` is told who holds the lock, after a while."""
+        """False if `max_wait` runs out. `waiting` is told who holds the lock, after a while."""
         if self.attempt(exclusive):
             return True
         notice = threading.Timer(NOTICE_SECONDS, lambda: waiting(self.holder()))
         notice.daemon = True
         notice.start()
         try:
-            if patience is None:
+            if max_wait is None:
                 fcntl.flock(self.descriptor, _mode(exclusive))
                 return True
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + max_wait
             while not self.attempt(exclusive):
                 if time.monotonic() > deadline:
                     return False
@@ -87,8 +87,8 @@ class Lock:
 
 
 class Locks:
-    def __init__(self, folder: Folder, progress: Progress, patience: float | None = None) -> None:
-        self._folder, self._progress, self._patience = folder, progress, patience
+    def __init__(self, folder: Folder, progress: Progress, max_wait: float | None = None) -> None:
+        self._folder, self._progress, self._max_wait = folder, progress, max_wait
         self._our_turn = False
 
     def filling(self) -> AbstractContextManager[None]:
@@ -144,7 +144,7 @@ class Locks:
             yield
 
     def _take(self, lock: Lock, exclusive: bool) -> None:
-        if not lock.take(exclusive, self._say_waiting, self._patience):
+        if not lock.take(exclusive, self._say_waiting, self._max_wait):
             raise PrefixStoreError(
                 f"The store at {self._folder.path} stays locked by {lock.holder()}. Check that "
                 "it is not stopped."

@@ -34,9 +34,9 @@ Chunks = Iterable[tuple[ChunkRef, Buffer]]
 
 class Store(Database):
     def __init__(
-        self, path: Path, progress: Progress = SILENT, patience: float | None = None
+        self, path: Path, progress: Progress = SILENT, max_wait: float | None = None
     ) -> None:
-        super().__init__(Folder(path), progress, patience)
+        super().__init__(Folder(path), progress, max_wait)
         self.path = path
 
     def settings(self) -> Settings:

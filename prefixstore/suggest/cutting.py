@@ -3,6 +3,7 @@
 Nothing is assumed of the template. Each question about it is answered by rendering a request.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from prefixstore.prompts.prompt import MARKER, fixed_fields
 from prefixstore.prompts.routes import TEXT_FIELDS, Body, objects_in
 from prefixstore.prompts.starts import common_length, shared_start
 
+_PAUSE = re.compile(r"[\n\uff1a\u3002\uff01\uff1f]|[:.!?](?= )")
 _LONG_LINE, _LONG_WORD = 200, 16
 # A system text counts as shared if all but its last word is.
 _LAST_WORD_CHARACTERS, _LAST_WORD_TOKENS = 8, 4
@@ -63,7 +65,8 @@ class _Cutter(NamedTuple):
             may_be_fixed = passage.role == "system" or not only_system
             text = self._fixed_text(request, passage) if may_be_fixed else MARKER
             body = replaced(body, passage.path, text)
-            if text != MARKER and passage.path[0] == turns_field(body):
+            is_fixed = bool(text.removesuffix(MARKER))
+            if is_fixed and passage.path[0] == turns_field(body):
                 last_fixed = int(passage.path[1])
         if turns := objects_in(body.get(turns_field(body))):
             # A later turn may matter by its role, but none of its words may stay.
@@ -117,7 +120,7 @@ class _Cutter(NamedTuple):
 
 def _settled(text: str) -> str:
     """Cut a shared start back to where a person would say that the fixed text ends."""
-    end = max(text.rfind("\n"), text.rfind(": ")) + 1
+    end = max((each.end() for each in _PAUSE.finditer(text)), default=0)
     if len(text) - end > _LONG_LINE:
         end = text.rfind(" ") if " " in text[-_LONG_LINE:] else len(text) - _LONG_WORD
     return text[:end]
@@ -149,7 +152,7 @@ def _without_marks(content: object) -> object:
 
 
 def _simpler_forms(body: Body) -> Iterator[Body]:
-    """Each is shorter than the body, so that simplifying comes to an end."""
+    """Each says less than the body, so that simplifying comes to an end."""
     found, name = passages(body), turns_field(body)
     system = "".join(each.text for each in found if each.role == "system")
     plain = {"messages": [{"role": "system", "content": system}]}
@@ -157,9 +160,7 @@ def _simpler_forms(body: Body) -> Iterator[Body]:
         return
     if system and MARKER not in system.removesuffix(MARKER):
         yield plain
-    for option in [each for each in body if each not in TEXT_FIELDS]:
-        dropped = (option, "tool_choice") if option == "tools" else (option,)
-        yield {key: value for key, value in body.items() if key not in dropped}
+    yield from _with_fewer_details(body)
     if (marked := next((each for each in found if MARKER in each.text), None)) is None:
         return
     if marked.role == "prompt" and marked.text != MARKER:
@@ -174,3 +175,35 @@ def _simpler_forms(body: Body) -> Iterator[Body]:
     *earlier, last = body[name]
     if last == {"role": "user", "content": MARKER} and (earlier or body.get("tools")):
         yield body | {name: earlier}
+
+
+def _with_fewer_details(body: Body) -> Iterator[Body]:
+    """Without one option or field, or with its texts blanked. It may be one request's own."""
+    options = {key: value for key, value in body.items() if key not in TEXT_FIELDS}
+    texts = {key: value for key, value in body.items() if key in TEXT_FIELDS}
+    if "tools" in options:  # a choice of tool is refused without them
+        yield {key: value for key, value in body.items() if key not in ("tools", "tool_choice")}
+    yield from (texts | fewer for fewer in _with_one_less(options))
+    for fewer in _with_one_less(options.get("chat_template_kwargs") or {}):
+        yield body | {"chat_template_kwargs": fewer}
+    turns = objects_in(body.get(name := turns_field(body)))
+    for key in sorted({key for turn in turns for key in turn} - {"role", "content", "type"}):
+        without = [{k: v for k, v in turn.items() if k != key} for turn in turns]
+        last = max(number for number, turn in enumerate(turns) if key in turn)
+        yield body | {name: without}
+        yield replaced(body, (name, last), without[last])
+
+
+def _with_one_less(values: Body) -> Iterator[Body]:
+    for key, value in values.items():
+        yield {k: v for k, v in values.items() if k != key}
+        if (blank := _blanked(value)) != value:
+            yield values | {key: blank}
+
+
+def _blanked(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _blanked(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [*map(_blanked, value[:1])]
+    return MARKER if isinstance(value, str) else value

@@ -25,6 +25,10 @@ from prefixstore.transfer.pages import shard_bytes
 
 _PLACES_FOR_EACH_PROMPT = 5
 _NO_LIMIT = 2**62
+# Requests that first differ in a reply or a document are one user's question, with its candidates.
+_ASKING = ("user", "query", "prompt")
+_Texts = tuple[tuple[str, str | bytes], ...]
+"""The role and text of each passage but the system's."""
 
 
 class Chosen(NamedTuple):
@@ -164,14 +168,12 @@ def _typical(members: Sequence[Input]) -> Input:
     return members[systems.index(Counter(systems).most_common(1)[0][0])]
 
 
-def _user_texts(each: Input) -> tuple[object, ...]:
-    texts = tuple(passage.text for passage in passages(each.body) if passage.role != "system")
-    return texts or (each.tokens,)
+def _user_texts(each: Input) -> _Texts:
+    texts = tuple((p.role, p.text) for p in passages(each.body) if p.role != "system")
+    return texts or (("prompt", each.tokens),)
 
 
-def _has_many_endings(
-    members: Sequence[Input], asked: Counter[tuple[object, ...]], min_requests: int
-) -> bool:
+def _has_many_endings(members: Sequence[Input], asked: Counter[_Texts], min_requests: int) -> bool:
     """Whether, in the first turn where these requests differ, they differ in enough ways to be
     many users'. A conversation that came this way may part ways with itself, by edits and retries.
 
@@ -181,6 +183,7 @@ def _has_many_endings(
     for turn in range(max(map(len, texts))):
         going_on = [each for each in texts if len(each) > turn]
         conversations = max(conversations, asked[going_on[0][:turn]])
-        if (ways := len({each[turn] for each in going_on})) > 1:
-            return ways >= min_requests * (1 + conversations)
+        if len(ways := {each[turn] for each in going_on}) > 1:
+            asking = [role for role, _ in ways if role in _ASKING]
+            return len(asking) >= min_requests * (1 + conversations)
     return False

@@ -9,8 +9,10 @@ from typing import Any
 import tomli_w
 
 from prefixstore.errors import PrefixStoreError
+from prefixstore.progress import Progress
 from prefixstore.prompts.manifest import MANIFEST_NAME
 from prefixstore.prompts.passages import passages
+from prefixstore.prompts.prompt import MARKER
 from prefixstore.prompts.routes import Body
 from prefixstore.store.records import Settings, digest
 from prefixstore.suggest.ranking import Chosen
@@ -34,7 +36,9 @@ def require_empty(folder: Path) -> None:
         raise PrefixStoreError(f"{folder} is in the way. Name a new or empty folder with --output.")
 
 
-def write(folder: Path, chosen: list[Chosen], settings: Settings, common: bool) -> list[Suggestion]:
+def write(
+    folder: Path, chosen: list[Chosen], settings: Settings, common: bool, progress: Progress
+) -> list[Suggestion]:
     if not chosen:
         return []
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -46,6 +50,8 @@ def write(folder: Path, chosen: list[Chosen], settings: Settings, common: bool) 
         words = [word[:12] for word in re.findall(r"[a-z0-9]+", first[:200].lower())[:4]]
         name = "-".join([*words, digest((adapter + text).encode())[:6]]) + suffix
         (folder / name).write_bytes(text.encode())
+        if any(p.role != "system" and p.text.removesuffix(MARKER) for p in passages(body)):
+            progress.warn(f"{name} has more than a system text. Check it for a user's words.")
         flags = {"raw": raw, "common": common, "adapter": adapter}
         tables.append({"file": name} | {key: value for key, value in flags.items() if value})
         start = " ".join(first[:200].split())[:40]

@@ -25,10 +25,10 @@ class Background(Generic[T]):
             fence = torch.cuda.current_stream(self._device).record_event()
             self._pending.append(self._thread.submit(self._after, fence, job))
 
-    def finished(self, patience: float | None = 0) -> list[T]:
-        """The results that are ready, after waiting up to `patience` seconds for all of them."""
-        if self._pending and patience != 0:
-            wait([self._pending[-1]], patience)
+    def finished(self, max_wait: float | None = 0) -> list[T]:
+        """The results that are ready, after waiting up to `max_wait` seconds for all of them."""
+        if self._pending and max_wait != 0:
+            wait([self._pending[-1]], max_wait)
         done = []
         while self._pending and self._pending[0].done():
             done.append(self._pending.popleft().result())

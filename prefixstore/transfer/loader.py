@@ -39,10 +39,10 @@ class Loader:
             else:
                 self._disk.submit(partial(self._attempt, slot.revision, partial(self._load, slot)))
 
-    def finished(self, patience: float | None = 0) -> list[Loaded]:
-        """The loads that have ended, after waiting up to `patience` seconds for all of them."""
-        placed = self._memory.finished(patience)
-        return placed + self._disk.finished(0 if placed else patience)
+    def finished(self, max_wait: float | None = 0) -> list[Loaded]:
+        """The loads that have ended, after waiting up to `max_wait` seconds for all of them."""
+        placed = self._memory.finished(max_wait)
+        return placed + self._disk.finished(0 if placed else max_wait)
 
     def close(self) -> None:
         self._disk.close()

@@ -43,9 +43,9 @@ class Saver:
         """Taken at the first build, since many servers never build."""
         return _pinned(STAGING_BYTES if self._layout.device.type == "cuda" else 0)
 
-    def finished(self, patience: float | None = 0) -> list[Captured]:
-        """The saves that have ended, after waiting up to `patience` seconds for all of them."""
-        done = self._thread.finished(patience)
+    def finished(self, max_wait: float | None = 0) -> list[Captured]:
+        """The saves that have ended, after waiting up to `max_wait` seconds for all of them."""
+        done = self._thread.finished(max_wait)
         self._unfinished -= len(done)
         if not self._unfinished:
             self._staged_bytes = 0

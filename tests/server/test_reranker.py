@@ -57,7 +57,8 @@ def test_register_explain_and_verify(tmp_path, cli, monkeypatch):
         assert cli("remove", prompt["name"], *personal).code == 0
 
         for number, more in enumerate(({}, {"instruction": RULES})):
-            (tmp_path / "asked").write_text("\n".join(json.dumps(each | more) for each in asked))
+            pairs = (each | more | {"documents": [d]} for each in asked for d in each["documents"])
+            (tmp_path / "asked").write_text("\n".join(map(json.dumps, pairs)))
             (row,) = cli("suggest", "asked", "--output", number, "--json").json()["prompts"]
             suggestion = json.loads((tmp_path / str(number) / row["file"]).read_text())
             assert suggestion == more | {"query": "{{input}}"}

@@ -210,3 +210,34 @@ def test_what_agents_logs_are_told(cli, tmp_path, url):
     assert file.read_text().strip() == SHOP
     assert "order of the tools varies" in (told := run("tool-order").err) and "--learn" in told
     assert run("otel-spans").refused("LiteLLM", "Langfuse", "batch")
+
+
+def test_fields_that_are_one_requests_own_stay_out(suggest):
+    def request(n):
+        call = {
+            "id": f"{n}",
+            "type": "function",
+            "function": {"name": "f", "arguments": f'{{"Ada": {n}}}'},
+        }
+        user = turn("user", f"{RULES}Text: {n}") | {"name": f"Ada{n}"}
+        messages = [user, turn("assistant", "") | {"tool_calls": [call]}]
+        return {"messages": messages, "chat_template_kwargs": {"reference": f"Ada {n}"}}
+
+    assert suggest([*map(request, range(6))])[1] == [
+        {"messages": [turn("user", RULES + "Text:{{input}}")]}
+    ]
+
+
+def test_a_question_with_several_candidate_replies_is_not_fixed_text(suggest):
+    questions = [turn("user", f"{name} here. {SHOP}") for name in ("Ada", "Bob", "Cy")]
+    replies = [turn("assistant", f"{n} is the answer.") for n in range(4)]
+    bodies = [{"messages": [SHOTS[0], each, reply]} for each in questions for reply in replies]
+    assert suggest(bodies)[1] == [{"messages": SHOTS[:1]}]
+
+
+@pytest.mark.parametrize(
+    "text", ["请判断下面的内容是否违规。" * 4 + "内容\uff1a", "Sort this note, please. " * 6]
+)
+def test_an_instruction_of_one_line_is_found(suggest, text):
+    _, (prompt,) = suggest([{"messages": [turn("user", text + each)]} for each in "abcde"])
+    assert prompt == {"messages": [turn("user", text.rstrip() + "{{input}}")]}

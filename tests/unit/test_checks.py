@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from jinja2 import Template
+from jinja2 import Template, UndefinedError
 
 from cases import CASES, SHOP, chat, turn
 from miniatures import TEMPLATE, miniature
@@ -23,6 +23,12 @@ TEMPLATES = {
     "an option before the user": "<|im_start|>Effort: {{ effort or 'low' }}.<|im_end|>" + TEMPLATE,
     "system in the user's turn": "[INST] " + EACH + "{{ m.content }}\n\n{% endfor %}[/INST]",
     "guard": (CASES / "checkers" / "guard.jinja").read_text(),
+    "a label in Chinese": "<|im_start|>审核。"
+    + EACH
+    + "【{{ m.role }}待审核内容】{{ m.content }}{% endfor %}",
+    "names": EACH + "<|im_start|>{{ m.role }} {{ m.name }}\n{{ m.content }}<|im_end|>{% endfor %}",
+    "a default system text": "{% if messages[0].role != 'system' %}"
+    "<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}" + TEMPLATE,
     "bare": EACH + "{{ m.content }}\n{% endfor %}",
 }
 
@@ -36,6 +42,7 @@ TEMPLATES = {
         ((10, 3, 0), "too few"),
         ((10, 10, 1), "change more answers"),
         ((1000, 40, 10), "change more answers"),
+        ((10, 10, 10), "nearly every"),
         ((10, 2, 2), ""),
         ((1000, 510, 490), ""),
     ],
@@ -59,22 +66,29 @@ def test_no_start_of_any_request_gives_away_a_users_word(name):
     def render(body):
         if "query" in body:
             raise RefusedError("This model generates.")
-        text = body.get("prompt") or template.render(**body, add_generation_prompt=True)
+        try:
+            text = body.get("prompt") or template.render(**body, add_generation_prompt=True)
+        except UndefinedError as error:  # which is what raise_exception is here
+            raise RefusedError(str(error)) from None
         return tokenizer.encode(text, add_special_tokens=False).ids
 
     def decode(tokens):
         return tokenizer.decode(tokens, skip_special_tokens=False)
 
-    turns, longest = UserTurns(render, decode), 0
+    user_turns, longest = UserTurns(render, decode), 0
     bodies = [chat(SHOP, start + SECRET, effort="high") for start in ("", "\n", " ", ":(")]
     bodies += [chat(SHOP, SECRET), {"messages": [turn("user", SECRET)]}, {"prompt": SHOP + SECRET}]
+    named = turn("user", SECRET) | {"name": "Zoe"}
+    for turns in ([named], [turn("assistant", SECRET), named], [turn("tool", SECRET), named]):
+        bodies += [{"messages": turns}, {"messages": [turn("system", SHOP), *turns]}]
     for tokens in map(render, bodies):
-        for length in range(1, len(tokens), 3):
-            kept = turns.start_before(tokens[:length])
+        for length in range(1, len(tokens), 7):
+            kept = user_turns.start_before(tokens[:length])
             assert kept == tokens[: len(kept)]
             assert "Z" not in decode(kept)
             longest = max(longest, len(kept))
-    assert (longest > 100) == (name not in ("bare", "system in the user's turn"))
+    hides_system_text = ("bare", "system in the user's turn")
+    assert (longest > 100) == (name not in hides_system_text)
 
 
 def test_status_counts_builds_against_the_saving_and_says_when_nothing_builds(store, cli):

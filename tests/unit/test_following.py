@@ -109,7 +109,7 @@ def test_a_generation_with_no_list_of_changes_is_followed_too(store):
 
 def test_a_stopped_server_delays_a_command_which_says_so(store, monkeypatch):
     put(store, "p", "text")
-    monkeypatch.setattr(changes, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(changes, "MAX_WAIT_SECONDS", 0.05)
     with closing(Watcher(store, ENGINE, {"device": 0, "host": 2**30})) as stopped:
         assert hit(stopped.catalog, "text")
         Store(store.path, notes := Notes()).remove(["p"])

@@ -203,6 +203,9 @@ def test_messages_are_read_as_messages_in_any_format(save, name, text, encoding)
             + "".join(f"{'a' * n}b: &{'a' * n}a [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40)),
             "aliases",
         ),
+        ("a: !!bool abc", "cannot be read"),
+        ("- role: user\n  content: {{input}}", "Put quotes"),
+        ("system: Grade.\nprompt: 'Text: {{input}}'", "list of messages"),
         ("!!python/object:os.system x", "constructor"),
     ],
     ids=lambda value: value[:20],
@@ -218,6 +221,7 @@ def test_yaml_that_is_no_request_is_refused(save, text, cause):
         ('{"$defs": {"a": {"$ref": "#/$defs/a"}}, "properties": {}}', []),
         ("{'$schema': 'x', 'default':{}, 'pattern': '^[A-Z]{2}\\\\d{4}$'}", []),
         ('{"$defs": {}, "name": "$USER", "day": "{day}"}', ["{day}", "$USER"]),
+        ('{"anyOf":[{}], "pattern": "\\\\p{L}a{3}"}\n$defs:', []),
         ("Greet {} at $place: now", ["{}", "$place"]),
     ],
 )
@@ -238,6 +242,13 @@ def test_a_column_can_be_given_by_its_number(save, header, delimiter):
     ]
     with pytest.raises(PrefixStoreError, match="3 columns"):
         read_queries(file, "4")
+
+
+def test_quotes_hide_delimiters_and_line_ends_from_a_numbered_column(save):
+    assert read_queries(save("q.csv", '1,"a; b"\n2,"c; d"\n'), "2") == ["a; b", "c; d"]
+    assert read_queries(save("q.csv", '1;"a\n\nb"\n\n2;c, d\n'), "2") == ["a\n\nb", "c, d"]
+    with pytest.raises(PrefixStoreError, match="end of data"):
+        read_queries(save("q.tsv", '1\t"a\n2\tb\n'), "2")
 
 
 def test_a_label_in_a_file_with_no_header_is_not_taken_for_one(save):

@@ -63,6 +63,7 @@ def test_an_engine_that_cannot_write_the_store_answers_its_own_user_alone(store,
     monkeypatch.setattr(channel, "_idle", {})
     with pytest.raises(PrefixStoreError):
         engine.status()
+    assert sockets_on(store.folder) == []
 
 
 def test_the_socket_works_under_a_long_path_and_outlasts_a_restore(tmp_path):

@@ -208,7 +208,7 @@ def test_each_failure_is_logged_once_even_while_another_lasts(store, publish, tm
 
 
 def test_a_stopped_neighbour_holds_up_no_follower_for_good(store, publish, monkeypatch):
-    monkeypatch.setattr(turns, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(turns, "MAX_WAIT_SECONDS", 0.1)
     publish(prompt("a", 1, 2))
     following = Following(store, publish.url)
     with Lock(store.folder.subfolder("run")) as neighbours_turn:
