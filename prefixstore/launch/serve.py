@@ -60,7 +60,9 @@ def serve(
         name = arguments.located(model, Path.cwd())
         lasting = arguments.without(vllm_args, *arguments.LISTENER, "--model")
         lasting_args = arguments.without_secrets(arguments.anchored(lasting, Path.cwd()))
-        server = Server(urls[0] if urls else "", certificate, config, name, lasting_args)
+        server = Server(
+            urls[0] if urls else "", certificate, config, name, tuple(map(str, lasting_args))
+        )
         stack.enter_context(closing(Presence(store, server)))
         keeping: Future[None] = Future()
         if urls and (rust or admin_port is not None):

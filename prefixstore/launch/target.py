@@ -17,7 +17,7 @@ from prefixstore.control.channel import sockets_on
 from prefixstore.diagnose.proof import prove_if_needed
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.client import Client, connect
-from prefixstore.frontends.live_engine import LiveEngine, find_engine
+from prefixstore.frontends.live_engine import LiveEngine, NotReachedError, find_engine
 from prefixstore.launch import other_connectors
 from prefixstore.launch.commandline import expanded, model_in
 from prefixstore.launch.guardians import private_folder
@@ -93,17 +93,22 @@ def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin |
     is_known = any(server.is_at(target.url) for server in presence.servers(store.folder))
     if is_known and store.folder.writable():
         return None
-    if key := os.environ.get(ADMIN_VARIABLE, "").strip():
-        admin = Admin(target.url, key)
-        if not is_here or admin.is_offered():
-            return admin
+    key = os.environ.get(ADMIN_VARIABLE, "").strip()
+    admin = Admin(target.url, key) if key else None
+    if admin and (not is_here or admin.is_offered()):
+        return admin
     if not is_here:
         raise PrefixStoreError(
             f"There is no store at {store.path}. Give the server's own with --store, or its admin "
             f"key in {ADMIN_VARIABLE}."
         )
-    if needs_store and not is_known:
-        find_engine(store.folder, client_for(store, target.url, target.api_key))  # or it raises
+    try:
+        if needs_store and not is_known:
+            find_engine(store.folder, client_for(store, target.url, target.api_key))
+    except NotReachedError:
+        if admin is None:
+            raise
+        return admin  # which says that the server has no admin routes
     return None
 
 

@@ -16,7 +16,7 @@ MIN_CHARACTERS = 256
 MAX_BYTES = 60 * 2**20
 _LONGEST_PIECE = 1_000_000
 # What Python needs for an id in a list, and for an entry besides its texts and ids.
-_ID_BYTES, _ENTRY_BYTES = 40, 400
+_ID_BYTES, _ENTRY_BYTES = 40, 500
 _MAX_SIGHTINGS = 2**16
 
 

@@ -151,9 +151,10 @@ class Watcher:
         self._announced = news
         self._announce_at = monotonic() + ANNOUNCE_SECONDS
         line = printable(self._status(census), keep="")
-        (log.warning if census.stale and not self._is_building else log.info)(
-            "prefixstore: %s.", line
-        )
+        # A keeper warns by itself of what it cannot build.
+        has_keeper = self._is_building or self.renderer is not None
+        is_a_fault = census.too_large or (census.stale and not has_keeper)
+        (log.warning if is_a_fault else log.info)("prefixstore: %s.", line)
         if census.pinned_bytes > sum(self._capacity.values()):
             log.warning(
                 "prefixstore: pinned states need %s, more than the budgets. Raise host_budget.",
@@ -186,7 +187,7 @@ class Watcher:
         if self._is_building:
             return "They are being built"
         if self.renderer is not None:
-            return "If one cannot be built, another line says why"
+            return "They are built next, unless a warning says why not"
         return "`prefixstore serve`, `attach` or `register` builds them"
 
 

@@ -199,5 +199,5 @@ def test_a_misspelt_option_is_refused(tmp_path):
     def misspell(config):
         return config | {"kv_connector_extra_config": {"store": str(tmp_path), "hostbudget": 1}}
 
-    with pytest.raises(UsageError, match="'hostbudget'"):
+    with pytest.raises(UsageError, match="`hostbudget`"):
         Engine("llama", tmp_path, wrap=misspell)

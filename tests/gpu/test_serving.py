@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from engines import FAULT, ROUNDING, USUAL, Engine, tokens
-from prefixstore.building.from_learned import list_learned, prompts_to_keep
+from prefixstore.control import learned_prefixes
 from prefixstore.control.channel import sockets_on
 
 ARGS = {
@@ -65,11 +65,11 @@ def test_a_learned_hit_and_a_kept_one_come_from_the_device(tmp_path, rehearsed):
         cold = engine.cold(request)
         engine.learn(request[:length])
         engines = sockets_on(engine.store.folder)
-        (learned,) = list_learned(engines, str)
+        (learned,) = learned_prefixes.list_learned(engines, str)
         assert_hits_from_the_device("(learned)")
 
-        (kept,) = prompts_to_keep(engine.store, engines, [learned.id], "kept", common=False)
-        engine.api.register(engine.llm, kept.request(), name=kept.name)  # as the keeper would
+        source = learned_prefixes.show(engine.store, engines, learned.id).source
+        engine.api.register(engine.llm, source, name="kept")  # as `keep` and the keeper would
         assert_hits_from_the_device("kept")
         with engine.zeroed("kept", "recurrent"):
             assert engine.ask(request).distance(cold) > wrong_by

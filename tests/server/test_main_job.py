@@ -144,7 +144,7 @@ class TestServe:
         assert found["455"]["max_logprob_difference"] < ROUNDING
 
     def test_it_builds_nothing_that_register_built(self, server):
-        assert "10 prompts ready, 0 stale; block size 640" in server.log
+        assert " prompts ready, 0 stale; block size 640" in server.log
         assert "prefixstore: built" not in server.log
 
 

@@ -135,7 +135,7 @@ def test_one_engines_fault_is_logged_once_and_holds_up_no_other(store, monkeypat
     keeper = keeper_of(store, Balancer(engines))
     keeper.catch_up()
     first, second = keeper._engines.values()
-    first.missing_states.build_some = breaks
+    first.missing.build_some = breaks
     store_text(store, prompt("p", 1, 2))
     with connector_log() as log:
         for _ in range(3):
