@@ -103,13 +103,16 @@ class SchedulerHalf:
             self.runtime.stop_hits()
         name = request.request_id
         asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter)
-        verdict = asked if isinstance(asked, Wait) else self.runtime.match(asked)
+        if isinstance(asked, Wait):
+            return asked
+        verdict = self.runtime.match(asked)
         if token := self.runtime.checkpoints.get(name):
             compat.ask_for_checkpoint(request, token)
         if isinstance(verdict, Entry):
             may_lose = verdict.length <= local or self._local_is_rounded
             if may_lose and self._would_lose_prefix(request, verdict):
                 self.pause_sharing(request)
+                self.runtime.prefills.keep_place(asked)
                 return Wait.SHARING
             return max(verdict.length - local, 0)
         if verdict is Wait.FLUSH:

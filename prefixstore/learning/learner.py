@@ -291,9 +291,16 @@ class Learner(OptionalPart):
             if other is None or not self.lessons.may_teach(name, other):
                 continue
             is_on_its_way = other.scope is state.scope and chunk.end <= state.entry.length
-            if is_on_its_way and other.tokens.startswith(state.entry.tokens):
+            is_shared = is_on_its_way and other.tokens.startswith(state.entry.tokens)
+            if is_shared and self._keeps_last_block(name, other, state):
                 return name
         return None
+
+    def _keeps_last_block(self, teacher: str, sighting: Sighting, state: Learned) -> bool:
+        """On stock, the newcomer would leave a recurrent state at its last shared block's end,
+        which later requests may need. A hit skips that token, so the teacher must leave one."""
+        near_its_end = self._caching.whole_blocks(len(sighting.tokens) // TOKEN_BYTES)
+        return state.start in (0, near_its_end, self.checkpoints.get(teacher))
 
 
 def _may_reach(state: Learned | None) -> int:

@@ -41,7 +41,7 @@ class Lessons:
 
     def may_teach(self, request: str, sighting: Sighting) -> bool:
         """Only one that we have not delayed yet, so that lessons do not add up."""
-        is_free = request not in self.by_teacher and request not in self._prefills.delays
+        is_free = request not in self.by_teacher and not self._prefills.is_late(request)
         return sighting.can_pause and is_free
 
     def waits_for(self, teacher: str, request: str) -> bool:

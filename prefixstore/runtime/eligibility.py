@@ -63,8 +63,9 @@ ADVICE = {
     Miss.OTHER_CONNECTOR: "Another connector offers more, or has the request's remote prefill.",
     Miss.BLOCKS_EVICTED: "A learned state needs vLLM's own cache to hold the prefix's first "
     "blocks, and vLLM has evicted them. `prefixstore keep` stores the whole state.",
-    Miss.EXTRA_PASS: "Under --prefix-match-unit, the hit would save less than one unit's tokens, "
-    "and cost a forward pass. Without the unit, such requests hit.",
+    Miss.EXTRA_PASS: "The hit would cost a forward pass, and save less than a block of a long "
+    "request that has waited already, or less than one --prefix-match-unit. Without the unit, "
+    "the latter hit.",
     Miss.UNSCHEDULABLE: "vLLM could not schedule the rest of the request after the hit. Under "
     "VLLM_BATCH_INVARIANT, that is so if the request ends one token past the state, or one token "
     "past the state's block. On any vLLM, an offer that is passed over for a second is withdrawn.",

@@ -26,6 +26,8 @@ class Chunk(NamedTuple):
     end: int
     is_ours: bool
     """Whether it is short because of a hit or a pause."""
+    is_late: bool
+    """Whether its request has lost a step before."""
 
 
 class Prefills:
@@ -39,9 +41,13 @@ class Prefills:
         """Those of this step, the earliest request first."""
         self.delays: dict[str, int] = {}
         """How many steps each request has lost to waiting or pausing, if any."""
+        self.held_up: set[str] = set()
+        """Requests that have waited for one that was itself late. They pause for nothing more."""
         self._block = self._hashed = 0
         self._is_throttled = False
         self._by_next_hash: dict[Hashable, Chunk] = {}
+        self._of_waiting: set[Hashable] = set()
+        """The blocks of the requests that wait in this step."""
         self._shortened: set[str] = set()
         self._left_out: dict[str, int] = {}
         """In how many steps in a row each request was shortened, and then not scheduled."""
@@ -63,20 +69,42 @@ class Prefills:
             end = pause
             if starts_inside_block:  # or vLLM could cache the state from its start as the block's
                 end = min(end, start - start % block + block)
-        chunk = self.chunks[request] = Chunk(start, end, starts_inside_block or end == pause)
+        is_ours = starts_inside_block or end == pause
+        chunk = self.chunks[request] = Chunk(start, end, is_ours, self.is_late(request))
         # Where vLLM limits every chunk, siblings run side by side on stock too.
         may_be_awaited = self._hashed and (chunk.is_ours or not self._is_throttled)
         if may_be_awaited and end // self._hashed < len(hashes):
             self._by_next_hash[hashes[end // self._hashed]] = chunk
         return end
 
+    @property
+    def has_siblings(self) -> bool:
+        """Whether any request could have to wait for one in this step."""
+        return bool(self._by_next_hash or self._of_waiting)
+
     def waits_for_sibling(self, request: Request, served: int) -> bool:
-        """Whether a running request is about to compute a block that this one would compute too."""
-        if not self._by_next_hash:
-            return False
-        to_compute = request.hashes[served // self._hashed : (request.length - 1) // self._hashed]
+        """Whether an earlier request is about to compute a block that this one needs too."""
+        to_compute = self._blocks_after(request, served)
+        if not self._of_waiting.isdisjoint(to_compute):
+            self.held_up.add(request.id)
+            return True
         chunk = next(filter(None, map(self._by_next_hash.get, to_compute)), None)
         return chunk is not None and self.waits_for(chunk, request.id, MOST_DELAY)
+
+    def is_late(self, request: str) -> bool:
+        return request in self.delays or request in self.held_up
+
+    def forget(self, request: str) -> None:
+        self.delays.pop(request, None)
+        self.held_up.discard(request)
+
+    def keep_place(self, request: Request) -> None:
+        """It waits. A sibling that went first would compute blocks that on stock it gets free."""
+        if self._hashed and not self._is_throttled:
+            self._of_waiting.update(self._blocks_after(request, 0))
+
+    def _blocks_after(self, request: Request, tokens: int) -> Sequence[Hashable]:
+        return request.hashes[tokens // self._hashed : (request.length - 1) // self._hashed]
 
     def waits_for(self, chunk: Chunk, request: str, most_delay: int) -> bool:
         """A chunk that is not ours is no delay, as the request would wait for it on stock too."""
@@ -84,6 +112,8 @@ class Prefills:
             if (delay := self.delays.get(request, 0)) >= most_delay:
                 return False
             self.delays[request] = delay + 1
+        if chunk.is_late:
+            self.held_up.add(request)
         return True
 
     def reached(self, request: str, step: Step) -> int | None:
@@ -98,4 +128,5 @@ class Prefills:
         self._left_out = {each: self._left_out.get(each, 0) + 1 for each in left_out}
         self._shortened.clear()
         self.chunks.clear()
+        self._of_waiting.clear()
         self._by_next_hash.clear()

@@ -140,6 +140,8 @@ class Scheduler:
             self._verdicts[request.id] = verdict
         else:
             self._verdicts.pop(request.id, None)
+            if verdict in (Wait.LESSON, Wait.SIBLING):
+                self.prefills.keep_place(request)
         return verdict
 
     def admit(self, request: str, external: int, resumed: bool = False) -> None:
@@ -207,7 +209,7 @@ class Scheduler:
         self._verdicts.pop(request, None)
         self._stalls.forget(request)
         self._recent.sightings.pop(request, None)
-        self.prefills.delays.pop(request, None)
+        self.prefills.forget(request)
         self.avoidable.finish(request)
         if self.learner is not None:
             self.learner.finish(request)
@@ -296,7 +298,7 @@ class Scheduler:
             return verdict
         if isinstance(verdict, Miss) and verdict in _REMEDIABLE:
             self.avoidable.deny(request, verdict)
-        if self.prefills.chunks and not isinstance(verdict, Wait):
+        if self.prefills.has_siblings and not isinstance(verdict, Wait):
             served = max(request.local, verdict.length if isinstance(verdict, Entry) else 0)
             if self.prefills.waits_for_sibling(request, served):
                 return Wait.SIBLING
@@ -305,9 +307,20 @@ class Scheduler:
     def _claim(self, request: Request, found: list[Entry] | Miss) -> Entry | Miss | Wait:
         if isinstance(found, list):
             found = schedulable(found, request.length, self._caching)
+        if isinstance(found, list) and request.id in self.prefills.held_up:
+            found = [e for e in found if not self._costs_a_step(e, request)] or Miss.EXTRA_PASS
         if isinstance(found, list) and request.elsewhere:
             found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
         return self.loads.claim(request.id, found) if isinstance(found, list) else found
+
+    def _costs_a_step(self, entry: Entry, request: Request) -> bool:
+        """Whether a long prefill would stop at its first block's end for the sake of this hit.
+
+        One that has been held up has no step left to spend on less than a block's tokens.
+        """
+        saves_little = 0 < entry.length - request.local < self._block
+        is_long = request.length - entry.length > self._block
+        return saves_little and is_long and self._is_split(entry.length, request.length)
 
     def _must_flush(self, entries: Sequence[Entry]) -> bool:
         """Whether one of these has new bytes. Learned states may come from the old ones too."""

@@ -244,3 +244,55 @@ def test_the_command_reads_a_trace_and_prints_json(tmp_path):
     assert (found["least"], computed["stock"], computed["learn"]) == (105, 505, 217)
     assert computed["registered"] == 5
     assert "Line 2" in run('{"prompt": [1]}\n{"prompt": "text"}').stderr
+
+
+def each_requests_cost(setup, bursts, registered):
+    """The tokens that each computed, and the steps until it ended."""
+    engine, costs = ModellessEngine(setup), {}
+    for number, prefix in enumerate(registered if setup.connector else ()):
+        engine.register(f"prompt {number}", prefix)
+
+    def watch(step):
+        for name, count in step.num_scheduled_tokens.items():
+            steps = engine.steps - engine.live[name].first_step
+            costs[name] = (costs.get(name, (0, 0))[0] + count, steps)
+
+    engine.watch = watch
+    for burst in bursts:
+        for prompt in burst:
+            engine.add(prompt)
+        engine.run()
+    engine.close()
+    return [costs[name] for name in sorted(costs, key=int)]
+
+
+def worst_against_stock(seeds, setup=LEARNING, registers=False):
+    """The most tokens, and the most steps, that any request took beyond stock's."""
+    extras = []
+    for rng in map(random.Random, seeds):
+        text = tokens(rng.choice([500, 1500, 3000]), rng.random())
+
+        def request(rng=rng, text=text):
+            shared = rng.randrange(30, len(text)) if rng.random() < 0.8 else len(text)
+            return text[:shared] + tokens(rng.choice([10, 40, 100]), rng.random())
+
+        bursts = [[request() for _ in range(rng.choice([1, 2, 6, 12]))] for _ in range(4)]
+        bursts.insert(0, [[*text[:100], 7]])  # which brings a registered state into memory
+        stock = replace(setup, connector=False, learn=False)
+        costs = (each_requests_cost(s, bursts, [text[:100]] * registers) for s in (setup, stock))
+        extras += ((a[0] - b[0], a[1] - b[1]) for a, b in zip(*costs, strict=True))
+    return tuple(map(max, zip(*extras, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("setup", "registers"), [(LEARNING, False), (LEARNING, True), (PLAIN, True)]
+)
+def test_in_bursts_of_nested_prefixes_no_request_computes_more_or_waits_long(setup, registers):
+    more_tokens, more_steps = worst_against_stock(range(40), setup, registers)
+    assert more_tokens == 0
+    assert 0 < more_steps <= 3 + (registers and setup.learn)
+
+
+def test_a_sibling_that_overtakes_would_compute_more(monkeypatch):
+    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.keep_place", lambda *_: None)
+    assert worst_against_stock(range(40))[0] > 0
