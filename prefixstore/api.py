@@ -18,7 +18,7 @@ from prefixstore.frontends.live_engine import LiveEngine, NotReachedError
 from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
-from prefixstore.prompts.manifest import MANIFEST_NAME, no_prompts_listed, read_manifest
+from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
 from prefixstore.prompts.requests import read_request
 from prefixstore.store.folder import Folder
@@ -100,13 +100,9 @@ class PrefixStore:
     ) -> Sequence[Registered]:
         """Make the store match a manifest. States are built for `llm`, whatever model it names."""
         wanted = read_manifest(os.fspath(manifest))
-        settings = service.prepare(self._store, wanted.prompts).following(wanted)
-        found = manifests.compare(self._store, wanted.prompts, settings)
-        if prune and found.extra and not wanted.lists_prompts:
-            raise no_prompts_listed(os.fspath(manifest))
         engine = self._running(llm, lora_requests)
-        remove = found.extra if prune else ()
-        return service.register(self._store, wanted.prompts, settings, engine, remove=remove)
+        done = manifests.apply(self._store, wanted.prompts, lambda _: engine, wanted, prune=prune)
+        return done.prompts
 
     def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
         """What a request body of any route would hit, or why it would miss."""

@@ -112,33 +112,30 @@ def apply(
 
     Example: prefixstore apply prefixstore.toml --prune
     """
-    from prefixstore.building import manifests, service
+    from prefixstore.building import manifests
     from prefixstore.launch.target import Target, engine_source
     from prefixstore.prompts.manifest import no_prompts_listed, read_manifest
 
     _check_no_build(no_build, own_engine)
     wanted, opened, dry_run = read_manifest(manifest), open_store(store), dry_run or check
-    results: Sequence[Registered] = []
     with ShownProgress() as progress:
         if admin := open_admin(opened, url, api_key):
             if prune and not wanted.lists_prompts and admin.prompts():
                 raise no_prompts_listed(manifest)
             flags = {"prune": prune, "dry_run": dry_run, "build": not no_build}
             done = admin.change(wanted.prompts, progress, **flags)
-            changes, results = done.differences, done.prompts
         else:
             target = Target(url, api_key, own_engine=own_engine)
-            remembered = opened.settings() if dry_run else service.prepare(opened, wanted.prompts)
-            settings = remembered.following(wanted)
-            changes = manifests.compare(opened, wanted.prompts, settings)
-            if prune and changes.extra and not wanted.lists_prompts:
-                raise no_prompts_listed(manifest)
-            if not dry_run:
-                engine = None if no_build else engine_source(opened, settings, target, progress)
-                remove = changes.extra if prune else []
-                results = service.register(
-                    opened, wanted.prompts, settings, engine, remove=remove, progress=progress
-                )
+            done = manifests.apply(
+                opened,
+                wanted.prompts,
+                lambda new: None if no_build else engine_source(opened, new, target, progress),
+                wanted,
+                prune=prune,
+                dry_run=dry_run,
+                progress=progress,
+            )
+    changes, results = done.differences, done.prompts
     actions = {
         "add": changes.add,
         "change": changes.change,

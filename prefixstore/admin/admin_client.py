@@ -11,7 +11,6 @@ import msgspec
 
 from prefixstore.admin import protocol
 from prefixstore.admin.protocol import (
-    Changed,
     Keep,
     KeepAll,
     Line,
@@ -20,6 +19,7 @@ from prefixstore.admin.protocol import (
     Sent,
     Verification,
 )
+from prefixstore.building.manifests import Changed
 from prefixstore.control.learned_prefixes import LearnedInfo
 from prefixstore.diagnose.explain import Explanation
 from prefixstore.diagnose.savings import Savings

@@ -25,7 +25,6 @@ from starlette.requests import ClientDisconnect
 
 from prefixstore.admin import protocol
 from prefixstore.admin.protocol import (
-    Changed,
     Keep,
     KeepAll,
     Line,
@@ -35,6 +34,7 @@ from prefixstore.admin.protocol import (
 )
 from prefixstore.building import manifests, service
 from prefixstore.building.from_learned import FromLearned
+from prefixstore.building.manifests import Changed
 from prefixstore.control import learned_prefixes
 from prefixstore.control.channel import Address
 from prefixstore.diagnose.explain import explain
@@ -231,17 +231,15 @@ class _Routes:
 
     def _change(self, change: Registration, prompts: list[Prompt], progress: Progress) -> Changed:
         with self._one_change:
-            store = self._store(progress)
-            settings = store.settings() if change.dry_run else service.prepare(store, prompts)
-            found = manifests.compare(store, prompts, settings)
-            if change.dry_run:
-                return Changed(found, [])
-            engine = service.Running(self._roster.first()) if change.build else None
-            remove = found.extra if change.prune else ()
-            done = service.register(
-                store, prompts, settings, engine, change.force, remove, progress
+            return manifests.apply(
+                self._store(progress),
+                prompts,
+                lambda _: service.Running(self._roster.first()) if change.build else None,
+                prune=change.prune,
+                dry_run=change.dry_run,
+                force=change.force,
+                progress=progress,
             )
-            return Changed(found, done)
 
     async def _run(self, request: Request | None, job: Callable[[bytes], T]) -> T:
         self._enter_queue()

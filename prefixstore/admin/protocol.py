@@ -6,12 +6,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from prefixstore.building.manifests import Differences
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import Prompt, check_name, make_prompt
 from prefixstore.prompts.requests import MAX_INPUTS
 from prefixstore.prompts.text import parse_json
-from prefixstore.store.summary import Registered
 
 PREFIX = "/prefixstore/v1"
 MAX_BODY_BYTES = 32 * 2**20
@@ -88,12 +86,6 @@ class Verification(msgspec.Struct, forbid_unknown_fields=True):
     requests: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_INPUTS)] = []
     deep: bool = False
     tolerance: Annotated[float, msgspec.Meta(ge=0)] = 0.5
-
-
-@dataclass(frozen=True)
-class Changed:
-    differences: Differences
-    prompts: Sequence[Registered]
 
 
 class Line(msgspec.Struct, omit_defaults=True):

@@ -69,10 +69,14 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
     return [*kept, "--kv-transfer-config", config, "--enable-prompt-tokens-details"]
 
 
+def _server_at(store: Store, url: str) -> presence.Server:
+    known = (each for each in presence.servers(store.folder) if each.is_at(url))
+    return next(known, presence.Server(url))
+
+
 def client_for(store: Store, url: str, api_key: str | None) -> Client:
     """With the certificate and the key file of the store's server at that URL, if there is one."""
-    servers = (s for s in presence.servers(store.folder) if s.is_at(url))
-    server = next(servers, presence.Server())
+    server = _server_at(store, url)
     if server.config and not api_key:
         with suppress(PrefixStoreError):  # the server will ask for the key
             api_key = arguments.value(expanded(["--config", server.config]), "--api-key")
@@ -120,30 +124,29 @@ def is_in_use(store: Store) -> bool:
 def running_server(store: Store, target: Target, same_engine: bool) -> Client | None:
     """The server to use. A second copy of the model could run the first out of memory, so one is
     loaded beside a running server only when asked."""
-    if target.url:
-        return client_for(store, target.url, target.api_key)
-    if target.own_engine or not is_in_use(store):
+    if not target.url and (target.own_engine or not is_in_use(store)):
         return None
-    urls = sorted({server.url for server in presence.servers(store.folder) if server.url})
-    if len(urls) == 1 and same_engine:
-        return client_for(store, urls[0], target.api_key)
+    server = server_to_ask(store, Target(target.url))
+    if server is not None and (target.url or same_engine):
+        return client_for(store, server.url, target.api_key)
     raise PrefixStoreError(
         "A server is running on this store, and loading the model again could run it out of "
-        f"memory. Use it with --url {urls[0] if urls else 'URL'}, or load a second copy with "
-        "--own-engine."
+        f"memory. Use it with --url {server.url if server else 'URL'}, or load a second copy "
+        "with --own-engine."
     )
 
 
 def server_to_ask(store: Store, target: Target) -> presence.Server | None:
     """The one at the target's URL, or else the store's own, unless another model was named."""
-    servers = [each for each in presence.servers(store.folder) if each.url]
     if target.url:
-        return next((s for s in servers if s.is_at(target.url)), presence.Server(target.url))
+        return _server_at(store, target.url)
+    servers = [each for each in presence.servers(store.folder) if each.url]
     model = target.model and arguments.located(target.model, Path.cwd())
     servers = [each for each in servers if not model or model == each.model]
-    if len({(each.model, each.vllm_args) for each in servers if each.model}) > 1:
+    alike = {(each.model, each.vllm_args) if each.model else each.url for each in servers}
+    if len(alike) > 1 and len({each.url for each in servers}) > 1:
         raise UsageError(
-            f"The servers on this store differ. Name one, as with --url {servers[0].url}."
+            f"Several servers run on this store. Name one, as with --url {servers[0].url}."
         )
     return max(servers, key=lambda each: bool(each.model), default=None)
 

@@ -37,6 +37,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Manifest:
+    path: str
     model: str
     """Empty in a manifest of text alone."""
     vllm_args: tuple[str, ...]
@@ -97,6 +98,7 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
     if document.model is not None and not document.model.strip():
         raise PrefixStoreError(f"{path} names no model. Set model to a hub name or a folder.")
     return Manifest(
+        path,
         document.model or "",
         vllm_args,
         device,

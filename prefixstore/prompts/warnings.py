@@ -19,6 +19,7 @@ from prefixstore.prompts.starts import common_length
 from prefixstore.prompts.stops import LARGE_GAIN, MIN_GAIN, Stops
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_USUAL_ROLES = {"system", "user", "assistant", "tool", "prompt", "query", "document"}
 _QUOTED_CHARACTERS = 40
 
 
@@ -56,6 +57,8 @@ def warnings_for(
             "The chat template moves the system text on later turns, so only a conversation's "
             "first turn can hit. To hit on all, use a template that keeps it at the start."
         )
+    if odd := sorted({each.role for each in passages(body)} - _USUAL_ROLES):
+        yield f"It has a turn with the role {odd[0][:40]!r}. Check that clients spell it so."
     if ends_with_fixed_user_turn(body):
         yield (
             "Its last user message counts as fixed text. If that is the part that varies, "

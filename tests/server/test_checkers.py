@@ -91,6 +91,9 @@ class TestAnImageClassifierUnderVllmServe:
         ).json()
         assert send(server, *lines("chat-prompt-request.json")) == [built["tokens"]]
         assert (built["tokens"] > 110, built["warnings"]) == (True, [])
+        text = (CHECKERS / "chat-prompt.yaml").read_text()
+        Path("typo.yaml").write_text(text.replace("role: system", "role: System"))
+        assert "role 'System'" in run("register", "typo.yaml", "--url", server.url).err
 
     def test_a_schema_gets_no_stops_for_placeholders(self, run, server):
         (row,) = suggested(run, CHECKERS / "schema-in-text.jsonl", "--url", server.url)
