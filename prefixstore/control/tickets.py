@@ -60,8 +60,8 @@ class Trial(msgspec.Struct, frozen=True, tag=True):
     proof: str = ""
     learned: str = ""
     """A learned prefix's id. The request is looked up with the salt that this was learned under."""
-    is_verify: bool = False
-    """An operator asked for it, so its tokens are no cost of ours."""
+    is_check: bool = False
+    """It is for `verify`, or only shows that the engine is there. `status` counts it nowhere."""
 
 
 class Ticket(msgspec.Struct, frozen=True):

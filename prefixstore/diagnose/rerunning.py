@@ -11,7 +11,7 @@ from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.prompts.routes import Body
 from prefixstore.store.records import TOKEN_BYTES
 
-_COLD = Trial(is_verify=True)
+_COLD = Trial(is_check=True)
 
 
 class Runs(NamedTuple):
@@ -31,7 +31,7 @@ class Rerunner:
 
     def run(self, body: Body, learned: str = "") -> Runs | str:
         """Or the reason why it misses. With a `learned` prefix's id, it has that one's salt."""
-        trial = Trial(True, body.get("cache_salt"), learned=learned, is_verify=True)
+        trial = Trial(True, body.get("cache_salt"), learned=learned, is_check=True)
         hit = self._hit(body, trial)
         if not hit.seen.saved:
             return hit.seen.miss or "opted_out"

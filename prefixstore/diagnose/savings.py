@@ -63,7 +63,7 @@ class Savings:
     computed: int
     """With `built`."""
     built: int
-    """Tokens of our own requests, other than those of `verify`."""
+    """Tokens of our own requests, other than checks."""
     avoidable: int | None
     advice: Sequence[Advice]
     disabled: Sequence[str]
@@ -102,7 +102,7 @@ def savings(engines: Sequence[Amounts]) -> Savings:
         return sum(each.of(name, label) for each in figures)
 
     learns = any(each.of("setting", "learn_budget") for each in figures)
-    built = total("own_tokens") - total("verify_tokens")
+    built = total("own_tokens") - total("check_tokens")
     requests = total("hits") + total("misses")
     misses = Counter({reason: total("misses", reason) for reason in Miss})
     return Savings(

@@ -110,7 +110,7 @@ class LiveEngine(Generic[F_co]):
 
     def step(self, adapter: str = "") -> Answer:
         """Have the engine run the least that it can."""
-        (answer,) = self.prefill([Ticket(Trial(), _SHORTEST_PROMPT)], [adapter])
+        (answer,) = self.prefill([Ticket(Trial(is_check=True), _SHORTEST_PROMPT)], [adapter])
         return answer
 
     def adapter_digest(self, name: str) -> str:

@@ -250,7 +250,7 @@ class Scheduler:
             if not each.is_resumed and request not in self._own
         }
         for request in self._own.intersection(step.admitted):
-            self.telemetry.own_prefill(step.admitted[request], self.trials.is_verify(request))
+            self.telemetry.own_prefill(step.admitted[request], self.trials.is_check(request))
         offers = (offer for request, offer in self._accepted.items() if request in clients)
         hits = [(offer.local, offer.entry.length) for offer in offers]
         self.telemetry.prefills(clients.values(), hits)

@@ -30,7 +30,9 @@ COUNTERS = {
     ),
     "prompt_tokens": Series("source", "Clients' prompt tokens, by what supplied them."),
     "own_tokens": Series("", "Prompt tokens that our own requests computed, such as builds."),
-    "verify_tokens": Series("", "Those of our own tokens that `verify --answers` computed."),
+    "check_tokens": Series(
+        "", "Those of our own tokens that only checked the engine or its answers."
+    ),
     "avoidable_tokens": Series(
         "remedy", "Prompt tokens that were computed, and that this remedy would have saved."
     ),

@@ -58,7 +58,7 @@ class Telemetry(OptionalPart):
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
         self._prompt_tokens = dict.fromkeys(SOURCES, 0)
-        self._own_tokens = self._verify_tokens = self._vllm_only_tokens = 0
+        self._own_tokens = self._check_tokens = self._vllm_only_tokens = 0
         self._seeded_version = -1
         self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
         self._hits: dict[str, int] = defaultdict(int)
@@ -106,10 +106,10 @@ class Telemetry(OptionalPart):
         self._vllm_only_tokens += cached - sum(length for _, length in hits)
 
     @optional
-    def own_prefill(self, admitted: Admitted, is_verify: bool) -> None:
+    def own_prefill(self, admitted: Admitted, is_check: bool) -> None:
         tokens = 0 if admitted.is_resumed else admitted.prompt - admitted.computed
         self._own_tokens += tokens
-        self._verify_tokens += tokens if is_verify else 0
+        self._check_tokens += tokens if is_check else 0
 
     @optional
     def timings(self, report: Report) -> None:
@@ -157,7 +157,7 @@ class Telemetry(OptionalPart):
             "split_hits": self._zeros | self._split_hits,
             "prompt_tokens": self._prompt_tokens.copy(),
             "own_tokens": {"": self._own_tokens},
-            "verify_tokens": {"": self._verify_tokens},
+            "check_tokens": {"": self._check_tokens},
             "vllm_only_tokens": {"": self._vllm_only_tokens},
             "avoidable_tokens": self._avoidable.by_remedy.copy(),
             "salted_tokens": dict(self._avoidable.salted),

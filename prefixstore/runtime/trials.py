@@ -35,8 +35,8 @@ class Trials:
     def __contains__(self, request: str) -> bool:
         return request in self._jobs
 
-    def is_verify(self, request: str) -> bool:
-        return request in self._jobs and self._jobs[request].trial.is_verify
+    def is_check(self, request: str) -> bool:
+        return request in self._jobs and self._jobs[request].trial.is_check
 
     def add(self, request: str, trial: Trial, tokens: Sequence[int], deliver: Deliver) -> None:
         self._jobs[request] = _Job(trial, deliver, pack_tokens(tokens))

@@ -170,7 +170,7 @@ class TestAnImageClassifierUnderVllmServe:
         few = run("verify", "--answers", "--requests", "few.jsonl", *remote)
         assert (few.code, "4 of 4 inputs hit" in few.out, "too few" in few.out) == (1, True, True)
         after = run("status", "--json").json()
-        assert after["built"] - before["built"] < 10  # two tokens find the engine
+        assert after == before
 
     def test_verify_catches_a_wrong_learned_state(self, run, server, store):
         base, url = tokens(40, "base"), ("--url", server.url)

@@ -131,7 +131,8 @@ def test_status_agrees_with_vllms_own_counters_and_keep_all_keeps_the_unsalted(
 
         found = run("status", "--json").json()
         vllm = server.metric("vllm:prompt_tokens_by_source_total", "source")
-        assert found["computed"] == vllm["local_compute"]
+        checks = server.metric("vllm:prefixstore_check_tokens_total", "engine").total()
+        assert found["computed"] + checks == vllm["local_compute"]
         assert 0 < found["saved_by_prefixstore"] + found["built"] == vllm["external_kv_transfer"]
         assert 0 < found["saved_by_vllm"] == vllm["local_cache_hit"]
         saved = found["saved_by_vllm"] + found["saved_by_prefixstore"]

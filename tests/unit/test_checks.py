@@ -99,7 +99,7 @@ def test_status_counts_builds_against_the_saving_and_says_when_nothing_builds(st
     register(store, [prompt("p", *range(10))], engine)
     assert [engine.cached(range(10)) for _ in range(3)] == [10] * 3
     found = status()
-    assert found["saved_by_prefixstore"] == 30 - found["built"] < 20
+    assert found["saved_by_prefixstore"] == 30 - found["built"] == 20
     assert found["saved_by_prefixstore"] + found["computed"] == found["prompt_tokens"] == 33
     assert found["problems"] == []
 
