@@ -71,7 +71,7 @@ def connector_arguments(options: ConnectorOptions, vllm_args: Sequence[str]) -> 
 
 def _server_at(store: Store, url: str) -> presence.Server:
     known = (each for each in presence.servers(store.folder) if each.is_at(url))
-    return next(known, presence.Server(url))
+    return replace(next(known, presence.Server()), url=url)
 
 
 def client_for(store: Store, url: str, api_key: str | None) -> Client:
@@ -106,13 +106,14 @@ def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin |
             f"There is no store at {store.path}. Give the server's own with --store, or its admin "
             f"key in {ADMIN_VARIABLE}."
         )
+    if is_known or not needs_store:
+        return None
     try:
-        if needs_store and not is_known:
-            find_engine(store.folder, client_for(store, target.url, target.api_key))
+        find_engine(store.folder, client_for(store, target.url, target.api_key))
     except NotReachedError:
         if admin is None:
             raise
-        return admin  # which says that the server has no admin routes
+        return admin  # whose first call says how to give the server admin routes
     return None
 
 
@@ -143,12 +144,19 @@ def server_to_ask(store: Store, target: Target) -> presence.Server | None:
     servers = [each for each in presence.servers(store.folder) if each.url]
     model = target.model and arguments.located(target.model, Path.cwd())
     servers = [each for each in servers if not model or model == each.model]
-    alike = {(each.model, each.vllm_args) if each.model else each.url for each in servers}
-    if len(alike) > 1 and len({each.url for each in servers}) > 1:
-        raise UsageError(
-            f"Several servers run on this store. Name one, as with --url {servers[0].url}."
+    if not servers:
+        return None
+    first = max(servers, key=lambda each: bool(each.model))
+    for other in servers:
+        is_replica = bool(other.model) and (other.model, other.vllm_args) == (
+            first.model,
+            first.vllm_args,
         )
-    return max(servers, key=lambda each: bool(each.model), default=None)
+        if not (is_replica or other.is_at(first.url)):
+            raise UsageError(
+                f"Several servers run on this store. Name one, as with --url {first.url}."
+            )
+    return first
 
 
 @contextmanager

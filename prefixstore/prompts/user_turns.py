@@ -14,8 +14,11 @@ from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length, shared_start
 
 _OWN, _PRIVATE = "qzxj", "jxzq"
-# More of what follows the application's text could depend on an option.
-_CLOSING_CHARACTERS = 10
+# More of what a template writes beside a text could depend on an option.
+_ENDING_CHARACTERS = 10
+_TOOLS = {
+    "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+}
 _USER, _REPLY = ({"role": role, "content": MARKER} for role in ("user", "assistant"))
 _TURNS = ([_USER], [_USER, _REPLY], [_REPLY, _USER], [_REPLY], [_USER | {"name": _PRIVATE}])
 Requests = Callable[[str], list[Body]]
@@ -36,26 +39,36 @@ class _Frame(NamedTuple):
 
     requests: Requests
     opening: str
-    closing: str
+    endings: list[str]
+    """What closes the application's text, and what comes just before each kind of turn."""
 
     def own_text(self, text: str) -> str:
-        """If the closing also occurs inside it, that makes it too short."""
-        if not (self.closing and text.startswith(self.opening)):
+        """Up to the first ending. One that occurs inside the text makes the result too short."""
+        if not text.startswith(self.opening):
             return ""
-        return text.removeprefix(self.opening).partition(self.closing)[0]
+        rest = text.removeprefix(self.opening)
+        return min(
+            (rest[: rest.index(each)] for each in self.endings if each in rest),
+            key=len,
+            default=rest,
+        )
 
 
 class UserTurns:
     def __init__(self, render: Render, decode: Callable[[list[int]], str]) -> None:
         self._render, self._decode = render, decode
-        bare = [*_chats(""), *_scores("")]
-        self._template_starts = [*map(self._before_input, bare)]
+        self._template_starts = [*map(self._before_input, [*_chats(""), *_scores("")])]
+        chats = [*_chats(""), *_chats(_OWN)]
+        with_tools = [body | _TOOLS for body in chats]
+        private = self._texts([*chats, *with_tools, *_scores(""), *_scores(_OWN)])
+        cues = [_cue(text) for text in private if _PRIVATE in text]
+        private += self._texts([{"prompt": MARKER}])
         # A frame is of no use if a user's words can stand where it has the application's.
-        private = self._texts([*bare, *_chats(_OWN), *_scores(_OWN), {"prompt": MARKER}])
         self._frames = [
             frame
-            for frame in map(self._frame, (_chats, _scores))
-            if not any(_PRIVATE in frame.own_text(text) for text in private)
+            for requests in (_chats, _scores)
+            if (frame := self._frame(requests, cues))
+            and not any(_PRIVATE in frame.own_text(text) for text in private)
         ]
 
     def start_before(self, tokens: list[int]) -> list[int]:
@@ -66,12 +79,13 @@ class UserTurns:
                 starts.append(self._before_input(frame.requests(own)[0]))
         return tokens[: max(common_length(tokens, each) for each in starts)]
 
-    def _frame(self, requests: Requests) -> _Frame:
+    def _frame(self, requests: Requests, cues: list[str]) -> _Frame | None:
         splits = [text.partition(_OWN) for text in self._texts(requests(_OWN)) if _OWN in text]
         if not splits:
-            return _Frame(requests, "", "")
+            return None
         closing = shared_start([after for _, _, after in splits]).partition(_PRIVATE)[0]
-        return _Frame(requests, splits[0][0], closing[:_CLOSING_CHARACTERS].rstrip(" "))
+        closing = closing[:_ENDING_CHARACTERS].rstrip(" ")
+        return _Frame(requests, splits[0][0], [each for each in (closing, *cues) if each])
 
     def _texts(self, bodies: list[Body]) -> list[str]:
         """Of those that the server takes."""
@@ -85,3 +99,9 @@ class UserTurns:
         with suppress(RefusedError):
             return shared_start([self._render(with_input(body, probe)) for probe in PROBES])
         return []
+
+
+def _cue(text: str) -> str:
+    """What the template writes just before the first of a user's words."""
+    before = text.partition(_PRIVATE)[0].rpartition(_OWN)[2]
+    return before[-_ENDING_CHARACTERS:].rstrip(" ")

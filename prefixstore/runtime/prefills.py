@@ -41,8 +41,9 @@ class Prefills:
         """Those of this step, the earliest request first."""
         self.delays: dict[str, int] = {}
         """How many steps each request has lost to waiting or pausing, if any."""
-        self.held_up: set[str] = set()
-        """Requests that have waited for one that was itself late. They pause for nothing more."""
+        self.held_up: dict[str, int] = {}
+        """Requests that have waited for one that was late or waiting, and so pause for nothing
+        more. With each, the steps that it has spent behind a waiting one."""
         self._block = self._hashed = 0
         self._is_throttled = False
         self._by_next_hash: dict[Hashable, Chunk] = {}
@@ -85,8 +86,9 @@ class Prefills:
     def waits_for_sibling(self, request: Request, served: int) -> bool:
         """Whether an earlier request is about to compute a block that this one needs too."""
         to_compute = self._blocks_after(request, served)
-        if not self._of_waiting.isdisjoint(to_compute):
-            self.held_up.add(request.id)
+        steps = self.held_up.get(request.id, 0)
+        if steps < MOST_DELAY and not self._of_waiting.isdisjoint(to_compute):
+            self.held_up[request.id] = steps + 1
             return True
         chunk = next(filter(None, map(self._by_next_hash.get, to_compute)), None)
         return chunk is not None and self.waits_for(chunk, request.id, MOST_DELAY)
@@ -96,7 +98,7 @@ class Prefills:
 
     def forget(self, request: str) -> None:
         self.delays.pop(request, None)
-        self.held_up.discard(request)
+        self.held_up.pop(request, None)
 
     def keep_place(self, request: Request) -> None:
         """It waits. A sibling that went first would compute blocks that on stock it gets free."""
@@ -113,7 +115,7 @@ class Prefills:
                 return False
             self.delays[request] = delay + 1
         if chunk.is_late:
-            self.held_up.add(request)
+            self.held_up.setdefault(request, 0)
         return True
 
     def reached(self, request: str, step: Step) -> int | None:

@@ -14,6 +14,7 @@ from prefixstore.prompts.boundary import PROBES, UNUSUAL, Render, with_input
 from prefixstore.prompts.passages import (
     BILLING_LINE,
     Passage,
+    is_text_part,
     passages,
     replaced,
     turns_field,
@@ -25,7 +26,7 @@ from prefixstore.prompts.starts import common_length, shared_start
 
 _PAUSE = re.compile(r"[\n\uff1a\u3002\uff01\uff1f]|[:.!?](?= )")
 _LONG_LINE, _LONG_WORD = 200, 16
-# A system text counts as shared if all but its last word is.
+# Requests that go on after a common system text may have other tokens for its last word.
 _LAST_WORD_CHARACTERS, _LAST_WORD_TOKENS = 8, 4
 # Logs add ids and times to messages, and clients add cache marks. No template sees either.
 _SEEN_KEYS = (
@@ -41,10 +42,15 @@ class Cut(NamedTuple):
 
 
 def cut_prompt(
-    request: Body, tokens: list[int], shared: int, only_system: bool, render: Render
+    request: Body,
+    tokens: list[int],
+    shared: int,
+    only_system: bool,
+    is_system_common: bool,
+    render: Render,
 ) -> Cut | None:
     """The request has these `tokens`. None if the template refuses some variation of it."""
-    cutter = _Cutter(tokens, shared, render)
+    cutter = _Cutter(tokens, shared, is_system_common, render)
     with suppress(PrefixStoreError):
         best = cutter.measured(cutter.with_markers(_tidied(request), only_system))
         while simpler := cutter.simplified(best):
@@ -56,6 +62,8 @@ def cut_prompt(
 class _Cutter(NamedTuple):
     tokens: list[int]
     shared: int
+    is_system_common: bool
+    """Whether enough other requests have this one's whole system text."""
     render: Render
 
     def with_markers(self, request: Body, only_system: bool) -> Body:
@@ -83,7 +91,8 @@ class _Cutter(NamedTuple):
         whole = self._prefix(body)
         if len(whole) <= self.shared and whole == self.tokens[: len(whole)]:
             return Cut(body, len(whole))
-        for last in [each for each in passages(body) if MARKER not in each.text][-1:]:
+        if fixed := [each for each in passages(body) if MARKER not in each.text]:
+            last = fixed[-1]
             stop = self._prefix(replaced(body, last.path, last.text.rstrip() + MARKER))
             if len(stop) <= self.shared + _LAST_WORD_TOKENS and stop == self.tokens[: len(stop)]:
                 return Cut(body, len(stop))
@@ -95,7 +104,7 @@ class _Cutter(NamedTuple):
     def simplified(self, cut: Cut) -> Cut | None:
         """The best of its simpler forms, unless that loses a token."""
         forms = []
-        for body in _simpler_forms(cut.body):
+        for body in (each for each in _simpler_forms(cut.body) if each != cut.body):
             with suppress(PrefixStoreError):
                 forms.append(self.measured(body))
         best = max(forms, key=lambda each: each.length, default=None)
@@ -113,7 +122,8 @@ class _Cutter(NamedTuple):
         if is_unshared(0):
             return MARKER
         length = bisect_left(range(len(text)), True, key=is_unshared) - 1
-        if passage.role == "system" and len(text[length:].strip()) < _LAST_WORD_CHARACTERS:
+        is_nearly_whole = len(text[length:].strip()) < _LAST_WORD_CHARACTERS
+        if passage.role == "system" and is_nearly_whole and self.is_system_common:
             return text
         return _settled(text[:length]) + MARKER
 
@@ -163,15 +173,16 @@ def _simpler_forms(body: Body) -> Iterator[Body]:
     yield from _with_fewer_details(body)
     if (marked := next((each for each in found if MARKER in each.text), None)) is None:
         return
-    if marked.role == "prompt" and marked.text != MARKER:
+    if marked.role == "prompt" and marked.text.endswith(MARKER) and marked.text != MARKER:
         yield replaced(body, marked.path, marked.text.removesuffix(MARKER))
     if marked.path[0] != name:
         return
     if (without_later := up_to(body, marked.path)) != body:
         yield without_later
-    for before in found[: found.index(marked)][-1:]:
-        if marked.text == MARKER and before.path[:2] == marked.path[:2]:  # two parts of one turn
-            yield up_to(replaced(body, before.path, before.text + MARKER), before.path)
+    before = found[found.index(marked) - 1]
+    is_in_same_turn = before.path[:2] == marked.path[:2] and before.path < marked.path
+    if marked.text == MARKER and is_in_same_turn:
+        yield up_to(replaced(body, before.path, before.text + MARKER), before.path)
     *earlier, last = body[name]
     if last == {"role": "user", "content": MARKER} and (earlier or body.get("tools")):
         yield body | {name: earlier}
@@ -184,14 +195,15 @@ def _with_fewer_details(body: Body) -> Iterator[Body]:
     if "tools" in options:  # a choice of tool is refused without them
         yield {key: value for key, value in body.items() if key not in ("tools", "tool_choice")}
     yield from (texts | fewer for fewer in _with_one_less(options))
-    for fewer in _with_one_less(options.get("chat_template_kwargs") or {}):
-        yield body | {"chat_template_kwargs": fewer}
     turns = objects_in(body.get(name := turns_field(body)))
     for key in sorted({key for turn in turns for key in turn} - {"role", "content", "type"}):
         without = [{k: v for k, v in turn.items() if k != key} for turn in turns]
         last = max(number for number, turn in enumerate(turns) if key in turn)
         yield body | {name: without}
         yield replaced(body, (name, last), without[last])
+    for number, turn in enumerate(turns):
+        if not all(map(is_text_part, parts := objects_in(turn.get("content")))):
+            yield replaced(body, (name, number, "content"), [*filter(is_text_part, parts)])
 
 
 def _with_one_less(values: Body) -> Iterator[Body]:
@@ -199,6 +211,8 @@ def _with_one_less(values: Body) -> Iterator[Body]:
         yield {k: v for k, v in values.items() if k != key}
         if (blank := _blanked(value)) != value:
             yield values | {key: blank}
+        if isinstance(value, dict):
+            yield from (values | {key: fewer} for fewer in _with_one_less(value))
 
 
 def _blanked(value: object) -> object:

@@ -45,6 +45,7 @@ class Chosen(NamedTuple):
 class _Place(NamedTuple):
     node: Node
     example: Input
+    is_system_common: bool
     only_system: bool
     """What follows the system text is one conversation's own."""
 
@@ -78,7 +79,7 @@ class Ranking:
 
     def _warn_of_misplaced_text(self) -> None:
         """The log's commonest system text may be out of reach."""
-        body = _typical(self.sample.inputs).body
+        body = _typical(self.sample.inputs)[0].body
         for passage in passages(body):
             if passage.role != "system":
                 body = replaced(body, passage.path, MARKER)
@@ -102,7 +103,8 @@ class Ranking:
             if node.end >= reach + MIN_DEEPER * TOKEN_BYTES and not _has_only_strays(node):
                 is_fixed = _has_many_endings(members, asked, self.min_requests)
                 if is_fixed or not is_personal:
-                    yield _Place(node, _typical(members), not is_fixed)
+                    example, alike = _typical(members)
+                    yield _Place(node, example, alike >= self.min_requests, not is_fixed)
                 reach, is_personal = node.end, not is_fixed
             busy = (each for each in node.children.values() if each.weight >= self.min_requests)
             stack += ((each, members, reach, is_personal) for each in busy)
@@ -113,7 +115,9 @@ class Ranking:
         tokens = unpack_tokens(packed)
         if token_ids(request):
             body, length = {"prompt_token_ids": tokens[:shared]}, 0 if place.only_system else shared
-        elif cut := cut_prompt(request, tokens, shared, place.only_system, self.render):
+        elif cut := cut_prompt(
+            request, tokens, shared, place.only_system, place.is_system_common, self.render
+        ):
             body, length = cut.body, cut.length
         else:
             return None, 0
@@ -160,12 +164,13 @@ def _has_only_strays(node: Node) -> bool:
     return any(each.weight * each.end > node.weight * node.end for each in near)
 
 
-def _typical(members: Sequence[Input]) -> Input:
-    """One that has the commonest system text."""
+def _typical(members: Sequence[Input]) -> tuple[Input, int]:
+    """One that has the commonest system text, and how many have it."""
     systems = [
         json.dumps([p.text for p in passages(m.body) if p.role == "system"]) for m in members
     ]
-    return members[systems.index(Counter(systems).most_common(1)[0][0])]
+    ((commonest, number),) = Counter(systems).most_common(1)
+    return members[systems.index(commonest)], number
 
 
 def _user_texts(each: Input) -> _Texts:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -241,3 +242,21 @@ def test_a_question_with_several_candidate_replies_is_not_fixed_text(suggest):
 def test_an_instruction_of_one_line_is_found(suggest, text):
     _, (prompt,) = suggest([{"messages": [turn("user", text + each)]} for each in "abcde"])
     assert prompt == {"messages": [turn("user", text.rstrip() + "{{input}}")]}
+
+
+def test_a_last_word_or_a_part_that_no_other_request_has_stays_out(suggest):
+    def request(n):
+        thought = {"type": "thinking", "thinking": f"Ada {n}"}
+        messages = [SHOTS[0], SHOTS[1], turn("assistant", [thought, *parts("greeting")])]
+        return {"messages": [*messages, turn("user", f"{n}?")]}
+
+    bodies = [chat(f"{SHOP}\nPIN: {n}411") for n in range(6)] + [*map(request, range(6))]
+    _, prompts = suggest(bodies)
+    assert len(prompts) == 2
+    assert not re.search("411|Ada", json.dumps(prompts))
+
+
+def test_a_log_may_hold_the_marker_itself(suggest):
+    bodies = [{"prompt": f"{RULES}Fill in {{{{input}}}} as told.\nText: {n}"} for n in range(6)]
+    (prompt,) = suggest(bodies)[1]
+    assert prompt["prompt"].startswith(RULES)

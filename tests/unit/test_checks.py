@@ -29,6 +29,9 @@ TEMPLATES = {
     "names": EACH + "<|im_start|>{{ m.role }} {{ m.name }}\n{{ m.content }}<|im_end|>{% endfor %}",
     "a default system text": "{% if messages[0].role != 'system' %}"
     "<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}" + TEMPLATE,
+    "an option closes the system text": EACH
+    + "<|im_start|>{{ m.role }}\n{{ m.content }}"
+    + "{{ '\n\n' if m.role == 'system' and not effort else '<|im_end|>\n' }}{% endfor %}",
     "bare": EACH + "{{ m.content }}\n{% endfor %}",
 }
 
