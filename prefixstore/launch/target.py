@@ -114,6 +114,10 @@ def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin |
         if admin is None:
             raise
         return admin  # whose first call says how to give the server admin routes
+    except PrefixStoreError as error:
+        raise PrefixStoreError(
+            f"{error} For another store's server, set {ADMIN_VARIABLE}."
+        ) from None
     return None
 
 

@@ -241,7 +241,7 @@ def test_verify_on_a_users_requests_tells_rounding_from_a_wrong_state(run, store
     with zeroed(store, "shop", "recurrent"):
         result = run("verify", "--answers", "--requests", file)
     assert result.code == 1
-    assert "changes more answers than rounding" in result.out
+    assert "change more answers than rounding" in result.out
 
 
 def test_register_and_explain_read_a_config_file_from_any_folder(tmp_path):
