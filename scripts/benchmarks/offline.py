@@ -74,7 +74,7 @@ def suggest(folder: Path) -> None:
     words = [rng.randbytes(3).hex() for _ in range(5000)]
     systems = [" ".join(rng.choices(words, k=290)) for _ in range(200)]
     weights = [1 / rank for rank in range(1, 201)]
-    for requests in (100_000,):
+    for requests in (100_000, 1_000_000):
         with (folder / "log").open("w") as log:
             for system in rng.choices(systems, weights, k=requests):
                 system = rng.randbytes(1000).hex() if rng.random() < 0.1 else system

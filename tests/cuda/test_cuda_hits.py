@@ -33,11 +33,12 @@ def test_one_new_token_is_exact_and_each_kind_of_state_matters(engine):
             assert engine.ask(PREFIX[:21], **ONE).distance(right) > ROUNDING
 
 
-@pytest.mark.parametrize(("length", "state"), [(B, B - 1), (B + 1, B + 1)])
-def test_each_side_of_a_blocks_end(engine, length, state):
+@pytest.mark.parametrize(("length", "state", "splits"), [(B, B - 1, 1), (B + 1, B + 1, 0)])
+def test_each_side_of_a_blocks_end(engine, length, state, splits):
+    before = engine.metric("split_hits", "prompt")["p"]
     assert engine.register("p", PREFIX[:length]) == state
     engine.assert_exact_hit(PREFIX[:length] + tokens(3, 0), state, **ONE)
-    assert engine.metric("split_hits", "prompt")["p"] == 1  # the first case's
+    assert engine.metric("split_hits", "prompt")["p"] - before == splits
 
 
 def test_slots_of_both_tiers_are_reused_with_steps_in_flight_and_aborts(engine):

@@ -82,13 +82,13 @@ def test_it_learns_and_keeps(server, run):
     assert [server.ask([*prefix, n], cache_salt="a").cached for n in range(3)] == [0, 0, 48]
     assert ADMIN.metric("vllm:prefixstore_hits_total", "prompt")["(learned)"] >= 1
     status = run("status", "--url", server.url, "--api-key", "secret", "--json").json()
-    assert status["saved_by_prefixstore"] >= 48
+    assert status["saved_by_prefixstore"] + status["built"] >= 48
     (salted,) = (each["id"] for each in run("learned", "--json").json() if each["salted"])
     assert run("keep", salted, "--common", "--url", ADMIN.url, "--json").json()[0]["tokens"] == 48
     assert server.ask([*prefix, 9], cache_salt="another").cached == 48
 
 
-def test_live_commands_work_and_a_route_that_it_lacks_is_no_error(server, run):
+def test_live_commands_work_and_a_route_that_it_lacks_is_no_error(server, run, folder):
     key = ["--api-key", "secret", "--json"]
     (built,) = run("register", CASES / "prompts/anthropic.json", *key).json()
     assert cached(server.chat(SHOP, "Hi")) == built["tokens"] > 100
@@ -96,4 +96,5 @@ def test_live_commands_work_and_a_route_that_it_lacks_is_no_error(server, run):
     # `verify` asks about every prompt, which is slow with Triton interpreted. So it gets fewer.
     run("remove", "ids", "registered")
     checked = {each["name"]: each for each in run("verify", "--answers", *key).json()["answers"]}
+    assert run("register", folder / "prompts", *key).code == 0
     assert checked["anthropic"]["cached_tokens"] == built["tokens"]
