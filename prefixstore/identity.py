@@ -51,7 +51,7 @@ def weights_identities(
     unread: tuple[str, ...] = (),
     pickled: bool = False,
 ) -> list[str]:
-    """The weights' identity, and then any that the first release gave the same weights.
+    """The weights' identity, and then any that older stores have for the same weights.
 
     A hub's snapshot may or may not hold files that the engine does not read: those that end in
     `unread`, and other formats beside safetensors, unless it reads `pickled` ones.

@@ -2,11 +2,12 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -18,11 +19,15 @@ WEED = shutil.which(
 
 
 def free_ports(number):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    """From below the range that Linux hands out, so that no connection takes one meanwhile."""
+    ports = []
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 1000):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            ports.append(port)
+        if len(ports) == number:
+            return ports
+    raise OSError("Found no free port.")
 
 
 def credentials(endpoint):

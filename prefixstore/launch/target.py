@@ -108,8 +108,9 @@ def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin |
         )
     if is_known or not needs_store:
         return None
+    client = client_for(store, target.url, target.api_key)
     try:
-        find_engine(store.folder, client_for(store, target.url, target.api_key))
+        find_engine(store.folder, client)
     except NotReachedError:
         if admin is None:
             raise

@@ -43,7 +43,7 @@ def holds_secret(folder):
 
 def test_a_store_that_holds_one_never_pushes_it_and_gc_erases_it(store, tmp_path, cli):
     put(store, "p", "text")
-    with store.write() as txn:  # as the first release could leave it
+    with store.write() as txn:  # as an older store may have it
         txn.put_raw(SETTINGS_KEY, seal(SETTINGS_KEY, Settings("m", ("--api-k", "HUSH", "--x"))))
     assert cli("push", tmp_path / "bundle", "--store", store.path).code == 0
     assert not holds_secret(tmp_path / "bundle")
