@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from itertools import islice
 
 from prefixstore.diagnose.comparing import is_changed
-from prefixstore.diagnose.rerunning import Rerunner, Runs
+from prefixstore.diagnose.rerunning import Rerunner
 from prefixstore.errors import RefusedError
 from prefixstore.frontends.client import Client
 from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.progress import Progress
 from prefixstore.prompts.logs import Log
-from prefixstore.prompts.requests import MAX_INPUTS, each_input, without_tool_parser
+from prefixstore.prompts.requests import MAX_INPUTS, each_input, send_with_usable_tool_choice
 from prefixstore.prompts.routes import Body, Route, route_of
 
 LEAST_HITS = 10
 # Hits may change this share of the answers more than rounding does, where chance explains it.
 _MOST_EXCESS = 0.05
+# If rounding alone changes more than this share of the answers, a fault would not show.
 _MOST_BY_ROUNDING = 0.9
 # These change how an answer is delivered, or would make several of it.
 _DROPPED = (
@@ -71,7 +72,7 @@ def check_requests(
     refused = hits = changed = changed_cold = paused = 0
     for body in progress.over("Comparing answers", inputs):
         try:
-            runs = _run(rerunner, _repeatable(body, engine))
+            runs = send_with_usable_tool_choice(rerunner.run, _repeatable(body, engine))
         except RefusedError as error:
             refused += 1
             if refused == 1:
@@ -113,15 +114,6 @@ def problem_with(hits: int, changed: int, changed_cold: int) -> str:
     if changed_cold > _MOST_BY_ROUNDING * hits:
         return "rounding changes nearly every answer, which would hide a fault. Lower max_tokens."
     return ""
-
-
-def _run(rerunner: Rerunner, body: Body) -> Runs | str:
-    try:
-        return rerunner.run(body)
-    except RefusedError as error:
-        if not error.is_for_want_of_a_tool_parser:
-            raise
-        return rerunner.run(without_tool_parser(body))
 
 
 def _repeatable(body: Body, engine: LiveEngine[Client]) -> Body:

@@ -13,7 +13,7 @@ from prefixstore.frontends.connection import NOT_SERVED, Connection, open_http, 
 from prefixstore.frontends.frontend import CANARIES, TOP_TOKENS, Prefill, Scores, pooled_scores
 from prefixstore.frontends.live_engine import LiveEngine, find_engine
 from prefixstore.frontends.public_routes import PublicRoutes
-from prefixstore.prompts.requests import rendered_fields, without_tool_parser
+from prefixstore.prompts.requests import rendered_fields, send_with_usable_tool_choice
 from prefixstore.prompts.routes import Body
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import unpack_tokens
@@ -49,14 +49,7 @@ class Client(Connection):
         return type(self)(self.http, self.socket, self._folder, rank)
 
     def render(self, body: Body) -> list[int]:
-        body = rendered_fields(body)
-        try:
-            return self._render(body)
-        except RefusedError as error:
-            # With no tool parser, clients can only send tools with the choice "none".
-            if not error.is_for_want_of_a_tool_parser:
-                raise
-            return self._render(without_tool_parser(body))
+        return send_with_usable_tool_choice(self._render, rendered_fields(body))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.post("/detokenize", {"tokens": tokens})["prompt"])

@@ -35,7 +35,7 @@ def choose(
             already = next((chosen[n].tokens for n in each.node.lineage() if n in chosen), 0)
             requests = round(each.node.weight)
             enough = requests >= min_requests and each.tokens - already >= min_gain
-            each.saved = enough * requests * gain(each.tokens, already, block)
+            each.saved = requests * gain(each.tokens, already, block) if enough else 0
         if left := sorted((c for c in left if c.saved > 0), key=lambda c: c.saved / c.size):
             best = left.pop()
             for node in list(best.node.lineage())[1:]:

@@ -58,9 +58,10 @@ class Prompt(msgspec.Struct, frozen=True):
 
 def make_prompt(name: str, body: Any, where: str, **flags: Any) -> Prompt:
     fixed = _up_to_cache_mark(fixed_fields(read_request(body, where), where))
-    for last in passages(fixed)[-1:]:
-        if last.role == "user" and is_placeholder(last.text):  # another library's word for ours
-            fixed = replaced(fixed, last.path, MARKER)
+    # A last user text that is only another library's placeholder stands for the input too.
+    texts = passages(fixed)
+    if texts and texts[-1].role == "user" and is_placeholder(texts[-1].text):
+        fixed = replaced(fixed, texts[-1].path, MARKER)
     text = json.dumps(fixed, ensure_ascii=False)
     try:
         (text + flags.get("adapter", "")).encode()

@@ -1,6 +1,7 @@
 """The one reader of request bodies, for every command and every route."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from prefixstore.errors import PrefixStoreError, RefusedError
 from prefixstore.prompts.routes import (
@@ -23,6 +24,8 @@ from prefixstore.prompts.routes import (
 MAX_TOKEN_ID = 2**31 - 1
 # The most that `explain` and `verify` take.
 MAX_INPUTS = 1000
+
+T = TypeVar("T")
 
 
 def read_request(value: Any, where: str) -> Body:
@@ -130,8 +133,15 @@ def template_options(chat: Body) -> Body:
     return options | ({"chat_template_kwargs": given | more} if given or more else {})
 
 
-def without_tool_parser(body: Body) -> Body:
-    return body | {"tool_choice": {"type": "none"} if route_of(body) is Route.MESSAGES else "none"}
+def send_with_usable_tool_choice(send: Callable[[Body], T], body: Body) -> T:
+    """A server with no tool parser takes tools only with the choice "none", so try that too."""
+    try:
+        return send(body)
+    except RefusedError as error:
+        if not error.is_for_want_of_a_tool_parser:
+            raise
+        no_tool = {"type": "none"} if route_of(body) is Route.MESSAGES else "none"
+        return send(body | {"tool_choice": no_tool})
 
 
 def _is_token(value: Any) -> bool:

@@ -69,7 +69,8 @@ def warnings_for(
 def misplaced_texts(body: Body, render: Render) -> Iterator[str]:
     """A warning for the first fixed text that is no part of the prefix."""
     written = render(with_input(body, PROBES[0]))
-    input_at = common_length(written, render(with_input(body, PROBES[4])))
+    with_another_input = render(with_input(body, PROBES[4]))
+    input_at = common_length(written, with_another_input)
     for passage in takewhile(lambda each: MARKER not in each.text, passages(body)):
         text = " ".join(passage.text.split())[:_QUOTED_CHARACTERS]
         is_untemplated = passage.role == "prompt"

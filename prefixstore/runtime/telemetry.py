@@ -127,9 +127,8 @@ class Telemetry(OptionalPart):
             amounts = self._history.in_last(minutes, amounts)
         disabled = dict.fromkeys((*REASONS, *PARTS), 0)
         disabled |= {each.part: 1 for each in self._parts if each.is_off}
-        disabled["scheduler"] = int(
-            self._learner is None and self._residency.capacity["learned"] > 0
-        )
+        wants_to_learn = self._residency.capacity["learned"] > 0
+        disabled["scheduler"] = int(wants_to_learn and self._learner is None)
         if self._trust.doubt:
             disabled[self._trust.doubt] = 1
         return amounts | {"disabled": disabled}
