@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
+import numpy as np
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -50,7 +51,7 @@ class WeightWatch:
         few = matrices[:: max(1, len(matrices) // QUICK_MATRICES)]
         some = [_spread(each, QUICK_PLACES) for each in few]
         self._samples = {
-            thorough: (views, torch.cat(views).cpu())
+            thorough: (views, _read(views))
             for thorough, views in ((True, everything), (False, some))
             if views
         }
@@ -60,8 +61,8 @@ class WeightWatch:
         if samples := self._samples:
             views, original = samples[thorough]
             with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-                now = torch.cat(views).cpu()
-            if not torch.equal(now, original):
+                now = _read(views)
+            if now != original:
                 self._raise_alarm()
 
     def before_step(self, gap: float) -> None:
@@ -97,8 +98,19 @@ class WeightWatch:
             self.alarm.touch()
 
 
+def _read(views: list[torch.Tensor]) -> bytes:
+    """As bytes, because torch would start a second thread pool to join or compare them on the host.
+    That makes the engine's own pool slower for good."""
+    if views[0].is_cpu:
+        return bytes(np.concatenate([each.numpy() for each in views]))
+    return bytes(torch.cat(views).cpu().numpy())
+
+
 def _bytes(tensor: torch.Tensor) -> torch.Tensor | None:
-    """In the order that they lie in memory, also for a transposed one. None if it has gaps."""
+    """In the order that they lie in memory, also for a transposed one. None if it has gaps, or if
+    vLLM has freed its memory and kept only its shape."""
+    if not tensor.untyped_storage().nbytes():
+        return None
     ordered = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     if not ordered.is_contiguous() or ordered.nbytes < SAMPLE_BYTES:
         return None
