@@ -131,7 +131,8 @@ class Connection:
 
     def _call_once(self, method: str, route: str, body: Body | None) -> Any:
         response = self.request(method, route, body)
-        if response.is_server_error and not self._is_healthy():
+        may_be_down = response.is_server_error and response.status_code not in NOT_SERVED
+        if may_be_down and not self._is_healthy():
             raise PrefixStoreError(
                 f"The engine at {self.shown_url} is down ({response.status_code}). Its log has "
                 "the cause."

@@ -31,3 +31,9 @@ def test_a_full_queue_is_asked_again_and_in_the_end_called_busy():
 def test_a_dead_engine_is_named_at_once(status):
     with pytest.raises(PrefixStoreError, match=r"engine at .* is down"):
         server([status], health=503).call("POST", "/x")
+
+
+def test_a_route_that_is_not_implemented_says_nothing_of_the_engine():
+    with pytest.raises(RefusedError) as refused:
+        server([501], health=503).call("POST", "/x")
+    assert refused.value.status == 501
