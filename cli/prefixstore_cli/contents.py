@@ -20,6 +20,7 @@ from prefixstore.model_files import load_tokenizer
 from prefixstore.store import summary
 from prefixstore.store.store import Store
 from prefixstore_cli.flags import (
+    ApiKey,
     AsJson,
     DeviceBudget,
     Follow,
@@ -39,12 +40,14 @@ from prefixstore_cli.flags import (
 from prefixstore_cli.output import prompt_json, say, say_json, say_prompts, say_stops, warn
 
 
-def list_prompts(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
+def list_prompts(
+    store: StoreDir = None, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False
+) -> None:
     """List the registered prompts.
 
     Example: prefixstore list --json
     """
-    admin = open_admin(opened := open_store(store), url)
+    admin = open_admin(opened := open_store(store), url, api_key)
     prompts = admin.prompts() if admin else summary.summarise(opened)
     if as_json:
         say_json([*map(prompt_json, prompts)])
@@ -59,13 +62,14 @@ def show(
     name: Annotated[str, Argument(metavar="NAME", help="A prompt's name, or a learned id.")],
     store: StoreDir = None,
     url: Url = None,
+    api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a prompt's text, its stops and its states on each engine.
 
     Example: prefixstore show intent
     """
-    admin = open_admin(opened := open_store(store), url)
+    admin = open_admin(opened := open_store(store), url, api_key)
     shown = admin.show(name) if admin else _show_here(opened, name)
     if as_json:
         text = {} if shown.text is None else {"text": shown.text}
@@ -112,13 +116,14 @@ def remove(
     names: Annotated[list[str], Argument(metavar="NAME...", help="Prompt names, or learned ids.")],
     store: StoreDir = None,
     url: Url = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Remove prompts and their states, or learned prefixes. Running servers stop using them.
 
     Example: prefixstore remove intent
     """
     opened = open_store(store)
-    if admin := open_admin(opened, url):
+    if admin := open_admin(opened, url, api_key):
         admin.remove(names)
     else:
         learned_prefixes.remove(opened, sockets_on(opened.folder), names)

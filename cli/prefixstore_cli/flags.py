@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -99,13 +98,13 @@ def open_store(folder: str | None) -> Store:
     return Store(store_path(folder), ShownProgress())
 
 
-def open_admin(store: Store, url: str | None, api_key: str | None = None) -> "Admin | None":
+def open_admin(store: Store, url: str | None, api_key: str | None) -> "Admin | None":
     """The server's admin routes, unless the command is to use the store here."""
     if not url:
         return None
     from prefixstore.launch.target import Target, admin_for
 
-    return admin_for(store, Target(url, api_key or os.environ.get("VLLM_API_KEY")))
+    return admin_for(store, Target(url, api_key))
 
 
 def with_source(

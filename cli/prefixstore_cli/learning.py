@@ -18,12 +18,14 @@ from prefixstore_cli.output import ShownProgress, say_json, say_table, warn
 _START_SHOWN, _END_SHOWN = 36, 44
 
 
-def learned(store: StoreDir = None, url: Url = None, as_json: AsJson = False) -> None:
+def learned(
+    store: StoreDir = None, url: Url = None, api_key: ApiKey = None, as_json: AsJson = False
+) -> None:
     """List the prefixes that a running server has learned.
 
     Example: prefixstore learned --json
     """
-    admin = open_admin(opened := open_store(store), url)
+    admin = open_admin(opened := open_store(store), url, api_key)
     found = admin.learned() if admin else list_learned(sockets_on(opened.folder), decoder(opened))
     if as_json:
         say_json(found)

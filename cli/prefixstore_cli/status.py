@@ -17,6 +17,8 @@ from prefixstore_cli.output import say, say_json, say_table
 if TYPE_CHECKING:
     from prefixstore.diagnose.savings import Savings
 
+_MOST = 0.8
+
 
 def status(
     store: StoreDir = None,
@@ -104,7 +106,8 @@ def _say_advice(found: "Savings") -> None:
             gain = f"one forward pass for each of {each.passes:,} requests"
         say(f"\nAdd to `prefixstore {each.command}`: {shlex.join(each.flags)}")
         _say_indented(f"{each.why} It would have saved about {gain}.")
-    if not (found.problems or found.advice) and found.hits >= 0.8 * found.requests > 0:
+    most_hit = found.hits > 0 and found.hits >= _MOST * found.requests
+    if most_hit and not (found.problems or found.advice):
         say("\nNo change of flags would save much on this traffic.")
 
 

@@ -27,6 +27,9 @@ class Server(msgspec.Struct, frozen=True):
     vllm_args: tuple[str, ...] = ()
     """As a store would remember them. `attach` knows neither."""
 
+    def is_replica_of(self, other: "Server") -> bool:
+        return bool(self.model) and (self.model, self.vllm_args) == (other.model, other.vllm_args)
+
     def is_at(self, url: str) -> bool:
         return _usual_form(self.url) == _usual_form(url)
 

@@ -152,15 +152,8 @@ def server_to_ask(store: Store, target: Target) -> presence.Server | None:
     if not servers:
         return None
     first = max(servers, key=lambda each: bool(each.model))
-    for other in servers:
-        is_replica = bool(other.model) and (other.model, other.vllm_args) == (
-            first.model,
-            first.vllm_args,
-        )
-        if not (is_replica or other.is_at(first.url)):
-            raise UsageError(
-                f"Several servers run on this store. Name one, as with --url {first.url}."
-            )
+    if not all(each.is_at(first.url) or each.is_replica_of(first) for each in servers):
+        raise UsageError(f"Several servers run on this store. Name one, as with --url {first.url}.")
     return first
 
 
