@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from miniatures import miniature
 from prefixstore import PrefixStore
+from prefixstore.control.tickets import cold_salt
 from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.pages import pages
@@ -184,7 +185,7 @@ class Engine:
         Where vLLM keeps states from inside a pass, a build runs past a block's end, and a prefill
         that is to pause would stop there. `as_built` has it run on too.
         """
-        name = self.submit(prompt, salt=salt or f"prefixstore-cold-{next(_ids)}", **options)
+        name = self.submit(prompt, salt=salt or cold_salt(), **options)
         scheduler = self.scheduler
         (request,) = (r for key, r in scheduler.requests.items() if key.startswith(name))
         budget, stops = scheduler.max_num_scheduled_tokens, scheduler.need_mamba_block_aligned_split

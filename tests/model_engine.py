@@ -9,23 +9,28 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool
 from prefixstore.learning.learned import NAME
 from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import Request, Traits, Wait
+from prefixstore.runtime.eligibility import Traits, Wait
 from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.store.records import Fingerprint, Group, pack_tokens
 from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Admitted, Step
+from prefixstore.transfer.plan import Step
 
 BLOCK, STEP_SECONDS, TIMEOUT = 4, 0.1, 2.0
 GROUPS = (Group("attention", BLOCK, 256), Group("recurrent", 0, 1024))
 ONE_STATE = shard_bytes(GROUPS, BLOCK)
+
+
+def look_up(runtime, name, tokens, traits):
+    request = runtime.requests[name]
+    request.tokens, request.traits = pack_tokens(tokens), traits
+    request.length = request.prompt_length = len(tokens)
+    return runtime.match(request)
 
 
 @dataclass
@@ -98,9 +103,10 @@ class ModelEngine:
         client = Client(f"r{next(self._numbers)}", tokens, self.now, traits or Traits())
         if capture:
             ticket = Ticket(ToSpool("build-0"), pack_tokens(tokens))
-            client.salt = client.traits.salt = ticket.salt
+            client.salt, client.traits = ticket.salt, Traits(ticket.salt)
             self.runtime.tickets.file(ticket)
-            self.runtime.arrive(client.id, client.salt, tokens, True)
+            self.runtime.take_as_own(client.id, client.salt, ticket.tokens, True)
+        self.runtime.arrive(client.id)
         self.waiting.append(client)
         return client
 
@@ -128,7 +134,7 @@ class ModelEngine:
         self.running = [each for each in self.running if not self._is_aborted(each)]
         tokens = {client.id: self._chunk(client) for client in self.running}
         admitted = self._schedule(tokens)
-        begun = {c.id: Admitted(c.computed, len(c.tokens)) for c in admitted}
+        begun = {c.id: c.computed for c in admitted}
         self.running += admitted
         tables = {client.id: client.tables for client in self.running}
         orders = self.runtime.orders(Step(tokens, tables.get, begun))
@@ -164,10 +170,8 @@ class ModelEngine:
         return is_aborted
 
     def _chunk(self, client):
-        start = client.computed
-        if client.id not in self.prefills.pauses:
-            return len(client.tokens) - start
-        return self.prefills.cut(client.id, start, len(client.tokens), ()) - start
+        request, start, end = self.runtime.requests[client.id], client.computed, len(client.tokens)
+        return (self.prefills.cut(request, start, end, end) if request.pause else end) - start
 
     def _schedule(self, scheduled):
         admitted = []
@@ -175,9 +179,7 @@ class ModelEngine:
             if self._is_aborted(client):
                 self.waiting.remove(client)
                 continue
-            tokens, traits = client.tokens, replace(client.traits)
-            request = Request(client.id, tokens, len(tokens), traits)
-            client.verdict = self.runtime.match(request)
+            client.verdict = look_up(self.runtime, client.id, client.tokens, client.traits)
             if client.verdict is Wait.LOAD:
                 client.waited += STEP_SECONDS
             self.flushes += client.verdict is Wait.FLUSH
@@ -194,7 +196,7 @@ class ModelEngine:
             scheduled[client.id] = chunk
             blocks = range(-(-len(client.tokens) // BLOCK))
             client.tables = tuple([next(self._numbers) for _ in blocks] for _ in GROUPS)
-            self.runtime.admit(client.id, client.computed)
+            self.runtime.admit(client.id, len(client.tokens), client.computed)
             self.waiting.remove(client)
             admitted.append(client)
             if self.stored and self._unlucky():  # the watcher's thread runs in the middle of a step

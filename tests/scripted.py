@@ -6,26 +6,27 @@ import os
 import threading
 from contextlib import closing
 
+from model_engine import look_up
 from prefixstore.building import service
 from prefixstore.control.caching import NO_CACHING
 from prefixstore.control.listener import Listener
 from prefixstore.control.messages import Identity
 from prefixstore.control.spool import Spool
-from prefixstore.control.tickets import SALT_PREFIX, EngineFacts, Saved
+from prefixstore.control.tickets import EngineFacts, Saved, is_our_salt
 from prefixstore.errors import RefusedError
 from prefixstore.frontends.live_engine import find_engine
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
+from prefixstore.runtime.eligibility import Adapter, Traits, Wait
 from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
-from prefixstore.store.records import Settings
+from prefixstore.store.records import Settings, pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import Captured, Loaded, Report, Started
 from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Admitted, Step
+from prefixstore.transfer.plan import Step
 from stores import engine
 
 VOCABULARY = 1000
@@ -101,16 +102,14 @@ class Scripted:
     def run(self, tokens, traits, wave):
         with self._lock:
             runtime, name = self.runtime, f"request {next(self._numbers)}"
-            if (traits.salt or "").startswith(SALT_PREFIX):
-                runtime.arrive(name, traits.salt, tokens, True)
-            while isinstance(
-                verdict := runtime.match(Request(name, tokens, len(tokens), traits)), Wait
-            ):
+            if is_our_salt(traits.salt):
+                runtime.take_as_own(name, traits.salt, pack_tokens(tokens), True)
+            while isinstance(verdict := look_up(runtime, name, tokens, traits), Wait):
                 self._step(Step({}, None, {}), tokens, wave)
             saved = verdict.length if isinstance(verdict, Entry) else 0
-            runtime.admit(name, saved)
+            runtime.admit(name, len(tokens), saved)
             tables = [[next(self._numbers) for _ in tokens[::16]] for _ in range(2)]
-            admitted = {name: Admitted(saved, len(tokens))}
+            admitted = {name: saved}
             self._step(Step({name: len(tokens) - saved}, lambda _: tables, admitted), tokens, wave)
             runtime.finish(name)
             runtime.telemetry.take_news()

@@ -80,6 +80,33 @@ def check_a_tail(engine, new_tokens):
     assert ask(engine, request, salt).cached == length  # that miss has filled vLLM's cache again
 
 
+def check_a_tail_inside_a_longer_text(engine, new_tokens, wrong_by):
+    """vLLM holds attention blocks far past the state, and no recurrent state before it."""
+    block, salt = engine.block, "longer text"
+    length, document = block + new_tokens, tokens(3 * block + 9, "longer text")
+    state = engine.learn(document[:length], salt)
+    request = [*document[: 2 * block + 9], 7, 8]
+    right = engine.cold(request, length, **ONE)
+    ask(engine, document, salt)  # only a new text gets a checkpoint from us
+
+    def after_the_document():
+        engine.forget()
+        assert ask(engine, document, salt).cached == 0
+        name = engine.submit(request, salt, **ONE)
+        (waiting,) = engine.scheduler.requests.values()
+        assert engine.scheduler.kv_cache_manager.get_computed_blocks(waiting)[1] == 0
+        return engine.finish()[name]
+
+    hit = after_the_document()
+    assert (hit.cached, hit.distance(right) < ROUNDING) == (length, True)
+    own = ask(engine, request, salt)
+    assert (own.cached, own.distance(right) < ROUNDING) == (2 * block, True)
+
+    engine.zero_learned(state)
+    wrong = after_the_document()
+    assert (wrong.cached, wrong.distance(right) > wrong_by) == (length, True)
+
+
 def check_interruptions(engine, length, rest):
     """The teacher is aborted or preempted after each of its steps, while another waits for it."""
     prefix = tokens(length, "interrupted")
@@ -110,4 +137,4 @@ def check_interruptions(engine, length, rest):
             hit = ask(engine, waiter, salt)
             assert (hit.cached, hit.distance(right["waiter"]) < ROUNDING) == (length, True)
     assert interrupted >= 2
-    assert not (engine.learner.lessons.by_teacher or engine.learner._prefills.pauses)
+    assert not (engine.learner.lessons.by_teacher or engine.learner._requests)

@@ -1,5 +1,6 @@
 """An engine's cache types, requests, block pool and modules."""
 
+import inspect
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as worker_rank
 
 from prefixstore.compat.doors import set_salt
+from prefixstore.compat.plugging import vllm_version
 from prefixstore.control.caching import Caching
 from prefixstore.errors import UnsupportedError
 from prefixstore.store.records import Kind
-from prefixstore.transfer.plan import Admitted, Step
+from prefixstore.transfer.plan import Step
 
 __all__ = ["worker_rank"]
 
@@ -115,6 +117,15 @@ def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut:
         for group in groups
         if group.kind == "recurrent" and not group.is_ring
     ]
+    # vLLM 0.35 counts too few blocks for a hit that runs past its block's end to an in-pass
+    # checkpoint, and dies if its cache is full. Our scheduler class stops the hit at that end.
+    if any(alignments) and vllm_version().startswith("0.35."):
+        if cache.prefix_match_unit and not can_cut:
+            raise UnsupportedError(
+                "On vLLM 0.35, prefixstore needs its scheduler class for --prefix-match-unit. "
+                "Unset VLLM_KV_CACHE_LAYOUT, leave out the unit, or upgrade vLLM."
+            )
+        alignments = [0]  # as if it had no in-pass checkpoints
     could_take_unit = is_plain_hybrid and not any(group.skips_block_ends for group in groups)
     # Under the unit, a vLLM with in-pass checkpoints notes each block whose end a chunk runs past,
     # and caches no state for it.
@@ -140,28 +151,13 @@ def _withheld(vllm_config: Any, block: int) -> int:
     return block if speculative is not None and speculative.method in DRAFT_METHODS else 0
 
 
-def skips_cache(request: Any) -> bool:
-    params = request.sampling_params or request.pooling_params
-    return bool(params.skip_reading_prefix_cache)
-
-
-def wants_prompt_logprobs(request: Any) -> bool:
-    params = request.sampling_params
-    return params is not None and (
-        params.prompt_logprobs is not None
-        or getattr(params, "prompt_logprob_token_ids", None) is not None
-    )
-
-
 def scheduled(scheduler_output: Any, allocated: Mapping[str, Any]) -> Step:
     """`allocated` are the requests that have been given blocks, and have not run since."""
     tokens = scheduler_output.num_scheduled_tokens
-    admitted = {
-        name: Admitted(each.num_computed_tokens, each.num_prompt_tokens, each.num_preemptions > 0)
-        for name, each in allocated.items()
-        if name in tokens
-    }
-    return Step(tokens, scheduler_output.kv_connector_block_state.get_block_ids, admitted)
+    admitted = {n: each.num_computed_tokens for n, each in allocated.items() if n in tokens}
+    at_hand = {each.req_id: each.block_ids for each in scheduler_output.scheduled_new_reqs}
+    work_out = scheduler_output.kv_connector_block_state.get_block_ids
+    return Step(tokens, lambda name: at_hand.get(name) or work_out(name), admitted)
 
 
 def ask_for_checkpoint(request: Any, token: int) -> None:
@@ -176,23 +172,14 @@ class OwnCache:
     def __init__(self, connector: Any) -> None:
         manager = connector._kv_cache_manager
         # Looked up now, so that one that is gone shows before any hit is promised.
-        self._for_connector = manager.get_computed_blocks_for_connector
         self._computed, self._evict = manager.get_computed_blocks, manager.block_pool.evict_blocks
         self._pool = manager.block_pool
+        # Our scheduler class calls this, so a change in its arguments must show now too.
+        inspect.signature(manager.truncate_computed_blocks).bind("blocks", "tokens")
 
     def reach(self, request: Any) -> int:
         """The tokens that it could supply by itself."""
         return int(self._computed(request)[1])
-
-    def only_attention_reaches(self, request: Any, tokens: int) -> bool:
-        """Whether it holds this many tokens of attention, but not of recurrent state."""
-        _, attention, _, diverged = self._for_connector(request)
-        return bool(diverged and attention >= tokens and self.reach(request) < tokens)
-
-    def lacks_recurrent_state(self, request: Any, local: int) -> bool:
-        """Whether the `local` tokens that it counts as held may be attention alone."""
-        _, attention, _, diverged = self._for_connector(request)
-        return bool(diverged or (local and attention != local))
 
     def forget(self, running: Iterable[Any]) -> None:
         """Unlike `reset_prefix_cache`, this works while requests run. They keep their blocks, but

@@ -20,12 +20,6 @@ def choose_child(multi: Any, request: Any, child: Any, local: int, tokens: int) 
         multi._requests_to_connector[request.request_id] = index
 
 
-def is_remote_prefill(request: Any) -> bool:
-    """Another engine has computed the prompt, and holds its blocks until they are fetched."""
-    given = request.kv_transfer_params
-    return isinstance(given, dict) and bool(given.get("do_remote_prefill"))
-
-
 def is_in_a_foreign_multi(connector: Any) -> bool:
     """Whether a MultiConnector that is not ours holds it beside another. Ask in a worker.
 

@@ -6,16 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from prefixstore.compat import engine as compat
 from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
-from prefixstore.compat.neighbours import is_remote_prefill
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
-from prefixstore.runtime.eligibility import Adapter, Request, Traits, Wait
+from prefixstore.runtime.eligibility import Adapter, Traits, Wait
+from prefixstore.runtime.request import Request
+from prefixstore.store.records import TOKEN_BYTES, pack_tokens
+
+# Another engine has computed the prompt, and holds its blocks until they are fetched.
+_REMOTE_PREFILL = "do_remote_prefill"
 
 
 class RequestReader:
-    def __init__(self, config: Any, cache: compat.OwnCache) -> None:
-        self._cache, self._has_unit = cache, config.cache_config.prefix_match_unit is not None
+    def __init__(
+        self, config: Any, cache: compat.OwnCache, needs_adapter: Callable[[Request], bool]
+    ) -> None:
+        self._reach, self._needs_adapter = cache.reach, needs_adapter
         self._is_on_cpu = config.device_config.device_type == "cpu"
         self._chunks_media = config.scheduler_config.enable_chunked_prefill
         pooler = config.model_config.pooler_config
@@ -26,57 +34,56 @@ class RequestReader:
         self._paths: dict[int, str] = {}
         self._reused_ids: set[int] = set()
 
-    def read(
-        self, request: Any, local: int, elsewhere: int, identify_adapter: Callable[[str], bool]
-    ) -> Request | Wait:
-        if isinstance(traits := self._traits(request, identify_adapter), Wait):
-            return traits
-        name, tokens = request.request_id, request.prompt_token_ids
-        reach = partial(self._cache.reach, request) if self._has_unit else None
-        length, hashes = request.num_tokens, request.block_hashes
-        can_pause = self._can_pause(request)
-        return Request(name, tokens, length, traits, local, reach, elsewhere, hashes, can_pause)
-
-    def _can_pause(self, request: Any) -> bool:
-        """On CPU, vLLM's engine dies if a request that samples with a seed is cut short. Without
-        chunked prefill, it will not schedule part of one that has media."""
-        params = request.sampling_params
-        if self._is_on_cpu and params and params.seed is not None and params.temperature > 0:
-            return False
-        return self._chunks_media or not request.mm_features
+    def read(self, source: Any, request: Request) -> Wait | None:
+        """Bring our record of a request up to date."""
+        params, transfer = source.sampling_params, source.kv_transfer_params
+        has_embeddings = source.prompt_embeds is not None or source.prompt_token_ids is None
+        traits = Traits(
+            salt=source.cache_salt,
+            embeddings=has_embeddings,
+            prompt_logprobs=params is not None and _wants_prompt_logprobs(params),
+            pools_every_token=params is None and self._pools_every_token(source.pooling_params),
+            skips_cache=(params or source.pooling_params).skip_reading_prefix_cache,
+            is_remote_prefill=isinstance(transfer, dict) and bool(transfer.get(_REMOTE_PREFILL)),
+        )
+        if (lora := source.lora_request) is not None:
+            if isinstance(adapter := self._adapter(lora, request), Wait):
+                return adapter
+            traits = replace(traits, adapter=adapter, adapter_name=lora.lora_name)
+        if source.mm_features:
+            first = min(source.mm_features, key=lambda each: each.mm_position.offset)
+            token, identifier = first.mm_position.offset, first.identifier
+            traits = replace(traits, first_media_token=token, first_media=identifier)
+            if not self._chunks_media:  # vLLM will then not schedule part of the request
+                request.can_pause = False
+        if params and params.seed is not None and params.temperature > 0 and self._is_on_cpu:
+            request.can_pause = False  # vLLM's engine would die
+        request.traits = traits
+        request.length, request.hashes = source.num_tokens, source.block_hashes
+        request.prompt_length = source.num_prompt_tokens
+        if len(request.tokens) != request.prompt_length * TOKEN_BYTES:  # a prompt can only grow
+            request.tokens = b"" if has_embeddings else pack_tokens(source.prompt_token_ids)
+            request.reach = partial(self._reach, source)
+        return None
 
     @staticmethod
     def is_plain(request: Any) -> bool:
         return request.prompt_embeds is None and not request.mm_features
 
-    def _traits(self, request: Any, identify_adapter: Callable[[str], bool]) -> Traits | Wait:
-        traits = Traits(
-            salt=request.cache_salt,
-            embeddings=request.prompt_embeds is not None or request.prompt_token_ids is None,
-            prompt_logprobs=compat.wants_prompt_logprobs(request),
-            skips_cache=compat.skips_cache(request),
-            is_remote_prefill=is_remote_prefill(request),
-        )
-        if request.mm_features:
-            first = min(request.mm_features, key=lambda each: each.mm_position.offset)
-            traits.first_media_token = first.mm_position.offset
-            traits.first_media = first.identifier
-        if (pooling := request.pooling_params) is not None:
-            last_only = self._pools_last_token and pooling.task in WHOLE_SEQUENCE_TASKS
-            traits.pools_every_token = not last_only
-        if (lora := request.lora_request) is not None:
-            # vLLM knows an adapter by its number, and may keep the weights it first had for it.
-            if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
-                self._reused_ids.add(lora.lora_int_id)
-            traits.adapter, traits.adapter_name = Adapter.WITHOUT_STATES, lora.lora_name
-            if identify_adapter(request.request_id):
-                digest = None if lora.lora_int_id in self._reused_ids else self._digest(lora)
-                if digest is not None and not digest.done():
-                    return Wait.ADAPTER
-                traits.adapter = Adapter.IN_DOUBT
-                if digest is not None and digest.exception() is None:
-                    traits.adapter = digest.result()
-        return traits
+    def _pools_every_token(self, pooling: Any) -> bool:
+        return not (self._pools_last_token and pooling.task in WHOLE_SEQUENCE_TASKS)
+
+    def _adapter(self, lora: Any, request: Request) -> str | Adapter | Wait:
+        # vLLM knows an adapter by its number, and may keep the weights it first had for it.
+        if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
+            self._reused_ids.add(lora.lora_int_id)
+        if not self._needs_adapter(request):
+            return Adapter.WITHOUT_STATES
+        if lora.lora_int_id in self._reused_ids or (digest := self._digest(lora)) is None:
+            return Adapter.IN_DOUBT
+        if not digest.done():
+            return Wait.ADAPTER
+        return Adapter.IN_DOUBT if digest.exception() else digest.result()
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -98,3 +105,8 @@ class RequestReader:
             pass
         self._adapters[path] = None
         return None
+
+
+def _wants_prompt_logprobs(params: Any) -> bool:
+    token_ids = getattr(params, "prompt_logprob_token_ids", None)
+    return params.prompt_logprobs is not None or token_ids is not None

@@ -7,8 +7,9 @@ import functools
 import inspect
 import pkgutil
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
+from prefixstore.compat.headroom import Headroom
 from prefixstore.compat.neighbours import children
 from prefixstore.runtime.prefills import Prefills
 
@@ -23,12 +24,19 @@ def install(vllm_config: Any) -> None:
         base = config.get_scheduler_cls()
         name = f"{base.__module__}:{base.__qualname__}".replace(".", "/")
         ours = __getattr__(name)
-        if ours.__base__ is base and _parameters(ours) == _parameters(base):
+        if ours.__base__ is base and _is_as_expected(base, ours):
             config.scheduler_cls = f"{__name__}.{name}"
 
 
-def _parameters(scheduler: Any) -> list[str]:
-    return list(inspect.signature(scheduler._mamba_block_aligned_split).parameters)
+def _is_as_expected(base: Any, ours: Any) -> bool:
+    """Whether vLLM's two methods still take and give what ours do."""
+    splits = (inspect.signature(each._mamba_block_aligned_split) for each in (base, ours))
+    theirs, expected = (list(each.parameters) for each in splits)
+    # vLLM's own class is read, as a user's subclass may override the lookup with no annotation.
+    with_lookup = [each for each in base.__mro__ if "_get_local_prefix_cache_hit" in vars(each)]
+    *_, vllms_own = with_lookup
+    lookup = inspect.signature(vllms_own._get_local_prefix_cache_hit).return_annotation
+    return theirs == expected and get_args(lookup)[1:] == (int, int, bool)
 
 
 @functools.cache
@@ -43,9 +51,12 @@ def __getattr__(name: str) -> type:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             connectors = (self.connector, *children(self.connector))
-            found = (each.prefills for each in connectors if hasattr(each, "prefills"))
-            self._prefills: Prefills = next(found, Prefills())
+            self._ours = next((each for each in connectors if hasattr(each, "prefills")), None)
+            self._prefills: Prefills = self._ours.prefills if self._ours else Prefills()
             self._vllm_splits = getattr(self, "need_mamba_block_aligned_split", False)
+            self._headroom: Headroom | None = None
+            with suppress(AttributeError, TypeError):
+                self._headroom = Headroom(self, self._prefills)
             with suppress(AttributeError):
                 cache = self.cache_config
                 self._prefills.switch_on(
@@ -55,6 +66,25 @@ def __getattr__(name: str) -> type:
                 )
                 self.need_mamba_block_aligned_split = True  # or the method below is not called
 
+        def schedule(self, *args: Any, **kwargs: Any) -> Any:
+            if self._headroom is not None:
+                self._headroom.begin_step()
+            return super().schedule(*args, **kwargs)
+
+        def _get_local_prefix_cache_hit(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+            """vLLM asks whether to share attention blocks, but does not say for which request."""
+            found = super()._get_local_prefix_cache_hit(request, *args, **kwargs)
+            blocks, attention, _, lacks_recurrent_state = found
+            if not (lacks_recurrent_state and self._ours):
+                return found
+            if (shared := self._ours.tokens_to_share(request, attention)) == attention:
+                return found
+            manager = self.kv_cache_manager
+            *as_on_stock, boundary = manager.get_computed_blocks(request, *args, **kwargs)
+            if shared:
+                return manager.truncate_computed_blocks(blocks, shared), shared, boundary, True
+            return *as_on_stock, boundary, False
+
         def _mamba_block_aligned_split(
             self,
             request: Any,
@@ -62,17 +92,27 @@ def __getattr__(name: str) -> type:
             num_new_local_computed_tokens: int = 0,
             num_external_computed_tokens: int = 0,
         ) -> int:
+            if self._headroom is not None:
+                self._headroom.before_chunk()
             local, external = num_new_local_computed_tokens, num_external_computed_tokens
-            name, tokens, prefills = request.request_id, num_new_tokens, self._prefills
-            start = request.num_computed_tokens + local + external
+            tokens, prefills = num_new_tokens, self._prefills
+            start: int = request.num_computed_tokens + local + external
             runs_on = (
                 external and prefills.caching.can_run_on and self._runs_on(request, start, tokens)
             )
             if self._vllm_splits and not runs_on:
                 tokens = super()._mamba_block_aligned_split(request, tokens, local, external)
-            if start + tokens >= request.num_prompt_tokens and name not in prefills.pauses:
+                # With no in-pass checkpoints, a hit stops at its block's end. Only vLLM 0.35 could
+                # run on here, since `engine.caching` treats it as having none.
+                if external and not prefills.caching.checkpoint_alignment:
+                    tokens = prefills.within_block(start, tokens)
+            record = prefills.requests.get(request.request_id)
+            if record is None or (start + tokens >= record.prompt_length and not record.pause):
                 return tokens
-            return int(prefills.cut(name, start, start + tokens, request.block_hashes) - start)
+            end = prefills.cut(record, start, start + tokens, start + num_new_tokens)
+            if self._headroom is not None:
+                self._headroom.keep_for(request)
+            return end - start
 
         def _runs_on(self, request: Any, start: int, tokens: int) -> bool:
             """The one case where a chunk is longer than vLLM would make it."""

@@ -19,7 +19,6 @@ from prefixstore.display import printable
 from prefixstore.errors import UnsupportedError, UsageError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
-from prefixstore.runtime.eligibility import Wait
 from prefixstore.runtime.prefills import Prefills
 from prefixstore.store.folder import Folder
 from prefixstore.transfer.orders import Orders, Report
@@ -30,24 +29,17 @@ if TYPE_CHECKING:
     from prefixstore.connector.worker_half import WorkerHalf
 
 Hook = Callable[..., Any]
+_FALLBACKS: dict[str, Hook] = {}
 
 
 def _or_else(fallback: Callable[[Any], Any] = lambda self: None) -> Callable[[Hook], Hook]:
-    def guard(method: Hook) -> Hook:
-        @functools.wraps(method)
-        def hook(self: "PrefixStoreConnector", *args: Any, **kwargs: Any) -> Any:
-            if not self._fault:
-                try:
-                    return method(self, *args, **kwargs)
-                except Exception as error:
-                    if not self._may_stand_down or isinstance(error, UsageError):
-                        raise
-                    self._stand_down(error)
-            return fallback(self)
+    """Marks a method, with what it gives once the connector has stood down."""
 
-        return hook
+    def mark(method: Hook) -> Hook:
+        _FALLBACKS[method.__name__] = fallback
+        return method
 
-    return guard
+    return mark
 
 
 class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
@@ -76,10 +68,13 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         self._scheduler: SchedulerHalf | None = None
         self._is_alone = False
         """Whether the handshake has shown that the engine has no other connector."""
-        self.is_asked_last = False
-        """Set by our MultiConnector, which asks through `offer` once the others have answered."""
+        self.multi: Any = None
+        """Our MultiConnector, if it is in one."""
         self.prefills = Prefills()
         """Our scheduler class finds it here."""
+        if self._may_stand_down:  # a tested vLLM is spared the time of the guards
+            for name in _FALLBACKS:
+                setattr(self, name, functools.partial(self._guarded, getattr(self, name)))
         self._check(kv_cache_config)
 
     @classmethod
@@ -97,6 +92,16 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         check_supported(self._config)
         self._groups = cache_groups(kv_cache_config)
         check_groups(self._groups)
+
+    def _guarded(self, method: Hook, *args: Any, **kwargs: Any) -> Any:
+        if not self._fault:
+            try:
+                return method(*args, **kwargs)
+            except Exception as error:
+                if not self._may_stand_down or isinstance(error, UsageError):
+                    raise
+                self._stand_down(error)
+        return _FALLBACKS[method.__name__](self)
 
     def _stand_down(self, error: Exception) -> None:
         self._fault = f"{type(error).__name__}: {error}"
@@ -198,13 +203,22 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @property
     def may_share_blocks(self) -> bool:
-        half = self._scheduler
-        return half is not None and not self._fault and half.can_share and not half.sharing_paused
+        return self._scheduler is not None and not self._fault and self._scheduler.can_share
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        """It costs every request a second lookup, so it waits for a state of more than a block."""
-        return self.may_share_blocks and self.deciding.runtime.has_long_state
+        """It makes vLLM's lookups slower, so it waits for a state of more than a block."""
+        half = self._scheduler
+        return half is not None and half.runtime.has_long_state and self.may_share_blocks
+
+    @_or_else(lambda self: 0)
+    def tokens_to_share(self, request: Any, attention: int) -> int:
+        """How many tokens the request keeps of attention blocks that lack a recurrent state."""
+        if self.multi is not None:
+            others_can_share = self.multi.others_can_share
+        else:  # vLLM's own MultiConnector gives a request such blocks only if all in it can share
+            others_can_share = not self._is_alone
+        return self.deciding.tokens_to_share(request, attention, others_can_share, self._is_alone)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         handshakes = [metadata[rank] for rank in sorted(metadata)]
@@ -238,8 +252,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         if getattr(request, "kv_transfer_params", True) is not None:
             shut = doors.drop_transfer_params if self._is_alone else doors.contain_position_delta
             shut(request)
-        if getattr(request, "cache_salt", True):  # as all of our own requests have
-            self._on_new_request(request, *args, **kwargs)
+        self._on_new_request(request, *args, **kwargs)
 
     @_or_else()
     def _on_new_request(self, request: Any) -> None:
@@ -247,23 +260,14 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: (0, False))
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: Any, num_computed_tokens: int, *, elsewhere: int | None = None
     ) -> tuple[int | None, bool]:
-        if self.is_asked_last:
+        """Our MultiConnector asks again once the others have offered a prefix of `elsewhere`."""
+        if self.multi is not None and elsewhere is None:
             return 0, False
-        return self._offer(request, num_computed_tokens, 0)
-
-    @_or_else(lambda self: (0, False))
-    def offer(self, request: Any, local: int, elsewhere: int) -> tuple[int | None, bool]:
-        """For our MultiConnector, where the others offer a prefix of `elsewhere` tokens."""
-        return self._offer(request, local, elsewhere)
-
-    def _offer(self, request: Any, local: int, elsewhere: int) -> tuple[int | None, bool]:
-        offer = self.deciding.match(request, local, elsewhere)
-        if isinstance(offer, Wait):
-            return None, False
+        offer = self.deciding.match(request, num_computed_tokens, elsewhere or 0)
         if offer and self._may_stand_down:
-            self._may_stand_down = self.deciding.runtime.is_own(request.request_id)
+            self._may_stand_down = self.deciding.runtime.requests[request.request_id].is_own
         return offer, False
 
     @_or_else()

@@ -9,18 +9,8 @@ from typing import Any
 
 from prefixstore.compat.interfaces import PromMetricsBase, StatsBase
 from prefixstore.log import log
-from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.series import (
-    BUCKETS,
-    COUNTERS,
-    GAUGES,
-    HISTOGRAMS,
-    PREFIX,
-    SERIES,
-    SOURCES,
-)
-from prefixstore.transfer.orders import TIERS
+from prefixstore.runtime.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX, SERIES, ZEROS
 
 _LOGGED = ("hits", "tokens_saved", "misses", "evictions", "split_hits", "learn_builds")
 
@@ -85,15 +75,8 @@ class PromMetrics(PromMetricsBase, OptionalPart):
                 labelnames=labelnames,
                 buckets=BUCKETS,
             )
-        zeros = {
-            "misses": {reason.value: 0 for reason in Miss},
-            "evictions": dict.fromkeys(TIERS, 0),
-            "learn_builds": {"built": 0, "failed": 0},
-            "prompt_tokens": dict.fromkeys(SOURCES, 0),
-            "learn_build_tokens": {"learned": 0},
-        }
-        for engine in per_engine_labelvalues:  # so that rate() sees each first increase
-            self.observe(zeros, engine)
+        for engine in per_engine_labelvalues:
+            self.observe(ZEROS, engine)
         # run-batch kills its engine's process, so the closing line has to come from this one.
         if "run-batch" in sys.argv:
             atexit.register(self._log_total)

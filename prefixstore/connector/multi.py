@@ -10,7 +10,7 @@ from prefixstore.compat import interfaces
 from prefixstore.compat.neighbours import children, choose_child
 from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.front import PrefixStoreConnector
-from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.control.tickets import is_our_salt
 from prefixstore.errors import UsageError
 
 _WAIT = None, False
@@ -31,7 +31,7 @@ class MultiConnector(interfaces.MultiBase):
             )
         self._ours = ours[0]
         self._others = [each for each in children(self) if each is not self._ours]
-        self._ours.is_asked_last = True
+        self._ours.multi = self
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -41,42 +41,42 @@ class MultiConnector(interfaces.MultiBase):
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
         """If so, vLLM counts attention blocks as held even where it lacks their recurrent state."""
-        if self._others_can_share and self._ours.may_share_blocks:
+        if self.others_can_share and self._ours.may_share_blocks:
             return True
-        return bool(self._ours.supports_divergent_local_hybrid_hits)
+        # Only our scheduler class can take that back for a request that the others serve.
+        return self._ours.supports_divergent_local_hybrid_hits and self._ours.prefills.is_on
 
     @property
-    def _others_can_share(self) -> bool:
+    def others_can_share(self) -> bool:
         return all(each.supports_divergent_local_hybrid_hits for each in self._others)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int, *args: Any, **kwargs: Any
     ) -> tuple[int | None, bool]:
         local = start = num_computed_tokens
-        others_start_earlier = (
-            self.supports_divergent_local_hybrid_hits
-            and not self._others_can_share
-            and self._ours.deciding.lacks_recurrent_state(request, local)
-        )
+        record = self._ours.prefills.requests.get(request.request_id)
+        others_start_earlier = record and record.shared_attention and not self.others_can_share
         if others_start_earlier:
             start = self._ours.deciding.held_without_sharing(request)
         theirs, is_async = super().get_num_new_matched_tokens(request, start, *args, **kwargs)
         if theirs is None:
+            if record:
+                record.shared_attention = 0  # as our own lookup would have left it
             return _WAIT
         # Some connectors ignore salts, and would serve a build that must be cold.
-        if (request.cache_salt or "").startswith(SALT_PREFIX):
+        if is_our_salt(request.cache_salt):
             theirs, is_async = 0, False
 
         # Ours is asked last, so that it loads and learns nothing that another would beat.
         their_end = start + theirs if theirs else 0
-        ours, _ = self._ours.offer(request, local, their_end)
+        ours, _ = self._ours.get_num_new_matched_tokens(request, local, elsewhere=their_end)
         if ours is None:
             return _WAIT
         if ours and local + ours >= their_end:  # in a tie too, as our copy is the quickest
             choose_child(self, request, self._ours, local, ours)
             return ours, False
-        if theirs and others_start_earlier:
-            self._ours.deciding.pause_sharing(request)
+        if theirs and record and others_start_earlier:
+            record.stop_sharing()
             return _WAIT
         return theirs, is_async
 

@@ -11,7 +11,7 @@ from prefixstore.compat.request_reader import RequestReader
 from prefixstore.connector.envelopes import Handshake
 from prefixstore.control import presence
 from prefixstore.control.listener import Listener
-from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.control.tickets import is_our_salt
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
@@ -21,6 +21,7 @@ from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
+from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import TIERS, Orders
 from prefixstore.versions import is_tested
@@ -46,12 +47,12 @@ class SchedulerHalf:
         store = Store(options.store)
         self._cache = cache
         self._alarms = [handshake.alarm for handshake in handshakes]
-        self._reader = RequestReader(config, cache)
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         expects_keeper = bool(presence.servers(store.folder)) or settings.has_our_worker(config)
         self._watcher = Watcher(store, fingerprint, capacity, expects_keeper)
         own = compat.caching(config, groups, fingerprint.block_size, prefills.is_on)
         prefills.caching = own
+        prefills.recurrent_groups = sum(group.kind == "recurrent" for group in groups)
         facts = settings.engine_facts(config, fingerprint, max(capacity.values()), own)
         self.runtime = Scheduler(
             self._watcher.catalog,
@@ -62,6 +63,7 @@ class SchedulerHalf:
             prefills,
             secret=settings.server_id(config),
         )
+        self._reader = RequestReader(config, cache, self.runtime.needs_adapter)
         if not is_tested(vllm_version()):
             self.runtime.trust.doubt_vllm(vllm_version(), options.untested_vllm)
         self._watcher.start()
@@ -74,56 +76,71 @@ class SchedulerHalf:
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self.can_share = kinds == ["attention"] and fingerprint.recurrent
         self._block = fingerprint.block_size
-        self.sharing_paused: set[str] = set()
-        self._local_is_rounded = bool(own.unit)
         self._allocated: dict[str, Any] = {}
         self._running: dict[str, Any] = {}
 
-    def lacks_recurrent_state(self, request: Any, local: int) -> bool:
-        return self._cache.lacks_recurrent_state(request, local)
+    def tokens_to_share(
+        self, request: Any, attention: int, others_can_share: bool, is_alone: bool
+    ) -> int:
+        """vLLM holds attention blocks for this many tokens, but no recurrent state to go with them.
+        Only a state that is longer than those that the request keeps can hit."""
+        record = self.runtime.requests[request.request_id]
+        if not record.may_share or self._reader.read(request, record) is not None:
+            return 0
+        state = self.runtime.likely_hit(record, attention)
+        if state is None:
+            shared = attention if others_can_share else 0  # as on stock
+        elif state.length > attention:
+            shared = attention
+        else:
+            # Blocks that are shared in vain cost the request a step, so the hit must be sure.
+            is_in_memory = self.runtime.residency.ready(state.revision) is not None
+            is_sure = is_in_memory and (is_alone or others_can_share)
+            before_its_end = (state.length - 1) // self._block * self._block
+            is_a_gain = before_its_end > 0 and before_its_end > record.reach()
+            shared = before_its_end if is_sure and is_a_gain else 0
+        record.shared_attention = shared
+        return shared
 
     def held_without_sharing(self, request: Any) -> int:
         """The tokens that vLLM would tell a connector that it holds, if sharing were off."""
         return self._cache.reach(request) // self._block * self._block
 
-    def pause_sharing(self, request: Any) -> None:
-        """Until this request is admitted. vLLM asks whether to share before it says for whom."""
-        self.sharing_paused.add(request.request_id)
-
     def on_new_request(self, request: Any) -> None:
-        salt = request.cache_salt or ""
-        if salt.startswith(SALT_PREFIX):
+        name, salt = request.request_id, request.cache_salt
+        self.runtime.arrive(name)
+        if is_our_salt(salt):
             tokens, is_text = request.prompt_token_ids or (), self._reader.is_plain(request)
-            self.runtime.arrive(request.request_id, salt, tokens, is_text)
+            self.runtime.take_as_own(name, salt, pack_tokens(tokens), is_text)
 
-    def match(self, request: Any, local: int, elsewhere: int) -> int | Wait:
-        """Tokens on offer beyond the `local` that vLLM holds. Another connector offers a prefix of
-        `elsewhere` tokens."""
-        if not self.runtime.step_begun and any(os.access(a, os.F_OK) for a in self._alarms):
-            self.runtime.stop_hits()
-        name = request.request_id
-        asked = self._reader.read(request, local, elsewhere, self.runtime.needs_adapter)
-        if isinstance(asked, Wait):
-            return asked
-        verdict = self.runtime.match(asked)
-        if token := self.runtime.checkpoints.get(name):
-            compat.ask_for_checkpoint(request, token)
+    def match(self, request: Any, local: int, elsewhere: int) -> int | None:
+        """Tokens on offer beyond the `local` that vLLM holds, or None if the request must wait.
+        Another connector offers a prefix of `elsewhere` tokens."""
+        runtime = self.runtime
+        if not runtime.step_begun and any(os.access(alarm, os.F_OK) for alarm in self._alarms):
+            runtime.stop_hits()
+        record = runtime.requests[request.request_id]
+        record.local, record.elsewhere = local, elsewhere
+        shared_attention, record.shared_attention = record.shared_attention, 0
+        if self._reader.read(request, record) is not None:
+            return None
+        verdict = runtime.match(record)
+        if record.checkpoint:
+            compat.ask_for_checkpoint(request, record.checkpoint)
         if isinstance(verdict, Entry):
-            may_lose = verdict.length <= local or self._local_is_rounded
-            if may_lose and self._would_lose_prefix(request, verdict):
-                self.pause_sharing(request)
-                self.runtime.prefills.keep_place(asked)
-                return Wait.SHARING
-            return max(verdict.length - local, 0)
+            if verdict.length <= shared_attention:  # the longer state was not to be had after all
+                record.stop_sharing()
+                return None
+            return verdict.length - local if verdict.length > local else 0
         if verdict is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
             self._cache.forget(self._running.values())
-        return verdict if isinstance(verdict, Wait) else 0
+        return None if isinstance(verdict, Wait) else 0
 
     def on_allocated(self, request: Any, external: int) -> None:
-        self.sharing_paused.discard(request.request_id)
-        self._allocated[request.request_id] = self._running[request.request_id] = request
-        self.runtime.admit(request.request_id, external, resumed=request.num_preemptions > 0)
+        name = request.request_id
+        self._allocated[name] = self._running[name] = request
+        self.runtime.admit(name, request.num_prompt_tokens, external)
 
     def build_orders(self, scheduler_output: Any) -> Orders:
         step = compat.scheduled(scheduler_output, self._allocated)
@@ -132,7 +149,6 @@ class SchedulerHalf:
         return self.runtime.orders(step)
 
     def on_finished(self, request: Any) -> None:
-        self.sharing_paused.discard(request.request_id)
         self._allocated.pop(request.request_id, None)
         self._running.pop(request.request_id, None)
         self.runtime.finish(request.request_id)
@@ -140,14 +156,3 @@ class SchedulerHalf:
     def close(self) -> None:
         for part in (self._listener, self._watcher, self._reader):
             part.close()
-
-    def _would_lose_prefix(self, request: Any, entry: Entry) -> bool:
-        """vLLM holds attention blocks past the prefix but no recurrent state to go with them.
-
-        It would fall back to less than we have, so it is asked again with sharing off.
-        """
-        return (
-            self.can_share
-            and request.request_id not in self.sharing_paused
-            and self._cache.only_attention_reaches(request, entry.length)
-        )

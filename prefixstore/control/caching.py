@@ -22,6 +22,11 @@ class Caching(NamedTuple):
     can_run_on: bool = False
     """Whether a hit may be spared vLLM's stop at its checkpoint. See `runs_on`."""
 
+    @property
+    def restricts_starts(self) -> bool:
+        """If not, `can_resume` and `quicker_start` have nothing to say."""
+        return self.chunk_alignment > 1 or bool(self.unit)
+
     def whole_blocks(self, tokens: int) -> int:
         """How many of a shared prefix's tokens vLLM's blocks can supply."""
         if not self.block:

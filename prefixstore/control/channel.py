@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -91,11 +91,16 @@ def send(connection: socket.socket, value: object) -> None:
 def receive(connection: socket.socket) -> bytes:
     """Each side waits for the other's turn, so no read can run into a second message."""
     with connection.makefile("rb") as file:
-        if len(header := file.read(_LENGTH.size)) == _LENGTH.size:
-            (length,) = _LENGTH.unpack(header)
-            if length <= _MAX_BYTES and len(data := file.read(length)) == length:
-                return data
-    raise ConnectionError("the connection was closed, or the message is too long")
+        (length,) = _LENGTH.unpack(_read(file, _LENGTH.size))
+        if length > _MAX_BYTES:
+            raise ConnectionError("the message is too long")
+        return _read(file, length)
+
+
+def _read(file: BinaryIO, size: int) -> bytes:
+    if len(data := file.read(size)) < size:
+        raise ConnectionError("the connection was closed")
+    return data
 
 
 def abstract_start(folder: Folder) -> str:

@@ -4,6 +4,7 @@ The sender files a ticket over the engine's socket, sends a request with the tic
 `cache_salt`, and collects the engine's answer. The ticket says where the request's state goes.
 """
 
+import re
 import secrets
 from typing import Annotated, NamedTuple
 
@@ -12,9 +13,7 @@ import msgspec
 from prefixstore.control.caching import NO_CACHING, Caching
 from prefixstore.store.records import Fingerprint
 
-# A request whose salt starts like this counts as neither hit nor miss, and is offered a state
-# only if its ticket says so.
-SALT_PREFIX = "prefixstore-"
+_OUR_SALT = re.compile(r"prefixstore-[0-9a-f]{32}")
 # A ticket that nobody has collected by then is forgotten, and any memory that it took is freed.
 TICKET_SECONDS = 900.0
 
@@ -22,7 +21,12 @@ _FileName = Annotated[str, msgspec.Meta(pattern=r"^[a-z]+-[0-9a-f]+\Z")]
 
 
 def cold_salt() -> str:
-    return SALT_PREFIX + secrets.token_hex(16)
+    return f"prefixstore-{secrets.token_hex(16)}"
+
+
+def is_our_salt(salt: str | None) -> bool:
+    """Its request counts as neither hit nor miss, and gets a state only if its ticket says so."""
+    return salt is not None and _OUR_SALT.fullmatch(salt) is not None
 
 
 class ToSpool(msgspec.Struct, frozen=True, tag=True):

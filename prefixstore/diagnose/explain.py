@@ -96,9 +96,8 @@ def explain(
     in_memory = [] if bar(traits) else [*(learned or ()), *_prepared(store, traits)]
     found: list[list[Entry] | Miss] = []
     for _, tokens, media in rendered:
-        hits = view.catalog.lookup(
-            tokens, len(tokens), msgspec.structs.replace(traits, first_media_token=media)
-        )
+        with_media = msgspec.structs.replace(traits, first_media_token=media)
+        hits = bar(traits) or view.catalog.lookup(pack_tokens(tokens), len(tokens), with_media)
         start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
         more = [each for each in in_memory if start.startswith(each.tokens)]
         both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)

@@ -9,6 +9,7 @@ from prefixstore.control.tickets import Ticket, Trial
 from prefixstore.frontends.client import Client, TrialResult, run_trials
 from prefixstore.frontends.live_engine import LiveEngine
 from prefixstore.prompts.routes import Body
+from prefixstore.runtime.eligibility import Miss
 from prefixstore.store.records import TOKEN_BYTES
 
 _COLD = Trial(is_check=True)
@@ -34,7 +35,7 @@ class Rerunner:
         trial = Trial(True, body.get("cache_salt"), learned=learned, is_check=True)
         hit = self._hit(body, trial)
         if not hit.seen.saved:
-            return hit.seen.miss or "opted_out"
+            return hit.seen.miss or Miss.OPTED_OUT.value
         pausing = replace(_COLD, pause=hit.seen.saved)
         return Runs(hit, *run_trials(self.engine, body, Ticket(_COLD), Ticket(pausing)))
 

@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from prefixstore.control.caching import Caching
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS
-from prefixstore.learning.recent import Recent
-from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import Miss, Request
+from prefixstore.learning.recent import Recent, Sighting
+from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.series import MAX_PROMPT_LABELS, OTHER_PROMPTS, REMEDIES
-from prefixstore.transfer.plan import Admitted
+from prefixstore.runtime.request import Request
+from prefixstore.runtime.series import REMEDIES, prompt_label
 
 ADVISED_UNIT = 64
-# A hit that leaves fewer has little more to gain, and is spared the time of a look.
-_FEW_TOKENS = 48
+# With these, a stored state is there, and another setting would let the request use it.
+_REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
 
 
 class AvoidableTokens(OptionalPart):
@@ -27,43 +27,35 @@ class AvoidableTokens(OptionalPart):
         self.by_remedy = dict.fromkeys(REMEDIES, 0)
         self.salted: Counter[str] = Counter()
         """Tokens that --common would have saved, by prompt."""
-        self._denied: dict[str, tuple[Miss, Entry]] = {}
 
     @optional
-    def observe(self, request: Request, registered: int) -> None:
-        """Record a client's request, in an engine that has no learner to do so. `registered` is the
-        length of its longest stored prefix."""
-        is_served = registered and request.length - registered < _FEW_TOKENS
-        if not is_served and request.id not in self._recent.sightings:
-            self._recent.record(self._recent.see(request))
+    def observe(self, request: Request) -> None:
+        """Record a client's request, in an engine that has no learner to do so."""
+        if request.sighting is None:
+            request.sighting = self._recent.see(request.tokens, request.traits)
+            self._recent.record(request.sighting)
 
     @optional
-    def deny(self, request: Request, reason: Miss) -> None:
-        """A stored state is out of the request's reach for this reason."""
-        traits = replace(request.traits, salt=None) if reason is Miss.SALTED else request.traits
+    def count(self, clients: list[Request]) -> None:
+        for request in clients:
+            if isinstance(request.verdict, Miss) and request.verdict in _REMEDIABLE:
+                self._count_denied(request)
+            if request.sighting is not None and request.sighting.shared > request.cached:
+                self._count_repeated(request.sighting, request.cached)
+
+    def _count_denied(self, request: Request) -> None:
+        is_salted = request.verdict is Miss.SALTED
+        traits = replace(request.traits, salt=None) if is_salted else request.traits
         found = self._catalog.lookup(request.tokens, request.length, traits)
-        if not isinstance(found, Miss):
-            self._denied[request.id] = (reason, found[0])
-
-    @optional
-    def count(self, admitted: dict[str, Admitted]) -> None:
-        sightings = self._recent.sightings
-        for request, each in admitted.items():
-            if request in self._denied or (request in sightings and sightings[request].shared):
-                self._count(request, each)
-
-    def _count(self, request: str, admitted: Admitted) -> None:
-        has, avoidable = admitted.computed, self.by_remedy
-        if (denied := self._denied.get(request)) is not None:
-            reason, entry = denied
-            if reason is not Miss.SALTED:
-                avoidable["host_budget"] += max(0, entry.length - has)
-            elif entry.length > has:
-                has_label = entry.name in self.salted or len(self.salted) < MAX_PROMPT_LABELS
-                self.salted[entry.name if has_label else OTHER_PROMPTS] += entry.length - has
-        sighting = self._recent.sightings.get(request)
-        if sighting is None or (shared := min(sighting.shared, admitted.prompt - 1)) <= has:
+        if isinstance(found, Miss) or (lost := found[0].length - request.cached) <= 0:
             return
+        if is_salted:
+            self.salted[prompt_label(found[0].name, self.salted)] += lost
+        else:
+            self.by_remedy["host_budget"] += lost
+
+    def _count_repeated(self, sighting: Sighting, has: int) -> None:
+        shared, avoidable = sighting.shared, self.by_remedy
         if self._learns:
             avoidable["any"] += shared - has
             avoidable["learn_budget"] += max(0, sighting.crowded_out - has)
@@ -73,6 +65,3 @@ class AvoidableTokens(OptionalPart):
             avoidable["learn"] += sighting.branch - has
         if sighting.is_next_turn and has >= self._caching.whole_blocks(shared):
             avoidable["unit"] += max(0, shared - shared % ADVISED_UNIT - has)
-
-    def finish(self, request: str) -> None:
-        self._denied.pop(request, None)

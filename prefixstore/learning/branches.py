@@ -37,7 +37,7 @@ class Node(Usage):
         return b"".join(reversed([node.edge for node in self.lineage()]))
 
 
-class Visit(msgspec.Struct, frozen=True):
+class Visit(msgspec.Struct, frozen=True, gc=False):
     path: list[Node]
     fork: Node
     """Where the request left all earlier ones, or ended."""
@@ -84,10 +84,9 @@ class Tree:
             path.append(node := child)
         return path
 
-    def start_partings(self, node: Node) -> None:
-        if node.partings is None:
-            node.partings = Partings()
-            self.bytes += PARTINGS_BYTES
+    def attach_partings(self, node: Node, partings: Partings) -> None:
+        node.partings = partings
+        self.bytes += PARTINGS_BYTES
 
     def forget(self) -> None:
         """Remove the least recent node. No parent is less recent than its child."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prefixstore.learning.branches import Node
 from prefixstore.learning.choosing import gain
-from prefixstore.learning.recent import Recent, Scope
+from prefixstore.learning.recent import Recent, Scope, Sighting
 from prefixstore.learning.usage import Usage
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.index import PrefixIndex
@@ -43,6 +43,9 @@ class Learned:
     cost: int = 0
     """Tokens that its teacher computed on the way to it."""
 
+    def serves(self, sighting: Sighting) -> bool:
+        return self.scope is sighting.scope and sighting.tokens.startswith(self.entry.tokens)
+
     def starts_with(self, other: "Learned") -> bool:
         return self.scope is other.scope and self.entry.tokens.startswith(other.entry.tokens)
 
@@ -55,20 +58,13 @@ class LearnedStates:
         self._recent, self._residency = recent, residency
         self._block, self._tokens_per_byte = block, tokens_per_byte
         self.by_id: dict[str, Learned] = {}
-        self._by_scope: dict[Scope, tuple[PrefixIndex, dict[bytes, Learned]]] = {}
+        self.by_scope: dict[Scope, PrefixIndex[Learned]] = {}
         self.longest = 0
         """The length of the longest state that it has ever had."""
         self._crowded_out: OrderedDict[Node, int] = OrderedDict()
         """The size of each state that a larger budget would hold too, the least recent first."""
         self._crowded_out_bytes = 0
         self.larger_budget = _LARGER_BUDGET * residency.capacity["learned"]
-
-    def matches(self, scope: Scope, tokens: bytes) -> list[Learned]:
-        """The longest first."""
-        if scope not in self._by_scope:
-            return []
-        index, states = self._by_scope[scope]
-        return [states[key] for key in index.matches(tokens)]
 
     def place_for(self, state: Learned, uses: float) -> tuple[Slot, list[Slot]] | None:
         """Where a state that will have so many more `uses` pays for its pause and its copies, and
@@ -89,18 +85,16 @@ class LearnedStates:
 
     def add(self, state: Learned, slot: Slot, in_the_way: list[Slot]) -> None:
         self._residency.add_guest(slot, in_the_way)
-        index, states = self._by_scope.setdefault(state.scope, (PrefixIndex(), {}))
-        index.add(state.entry.tokens)
-        states[state.entry.tokens] = self.by_id[state.entry.revision] = state
+        self.by_scope.setdefault(state.scope, PrefixIndex()).put(state.entry.tokens, state)
+        self.by_id[state.entry.revision] = state
         self.longest = max(self.longest, state.entry.length)
         self._crowded_out_bytes -= self._crowded_out.pop(state.node, 0)
 
     def drop(self, state: Learned) -> None:
-        index, states = self._by_scope[state.scope]
-        index.remove(state.entry.tokens)
-        del states[state.entry.tokens], self.by_id[state.entry.revision]
-        if not states:
-            del self._by_scope[state.scope]
+        del self.by_id[state.entry.revision]
+        self.by_scope[state.scope].remove(state.entry.tokens)
+        if not self.by_scope[state.scope].values:
+            del self.by_scope[state.scope]
         self._residency.drop(state.entry.revision)
 
     def crowded_out(self, path: list[Node]) -> int:

@@ -7,9 +7,11 @@ hits from the next step on.
 from collections import Counter
 from typing import NamedTuple
 
+from prefixstore.learning.lag import Lag
 from prefixstore.learning.learned import Learned, LearnedStates
 from prefixstore.learning.recent import Sighting
-from prefixstore.runtime.prefills import MOST_DELAY, Prefills
+from prefixstore.runtime.prefills import MOST_DELAY, Prefills, wait_for
+from prefixstore.runtime.request import Request
 from prefixstore.transfer.orders import Orders
 from prefixstore.transfer.plan import CopyPlanner, Step
 
@@ -22,45 +24,55 @@ class Lesson(NamedTuple):
 class Lessons:
     def __init__(self, prefills: Prefills, states: LearnedStates, planner: CopyPlanner) -> None:
         self._prefills, self._states, self._planner = prefills, states, planner
-        self.by_teacher: dict[str, Lesson] = {}
+        self.by_teacher: dict[Request, Lesson] = {}
         self.counts: Counter[str] = Counter()
+        self.lag = Lag()
 
-    def begin(self, teacher: str, lesson: Lesson) -> None:
+    def may_teach(self, request: Request, start: int, pause: int, is_cut: bool = False) -> bool:
+        """Whether it can go on from `start` to that pause. `is_cut` says that we have shortened
+        the chunk that takes it to `start`."""
+        # Another connector's load may yet fail, and leave it with a wrong state.
+        is_sound = not (request.is_tainted or request.elsewhere)
+        if request.pause or request.is_own or not (request.can_pause and is_sound):
+            return False
+        block_ends = (each + self._prefills.to_block_end(each) for each in (start, pause))
+        other_stops = {e for e in (*block_ends, request.checkpoint) if start < e < request.length}
+        steps_to_lose = is_cut + len({pause, *other_stops})  # one at each stop
+        return self.lag.of(request) + steps_to_lose <= MOST_DELAY
+
+    def begin(self, teacher: Request, lesson: Lesson) -> None:
         self.by_teacher[teacher] = lesson
-        self._prefills.pauses[teacher] = lesson.state.entry.length
+        teacher.pause = lesson.state.entry.length
 
-    def end(self, teacher: str) -> None:
-        if self.by_teacher.pop(teacher, None):
-            del self._prefills.pauses[teacher]
+    def end(self, teacher: Request) -> None:
+        del self.by_teacher[teacher]
+        teacher.pause = 0
 
-    def upcoming(self, sighting: Sighting) -> tuple[int, str]:
-        """The longest prefix of this request that a running teacher is on its way to, or 0, and
-        that teacher."""
-        lengths = ((self._on_its_way(each, sighting), each) for each in self.by_teacher)
-        return max(lengths, default=(0, ""))
+    def upcoming(self, sighting: Sighting) -> Request | None:
+        """The running teacher that is on its way to the longest prefix of this request."""
+        teachers = (each for each in self.by_teacher if self._is_on_its_way(each, sighting))
+        return max(teachers, key=lambda each: each.pause, default=None)
 
-    def may_teach(self, request: str, sighting: Sighting) -> bool:
-        """Only one that we have not delayed yet, so that lessons do not add up."""
-        is_free = request not in self.by_teacher and not self._prefills.is_late(request)
-        return sighting.can_pause and is_free
-
-    def waits_for(self, teacher: str, request: str) -> bool:
+    def waits_for(self, teacher: Request, request: Request) -> bool:
         """The hit that follows may cost one more step, at the end of its block."""
-        return self._prefills.waits_for(self._prefills.chunks[teacher], request, MOST_DELAY - 1)
+        if request.delay >= MOST_DELAY - 1:
+            return False
+        wait_for(self._prefills.chunks[teacher.id], request)
+        return True
 
     def order(self, step: Step, orders: Orders) -> None:
         """Call after the step's injections are planned. They read what a capture may displace."""
+        self.lag.end_step(self._prefills.chunks.values())
         for teacher, (state, uses) in list(self.by_teacher.items()):
-            if (reached := self._prefills.reached(teacher, step)) is None:
+            if (reached := self._prefills.reached(teacher.id, step)) is None:
                 continue
-            state.cost += step.tokens[teacher]
+            state.cost += step.tokens[teacher.id]
             if reached < (length := state.entry.length):
                 continue
             self.end(teacher)
-            self._prefills.delays[teacher] = MOST_DELAY
             pages = place = None
             if reached == length and state.entry.revision not in self._states.by_id:
-                pages = self._planner.capture(length, step.tables(teacher), state.start)
+                pages = self._planner.capture(length, step.tables(teacher.id), state.start)
             if pages is not None:
                 self._make_way(state)
                 place = self._states.place_for(state, uses)
@@ -71,10 +83,10 @@ class Lessons:
             orders.learn.append((pages, place[0]))
             self.counts.update(built=1, build_tokens=state.cost)
 
-    def _on_its_way(self, teacher: str, sighting: Sighting) -> int:
-        state, chunk = self.by_teacher[teacher].state, self._prefills.chunks.get(teacher)
-        is_shared = state.scope is sighting.scope and sighting.tokens.startswith(state.entry.tokens)
-        return state.entry.length if is_shared and chunk and chunk.end <= state.entry.length else 0
+    def _is_on_its_way(self, teacher: Request, sighting: Sighting) -> bool:
+        chunk = self._prefills.chunks.get(teacher.id)
+        is_before_pause = chunk is not None and chunk.end <= teacher.pause
+        return is_before_pause and self.by_teacher[teacher].state.serves(sighting)
 
     def _make_way(self, state: Learned) -> None:
         """An exact state replaces the others of its step that it could stand in for."""

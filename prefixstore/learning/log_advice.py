@@ -3,9 +3,10 @@
 from collections import Counter, deque
 
 from prefixstore.log import log
-from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.runtime.optional import OptionalPart, optional
+from prefixstore.runtime.request import Request
 
 # Warn once when this many requests in a row miss, or when a fifth of this many nearly match.
 WINDOW = 50
@@ -23,12 +24,15 @@ class LogAdvice(OptionalPart):
         self._warned_at_version: int | None = None
 
     @optional
-    def hit(self) -> None:
-        self._recent.clear()
-        self._near.append(False)
+    def count(self, clients: list[Request]) -> None:
+        for request in clients:
+            if isinstance(request.verdict, Miss):
+                self._miss(request.verdict)
+            elif isinstance(request.verdict, Entry):
+                self._recent.clear()
+                self._near.append(False)
 
-    @optional
-    def miss(self, reason: Miss) -> None:
+    def _miss(self, reason: Miss) -> None:
         is_expected = reason in _EXPECTED
         is_expected |= self._learns and reason is Miss.NO_MATCH and not self._catalog.census.ready
         if is_expected or self._warned_at_version == self._catalog.version:

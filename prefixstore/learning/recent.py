@@ -11,10 +11,10 @@ import msgspec
 
 from prefixstore.learning.branches import Tree, Visit
 from prefixstore.learning.checkpoints import Checkpoints
-from prefixstore.learning.partings import GRID
+from prefixstore.learning.partings import GRID, Partings, Revealed
 from prefixstore.learning.usage import Outlook, Usage
-from prefixstore.runtime.eligibility import Request
-from prefixstore.store.records import TOKEN_BYTES, pack_tokens
+from prefixstore.runtime.eligibility import Traits
+from prefixstore.store.records import TOKEN_BYTES
 
 # The second size is for a server that does not learn, and keeps the record only for its advice.
 RECORD_BYTES, SMALL_RECORD_BYTES = 48 * 2**20, 8 * 2**20
@@ -37,11 +37,10 @@ class Scope(Usage):
         self.outlook, self.checkpoints = Outlook(), Checkpoints()
 
 
-class Sighting(msgspec.Struct):
+class Sighting(msgspec.Struct, gc=False):
     scope: Scope
     tokens: bytes
     """Those that a state may hold."""
-    can_pause: bool = False
     is_recorded: bool = False
     shared: int = 0
     """Tokens that an earlier request began with too."""
@@ -57,30 +56,25 @@ class Recent:
     def __init__(self, learns: bool) -> None:
         self._max_bytes = RECORD_BYTES if learns else SMALL_RECORD_BYTES
         self.bytes = self.now = self.step = 0
-        self.sightings: dict[str, Sighting] = {}
-        """For each request that has been seen, and has not finished."""
+        self._revealed: Revealed = OrderedDict()
         self._recorded: OrderedDict[ScopeKey, Scope] = OrderedDict()
         self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
         """A scope outlives its record for as long as it has a state or a request."""
 
-    def see(self, request: Request) -> Sighting:
-        if (sighting := self.sightings.get(request.id)) is not None:
-            return sighting
-        sighting = self.sightings[request.id] = self.glance(request)
-        self.now += 1
-        sighting.scope.now += 1
-        sighting.scope.count(self.now)
-        return sighting
-
-    def glance(self, request: Request) -> Sighting:
-        """Without counting the request."""
-        key = scope_of(request)
+    def see(self, tokens: bytes, traits: Traits, counts: bool = True) -> Sighting:
+        """Call once for each request. Pass `counts=False` for one of our own."""
+        key = scope_of(traits)
         if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
             scope = self._in_use[key] = Scope(key, self._new_tree())
+        if counts:
+            self.now += 1
+            scope.now += 1
+            scope.count(self.now)
         # One token is always left to compute, and an image's tokens do not say which image it is.
-        media, limit = request.traits.first_media_token, min(len(request.tokens) - 1, MAX_TOKENS)
-        length = limit if media is None else min(limit, media)
-        return Sighting(scope, pack_tokens(request.tokens)[: length * TOKEN_BYTES])
+        tokens = tokens[:-TOKEN_BYTES][: MAX_TOKENS * TOKEN_BYTES]
+        if traits.first_media_token is not None:
+            tokens = tokens[: traits.first_media_token * TOKEN_BYTES]
+        return Sighting(scope, tokens)
 
     def record(self, sighting: Sighting, served: int = 0) -> Visit:
         """The request has `served` tokens without any new state."""
@@ -91,12 +85,13 @@ class Recent:
         self._recorded[scope.key] = scope
         whole_steps = tokens[: len(tokens) - len(tokens) % _STEP_BYTES]
         visit = scope.tree.add(whole_steps, served * TOKEN_BYTES, scope.now, self.step)
-        if visit.fork.edge and visit.fork.ways > 2:
-            scope.tree.start_partings(visit.fork)
+        if (fork := visit.fork).edge and fork.ways > 2 and fork.partings is None:
+            name = ascii(scope.key).encode() + tokens[: fork.end]
+            scope.tree.attach_partings(fork, Partings(name, self._revealed))
         self.bytes += _cost(scope) - before
         sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
         sighting.shared = visit.fork.end // TOKEN_BYTES
-        for node in visit.path:
+        for node in visit.path[1:]:
             earlier_ways = node.ways - 1 if node is visit.fork else node.ways
             if earlier_ways >= 2:
                 sighting.branch = node.end // TOKEN_BYTES
@@ -122,8 +117,7 @@ class Recent:
             self.clear(scope)
 
 
-def scope_of(request: Request) -> ScopeKey:
-    traits = request.traits
+def scope_of(traits: Traits) -> ScopeKey:
     return traits.salt or "", traits.adapter_name, traits.adapter_digest
 
 

@@ -20,11 +20,12 @@ class Usage:
         self.weight = self.steps = 0.0
         """How many requests, and in how many of the engine's steps, as of `seen`."""
 
-    def count(self, now: int, step: int = 0) -> None:
+    def count(self, now: int, step: int = 0, requests: int = 1) -> None:
         if not self.weight:
             self.born, self.steps, self.step = now, 0, -1
         decay = math.exp2((self.seen - now) / HALF_LIFE)
-        self.weight, self.steps = self.weight * decay + 1, self.steps * decay + (step != self.step)
+        self.weight = self.weight * decay + requests
+        self.steps = self.steps * decay + (step != self.step)
         self.seen, self.step = now, step
 
     def inherit(self, other: "Usage") -> None:

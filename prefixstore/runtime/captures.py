@@ -64,7 +64,7 @@ class Captures:
         for request, job in list(self._jobs.items()):
             if job.is_ordered or request not in step.tokens:
                 continue
-            if request in step.admitted and step.admitted[request].computed:
+            if step.admitted.get(request):
                 self._spoil(request, "Another connector served the build, which must be cold.")
                 continue
             tables, length = step.tables(request), len(job.ticket.tokens) // TOKEN_BYTES

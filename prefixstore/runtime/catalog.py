@@ -2,17 +2,17 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
 from prefixstore.control.caching import Caching
-from prefixstore.runtime.eligibility import Miss, Traits, bar, refusal
+from prefixstore.runtime.eligibility import Miss, Traits, refusal
 from prefixstore.runtime.index import PrefixIndex
 from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.store.bindings import Standing
-from prefixstore.store.records import TOKEN_BYTES, Fingerprint, pack_tokens, revised_state
+from prefixstore.store.records import TOKEN_BYTES, Fingerprint, revised_state
 
 # A request that agrees with all but this many of a prefix's last tokens is a near miss.
 NEAR_TOKENS = 16
@@ -60,8 +60,8 @@ class Catalog:
         self._listings: dict[str, Listing] = {}
         self._owners: dict[str, set[str]] = {}
         self._entries: dict[str, Entry] = {}
-        self._by_tokens: dict[bytes, tuple[Entry, ...]] = {}
-        self._index = PrefixIndex()
+        self._index: PrefixIndex[list[Entry]] = PrefixIndex()
+        """The states that share tokens are those of different adapters."""
         self.longest = 0
         """The length of the longest state that it has ever had."""
         self._standings: Counter[Standing] = Counter()
@@ -78,26 +78,21 @@ class Catalog:
     def has_adapters(self) -> bool:
         return self._with_adapters > 0
 
-    def lookup(self, tokens: Sequence[int], length: int, traits: Traits) -> list[Entry] | Miss:
-        """The states that a request may use, longest first, or why there is none.
-
-        `length` counts all the request's tokens, with those generated before a preemption.
-        """
-        if barred := bar(traits):
-            return barred
+    def lookup(self, tokens: bytes, length: int, traits: Traits) -> list[Entry] | Miss:
+        """For a request that is not barred, the states that it may use, longest first, or why
+        there is none. `length` counts its generated tokens too, after a preemption."""
+        if not self._entries:
+            return Miss.NO_STATES
         with self._lock:
-            if not self._entries:
-                return Miss.NO_STATES
-            query = self._query(tokens)
             usable, reason = [], None
-            for key in self._index.matches(query):
-                for entry in self._by_tokens[key]:
+            for alike in self._index.matches(tokens):
+                for entry in alike:
                     why = refusal(traits, entry.length, entry.common, entry.adapter)
                     if why is None and entry.length < length:
                         usable.append(entry)
                     elif reason in (None, Miss.ADAPTER):
                         reason = why or Miss.NO_NEW_TOKEN
-            return usable or reason or self._mismatch(query)
+            return usable or reason or self._mismatch(tokens)
 
     def entry(self, revision: str) -> Entry | None:
         entry = self._entries.get(revised_state(revision))
@@ -187,23 +182,23 @@ class Catalog:
         if (either := new or old) is None or old == new:
             return
         tokens = either.tokens
-        alike = tuple(each for each in self._by_tokens.pop(tokens, ()) if each is not old)
-        indexed = bool(alike or old)
+        alike = [each for each in self._index.values.get(tokens, ()) if each is not old]
         if old is not None:
             self._weigh(old, -1)
             self._touched.add(old.revision)
         if new is None:
             del self._entries[state]
         else:
-            self._entries[state], alike = new, (*alike, new)
+            self._entries[state] = new
+            alike.append(new)
             self._weigh(new, 1)
             self.longest = max(self.longest, new.length)
             if new.pin:
                 self._touched.add(new.revision)
         if alike:
-            self._by_tokens[tokens] = alike
-        if bool(alike) != indexed:
-            (self._index.remove if indexed else self._index.add)(tokens)
+            self._index.put(tokens, alike)
+        else:
+            self._index.remove(tokens)
 
     def _count(self, listing: Listing, sign: int) -> None:
         self._standings[listing.standing] += sign
@@ -228,10 +223,6 @@ class Catalog:
             self._too_large,
         )
 
-    def _query(self, tokens: Sequence[int]) -> bytes:
-        # Tokens past the longest prefix change nothing, but cutting them off has a cost too.
-        return pack_tokens(tokens[: self.longest] if len(tokens) > 2 * self.longest else tokens)
-
     def _mismatch(self, query: bytes) -> Miss:
         for key in self._index.neighbours(query):
             length = len(key) // TOKEN_BYTES
@@ -243,8 +234,6 @@ class Catalog:
 def schedulable(entries: list[Entry], length: int, caching: Caching) -> list[Entry] | Miss:
     """Of the states that a request of `length` tokens may use, longest first, those that vLLM can
     go on from without a pass that a shorter one would spare."""
-    if caching.chunk_alignment == 1 and not caching.unit:
-        return entries
     usable = [each for each in entries if caching.can_resume(each.length, length)]
     if not usable:
         return Miss.UNSCHEDULABLE

@@ -1,11 +1,10 @@
 """Whether a request may use a stored state at all, and every reason for a miss."""
 
-from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, StrEnum, auto
 
 import msgspec
 
-from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.control.tickets import is_our_salt
 
 
 class Miss(StrEnum):
@@ -83,8 +82,6 @@ class Wait(Enum):
     """Its adapter's files are still being hashed."""
     WEIGHTS = auto()
     """The workers are checking that the weights are unchanged."""
-    SHARING = auto()
-    """It must be looked up in the engine's own cache again, without sharing attention blocks."""
     LESSON = auto()
     """A running request is about to pause at the end of its prefix."""
     SIBLING = auto()
@@ -101,7 +98,7 @@ class Adapter(Enum):
     IN_DOUBT = auto()
 
 
-class Traits(msgspec.Struct, gc=False):
+class Traits(msgspec.Struct, frozen=True, gc=False):
     """What matters about a request besides its tokens."""
 
     salt: str | None = None
@@ -121,24 +118,6 @@ class Traits(msgspec.Struct, gc=False):
         return self.adapter if isinstance(self.adapter, str) else ""
 
 
-class Request(msgspec.Struct, frozen=True):
-    id: str
-    tokens: Sequence[int]
-    """Those of its prompt."""
-    length: int
-    """With the tokens generated before a preemption."""
-    traits: Traits
-    local: int = 0
-    """Tokens that whole blocks of the engine's own cache hold."""
-    reach: Callable[[], int] | None = None
-    """Under --prefix-match-unit, what that cache could supply, parts of blocks included."""
-    elsewhere: int = 0
-    """The length of the prefix that another connector would give it, `local` included."""
-    hashes: Sequence[Hashable] = ()
-    """vLLM's own, of its blocks."""
-    can_pause: bool = True
-
-
 def bar(traits: Traits) -> Miss | None:
     """Why a request may use no state at all, if it may not."""
     if traits.embeddings:
@@ -147,7 +126,7 @@ def bar(traits: Traits) -> Miss | None:
         return Miss.PROMPT_LOGPROBS
     if traits.pools_every_token:
         return Miss.POOLING
-    if traits.skips_cache or (traits.salt or "").startswith(SALT_PREFIX):
+    if traits.skips_cache or is_our_salt(traits.salt):
         return Miss.OPTED_OUT
     if traits.is_remote_prefill:
         return Miss.OTHER_CONNECTOR
@@ -157,9 +136,7 @@ def bar(traits: Traits) -> Miss | None:
 
 
 def refusal(traits: Traits, tokens: int, common: bool, adapter: str) -> Miss | None:
-    """Why a request that starts with a state's `tokens` tokens may not use it, if it may not."""
-    if barred := bar(traits):
-        return barred
+    """Why a request that is not barred may not use a state of its first `tokens` tokens."""
     if traits.adapter != (adapter or Adapter.NONE):
         return Miss.ADAPTER
     if traits.salt and not common:

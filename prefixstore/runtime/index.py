@@ -1,40 +1,47 @@
 """Longest-prefix match over packed token ids. It compares the tokens themselves, never a hash."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+V = TypeVar("V")
 
 
-class PrefixIndex:
-    """Sorted prefixes. A change costs a bisection, whatever their number.
+class PrefixIndex(Generic[V]):
+    """A value for each of some sorted prefixes. A change costs a bisection, whatever their number.
 
     Every prefix of a query is also a prefix of the last key that sorts at or before the query, so
     one bisection and a walk up that key's parents finds them all. Parents are found on first use.
     """
 
     def __init__(self) -> None:
+        self.values: dict[bytes, V] = {}
         self._keys: list[bytes] = []
         self._parents: dict[bytes, bytes] = {}
         """The longest other key that each starts with, or nothing."""
 
-    def add(self, key: bytes) -> None:
-        at = bisect_left(self._keys, key)
-        self._keys.insert(at, key)
-        self._forget_children(at)
+    def put(self, key: bytes, value: V) -> None:
+        if key not in self.values:
+            at = bisect_left(self._keys, key)
+            self._keys.insert(at, key)
+            self._forget_children(at)
+        self.values[key] = value
 
     def remove(self, key: bytes) -> None:
         at = bisect_left(self._keys, key)
         self._forget_children(at)
         self._parents.pop(key, None)
-        del self._keys[at]
+        del self._keys[at], self.values[key]
 
-    def matches(self, query: bytes) -> Iterator[bytes]:
-        """The keys that `query` starts with, longest first."""
-        key = self._at_or_before(query)
+    def matches(self, query: bytes) -> list[V]:
+        """The values of the keys that `query` starts with, longest first."""
+        found, key = [], self._at_or_before(query)
         while key:
             if query.startswith(key):
-                yield key
-            parent = self._parents.get(key)
-            key = self._parents.setdefault(key, self._parent(key)) if parent is None else parent
+                found.append(self.values[key])
+            if key not in self._parents:
+                self._parents[key] = self._parent(key)
+            key = self._parents[key]
+        return found
 
     def neighbours(self, query: bytes) -> list[bytes]:
         """At most two keys, one of which shares the longest start with `query`."""

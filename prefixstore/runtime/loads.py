@@ -5,13 +5,14 @@ it, and its slot is not reused until the step that copies it has been ordered. N
 for a state until it has been fetched, so a disk that stalls or fails costs nothing in memory.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from prefixstore.display import printable
 from prefixstore.log import log
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss, Wait
+from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.transfer.orders import TIERS, Fetch, Loaded, Orders, Outcome, Slot, Started
 
@@ -57,7 +58,6 @@ class Loads:
         self._reported: set[str] = set()
         self._claims: dict[str, str] = {}
         self._claimed = self._claims.values()
-        self._deadlines: dict[str, float] = {}
         self._could_fit: dict[int, bool] = {}
         self._version = -1
         self.follow_catalog()
@@ -99,28 +99,26 @@ class Loads:
         free = self.residency.take_free(entry, self._claimed)
         return free or (self.residency.admit(entry, self._claimed) if evict else None)
 
-    def claim(self, request: str, candidates: Sequence[Entry]) -> Entry | Miss | Wait:
+    def claim(self, request: Request, candidates: Sequence[Entry]) -> Entry | Miss | Wait:
         """The longest candidate that is in memory or is worth waiting for."""
         reasons = []
         for entry in candidates:
             found = entry if self.residency.ready(entry.revision) else self._bring(request, entry)
             if not isinstance(found, Miss):
-                self._claims[request] = entry.revision
+                self._claims[request.id] = entry.revision
                 return found
             reasons.append(found)
-        self._claims.pop(request, None)
+        self.release(request)
         return reasons[0]
 
-    def release(self, request: str) -> None:
-        """The request has been scheduled, or has gone."""
-        self._claims.pop(request, None)
-        self._deadlines.pop(request, None)
+    def release(self, request: Request) -> None:
+        self._claims.pop(request.id, None)
 
-    def source(self, slot: Slot, in_this_step: Collection[str]) -> Slot:
+    def source(self, slot: Slot) -> Slot:
         """Where this step copies a state from, after any promotion to the device."""
         if slot.tier == "device" or not self.residency.capacity["device"]:
             return slot
-        if promoted := self.residency.promote(slot, {*self._claimed, *in_this_step}):
+        if promoted := self.residency.promote(slot, set(self._claimed)):
             self._orders.promote.append((slot, promoted))
         return promoted or slot
 
@@ -148,7 +146,7 @@ class Loads:
         if failures:
             self._fail(failures[0])
 
-    def _bring(self, request: str, entry: Entry) -> Miss | Wait:
+    def _bring(self, request: Request, entry: Entry) -> Miss | Wait:
         """Set about loading a state, and say whether this request should wait for it."""
         now, revision = self._clock(), entry.revision
         if revision not in self._running and revision not in self._fetched:
@@ -162,9 +160,9 @@ class Loads:
         oldest = next(iter(self._running.values()), None)
         stalled = oldest is not None and now >= oldest.started + self._timeout
         from_disk = revision not in self._fetched and not self._is_being_placed(revision)
-        if now >= self._deadlines.setdefault(request, now + self._timeout) or (
-            stalled and from_disk
-        ):
+        if request.load_deadline is None:
+            request.load_deadline = now + self._timeout
+        if now >= request.load_deadline or (stalled and from_disk):
             return Miss.LOAD_TIMEOUT
         self._orders.awaited = True
         return Wait.LOAD

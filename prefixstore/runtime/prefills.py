@@ -3,11 +3,11 @@
 Our subclass of vLLM's scheduler reports each such chunk here before it is scheduled.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from prefixstore.control.caching import NO_CACHING
-from prefixstore.runtime.eligibility import Request
+from prefixstore.runtime.request import Request, Requests
 from prefixstore.transfer.plan import Step
 
 CANNOT_PAUSE = (
@@ -17,41 +17,33 @@ CANNOT_PAUSE = (
 # vLLM may leave a request out of a step because of its pause. After this many such steps in a row,
 # the request is offered once without the pause.
 _TRIES = 2
-# The most steps that a request waits for chunks that we have shortened.
+# The steps that we try to keep a request's delay within. Near that, it does without lessons and
+# small hits. It still waits for a sibling.
 MOST_DELAY = 3
 
 
 class Chunk(NamedTuple):
+    request: Request
     start: int
     end: int
     is_ours: bool
-    """Whether it is short because of a hit or a pause."""
-    is_late: bool
-    """Whether its request has lost a step before."""
+    """Whether we may have made it short: by a hit, a pause or a checkpoint. That costs a step."""
+    fills_step: bool
+    """If so, a later request would have to wait on stock too."""
 
 
 class Prefills:
     def __init__(self) -> None:
         self.is_on = False
         """Whether the engine has our scheduler class. Without it, nothing pauses or waits."""
-        self.caching = NO_CACHING
-        self.pauses: dict[str, int] = {}
-        """The token at which each of these requests is to end a chunk."""
+        self.caching, self.recurrent_groups = NO_CACHING, 0
+        self.requests = Requests()
         self.chunks: dict[str, Chunk] = {}
         """Those of this step, the earliest request first."""
-        self.delays: dict[str, int] = {}
-        """How many steps each request has lost to waiting or pausing, if any."""
-        self.held_up: dict[str, int] = {}
-        """Requests that have waited for one that was late or waiting, and so pause for nothing
-        more. With each, the steps that it has spent behind a waiting one."""
+        self.by_next_hash: dict[Hashable, Chunk] = {}
+        """The same, by the first block that each leaves for a later step."""
         self._block = self._hashed = 0
         self._is_throttled = False
-        self._by_next_hash: dict[Hashable, Chunk] = {}
-        self._of_waiting: set[Hashable] = set()
-        """The blocks of the requests that wait in this step."""
-        self._shortened: set[str] = set()
-        self._left_out: dict[str, int] = {}
-        """In how many steps in a row each request was shortened, and then not scheduled."""
 
     def switch_on(self, block: int, hashed: int, is_throttled: bool) -> None:
         """vLLM caches a recurrent state at the end of each `block`, and hashes each `hashed`
@@ -59,64 +51,46 @@ class Prefills:
         self.is_on = True
         self._block, self._hashed, self._is_throttled = block, hashed, is_throttled
 
-    def cut(self, request: str, start: int, end: int, hashes: Sequence[Hashable]) -> int:
-        """Where a chunk is to end, which vLLM would end at `end`."""
+    def cut(self, request: Request, start: int, end: int, limit: int) -> int:
+        """Where a chunk is to end, which vLLM would end at `end`. The step has room to `limit`."""
         if not self.is_on:
             return end
-        block, pause = self._block, self.pauses.get(request, 0)
-        starts_inside_block = bool(block and start % block)
-        if start < pause < end and self._left_out.get(request, 0) < _TRIES:
-            self._shortened.add(request)
-            end = pause
-            if starts_inside_block:  # or vLLM could cache the state from its start as the block's
-                end = min(end, start - start % block + block)
-        is_ours = starts_inside_block or end == pause
-        chunk = self.chunks[request] = Chunk(start, end, is_ours, self.is_late(request))
-        # Where vLLM limits every chunk, siblings run side by side on stock too.
-        may_be_awaited = self._hashed and (chunk.is_ours or not self._is_throttled)
-        if may_be_awaited and end // self._hashed < len(hashes):
-            self._by_next_hash[hashes[end // self._hashed]] = chunk
+        block, pause = self._block, request.pause
+        starts_inside_block = self.to_block_end(start) > 0
+        if start < pause < end and request.left_out < _TRIES:
+            # If the chunk ran past its block's end, vLLM could cache a wrong state for that block.
+            end = start + self.within_block(start, pause - start)
+        is_ours = starts_inside_block or end in (pause, request.checkpoint)
+        is_cut_by_budget = limit < request.length and not self._is_throttled
+        fills_step = is_cut_by_budget and limit - end < max(block, 1)
+        chunk = self.chunks[request.id] = Chunk(request, start, end, is_ours, fills_step)
+        if self._hashed and end // self._hashed < len(request.hashes):
+            self.by_next_hash[request.hashes[end // self._hashed]] = chunk
         return end
 
-    @property
-    def has_siblings(self) -> bool:
-        """Whether any request could have to wait for one in this step."""
-        return bool(self._by_next_hash or self._of_waiting)
+    def extra_blocks(self, chunk: Chunk) -> int:
+        """After a short chunk, a long prefill holds one more recurrent state at once than vLLM
+        counts on."""
+        is_long = 0 < self._block < chunk.request.length - chunk.end
+        return self.recurrent_groups if chunk.is_ours and is_long else 0
+
+    def within_block(self, start: int, tokens: int) -> int:
+        """So many tokens, or fewer if they start inside a block and run past its end."""
+        return min(tokens, self.to_block_end(start) or tokens)
+
+    def to_block_end(self, start: int) -> int:
+        """The tokens after which a chunk from here must stop, or 0 if it need not."""
+        return -start % self._block if self._block else 0
 
     def waits_for_sibling(self, request: Request, served: int) -> bool:
         """Whether an earlier request is about to compute a block that this one needs too."""
-        to_compute = self._blocks_after(request, served)
-        steps = self.held_up.get(request.id, 0)
-        if steps < MOST_DELAY and not self._of_waiting.isdisjoint(to_compute):
-            self.held_up[request.id] = steps + 1
+        to_compute = request.hashes[served // self._hashed : (request.length - 1) // self._hashed]
+        chunk = next(filter(None, map(self.by_next_hash.get, to_compute)), None)
+        # It waits only if that one is late, or if on stock there would be no room for it either.
+        if chunk and (chunk.is_ours or chunk.fills_step or chunk.request.delay > request.delay):
+            wait_for(chunk, request)
             return True
-        chunk = next(filter(None, map(self._by_next_hash.get, to_compute)), None)
-        return chunk is not None and self.waits_for(chunk, request.id, MOST_DELAY)
-
-    def is_late(self, request: str) -> bool:
-        return request in self.delays or request in self.held_up
-
-    def forget(self, request: str) -> None:
-        self.delays.pop(request, None)
-        self.held_up.pop(request, None)
-
-    def keep_place(self, request: Request) -> None:
-        """It waits. A sibling that went first would compute blocks that on stock it gets free."""
-        if self._hashed and not self._is_throttled:
-            self._of_waiting.update(self._blocks_after(request, 0))
-
-    def _blocks_after(self, request: Request, tokens: int) -> Sequence[Hashable]:
-        return request.hashes[tokens // self._hashed : (request.length - 1) // self._hashed]
-
-    def waits_for(self, chunk: Chunk, request: str, most_delay: int) -> bool:
-        """A chunk that is not ours is no delay, as the request would wait for it on stock too."""
-        if chunk.is_ours:
-            if (delay := self.delays.get(request, 0)) >= most_delay:
-                return False
-            self.delays[request] = delay + 1
-        if chunk.is_late:
-            self.held_up.setdefault(request, 0)
-        return True
+        return False
 
     def reached(self, request: str, step: Step) -> int | None:
         """For a request with a pause, the token that this step really takes it to."""
@@ -126,9 +100,20 @@ class Prefills:
         return chunk.start + step.tokens[request]
 
     def end_step(self, step: Step) -> None:
-        left_out = self._shortened.difference(step.tokens) if self._shortened else ()
-        self._left_out = {each: self._left_out.get(each, 0) + 1 for each in left_out}
-        self._shortened.clear()
+        for name, chunk in self.chunks.items():
+            request = chunk.request
+            if name in step.tokens:
+                request.delay += chunk.is_ours
+                request.left_out = 0
+            elif request.pause:
+                request.left_out = (request.left_out + 1) % (_TRIES + 1)
         self.chunks.clear()
-        self._of_waiting.clear()
-        self._by_next_hash.clear()
+        self.by_next_hash.clear()
+
+
+def wait_for(chunk: Chunk, request: Request) -> None:
+    """Note what it costs the request to wait for this chunk."""
+    if chunk.fills_step and not chunk.is_ours:
+        request.delay = max(request.delay, chunk.request.delay)
+    else:
+        request.delay += 1

@@ -42,11 +42,11 @@ class Residency:
         slots = self._slots
         return slots["device"].get(state) or slots["host"].get(state) or slots["learned"].get(state)
 
-    def use(self, state: str) -> None:
+    def use(self, state: str, times: int = 1) -> None:
         """A score is the log of a state's decayed use count, so it weighs frequency and recency."""
-        self._uses += 1
-        now, old = self._uses / HALF_LIFE, self._score(state)
-        self._scores[state] = max(now, old) + math.log2(1 + 2 ** -abs(now - old))
+        self._uses += times
+        new, old = self._uses / HALF_LIFE + math.log2(times), self._score(state)
+        self._scores[state] = max(new, old) + math.log2(1 + 2 ** -abs(new - old))
 
     def pin(self, state: str, pinned: bool) -> None:
         (self._pinned.add if pinned else self._pinned.discard)(state)

@@ -5,9 +5,8 @@ takes, and then `orders`. A step's `report` may come after later steps have been
 """
 
 import time
-from collections.abc import Callable, Collection, Sequence
-
-import msgspec
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from prefixstore.control.tickets import EngineFacts
 from prefixstore.learning.avoidable import AvoidableTokens
@@ -18,27 +17,22 @@ from prefixstore.learning.recent import Recent
 from prefixstore.log import log
 from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog, Entry, schedulable
-from prefixstore.runtime.eligibility import ADVICE, Miss, Request, Wait, bar
+from prefixstore.runtime.eligibility import ADVICE, Miss, Wait, bar
 from prefixstore.runtime.loads import Loads
-from prefixstore.runtime.prefills import CANNOT_PAUSE, Prefills
+from prefixstore.runtime.prefills import CANNOT_PAUSE, MOST_DELAY, Prefills
+from prefixstore.runtime.request import Request
 from prefixstore.runtime.stalls import Stalls
 from prefixstore.runtime.telemetry import Telemetry
 from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.runtime.trials import Trials
 from prefixstore.runtime.trust import Trust
 from prefixstore.store.records import revised_state
-from prefixstore.transfer.orders import Orders, Report, Slot, Started
+from prefixstore.transfer.orders import Orders, PageCopy, Report, Slot, Started
 from prefixstore.transfer.plan import CopyPlanner, Injection, Step
 
-# With these, a stored state is there, and another setting would let the request use it.
-_REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
 _UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
-
-
-class _Offer(msgspec.Struct, frozen=True):
-    entry: Entry
-    local: int
-    length: int
+# A hit that leaves fewer has little more to gain, so no time is spent on advice for it.
+_FEW_TOKENS = 48
 
 
 class Scheduler:
@@ -56,11 +50,13 @@ class Scheduler:
         """The learner runs if the workers have memory for it. `secret` goes into its ids."""
         self._catalog, self._ranks = catalog, len(workers)
         self._caching = caching = engine.caching
+        self._restricts_starts = caching.restricts_starts
         self._stalls = Stalls(clock)
         self._planner = CopyPlanner(engine.fingerprint.groups, block_sizes)
         self.loads = Loads(workers, catalog, load_timeout, clock)
         self._captures = Captures(self._planner, len(workers))
         self.prefills, self.trials = prefills, Trials(prefills)
+        self.requests = prefills.requests
         self.tickets = TicketDesk(self._captures, self.trials, clock)
         self.residency = self.loads.residency
         self.trust = Trust(clock)
@@ -68,7 +64,7 @@ class Scheduler:
         self._split_block = caching.block if engine.fingerprint.recurrent else 0
         wants_to_learn = self.residency.capacity["learned"] > 0
         learns = wants_to_learn and prefills.is_on
-        self._recent = recent = Recent(learns)
+        recent = Recent(learns)
         self.learner: Learner | None = None
         if learns:
             bus, fingerprint = workers[0].tokens_per_byte, engine.fingerprint
@@ -89,11 +85,6 @@ class Scheduler:
             caching,
             clock,
         )
-        self.checkpoints = {} if self.learner is None else self.learner.checkpoints
-        self._own: set[str] = set()
-        """Requests of our own commands."""
-        self._verdicts: dict[str, _Offer | Miss] = {}
-        self._accepted: dict[str, _Offer] = {}
         self._injected: dict[str, str] = {}
         """The revision of each state that blocks in the engine's own cache may come from."""
         self.step_begun = False
@@ -112,18 +103,31 @@ class Scheduler:
         learned = 0 if self.learner is None else self.learner.states.longest
         return learned > self._block or self._catalog.longest > self._block
 
-    def is_own(self, request: str) -> bool:
-        return request in self._own
-
-    def needs_adapter(self, request: str) -> bool:
+    def needs_adapter(self, request: Request) -> bool:
         """Whether it is worth finding the digest of this request's adapter."""
-        has_ticket = request in self._captures or request in self.trials
-        return has_ticket or self._catalog.has_adapters or self.learner is not None
+        return request.is_own or self._catalog.has_adapters or self.learner is not None
 
-    def arrive(self, request: str, salt: str, tokens: Sequence[int], is_text: bool) -> None:
+    def arrive(self, name: str) -> None:
+        if self.learner is not None:
+            self.learner.lessons.lag.arrive(self.requests[name])
+
+    def take_as_own(self, name: str, salt: str, tokens: bytes, is_text: bool) -> None:
         """For a request with one of our salts."""
-        self._own.add(request)
-        self.tickets.arrive(request, salt, tokens, is_text)
+        self.requests[name].is_own = True
+        self.tickets.arrive(name, salt, tokens, is_text)
+
+    def likely_hit(self, request: Request, attention: int) -> Entry | None:
+        """The longest state that the request may use, if vLLM holds so many tokens of its
+        attention. Nothing is claimed or loaded."""
+        if request.is_own:
+            self.trials.begin(request)
+        if bar(request.traits):
+            return None
+        found = self._catalog.lookup(request.tokens, request.length, request.traits)
+        stored = found[0] if isinstance(found, list) else None
+        if self.learner is None:
+            return stored
+        return self.learner.likely_hit(request, stored.length if stored else 0, attention) or stored
 
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""
@@ -132,56 +136,34 @@ class Scheduler:
             self._between_steps()
         if self._stalls.last_offer is not None:
             self._stalls.pass_over()
-        verdict = self._decide(request)
+        verdict = self._without_looking(request) or bar(request.traits) or self._look_up(request)
+        request.verdict = verdict
         if isinstance(verdict, Entry):
-            self._verdicts[request.id] = _Offer(verdict, request.local, request.length)
-            self._stalls.last_offer = request.id
-        elif isinstance(verdict, Miss):
-            self._verdicts[request.id] = verdict
-        else:
-            self._verdicts.pop(request.id, None)
-            if verdict in (Wait.LESSON, Wait.SIBLING):
-                self.prefills.keep_place(request)
+            self._stalls.last_offer = request
         return verdict
 
-    def admit(self, request: str, external: int, resumed: bool = False) -> None:
-        """The engine has given the request blocks, and takes `external` tokens from us."""
-        if request in self._own:
-            self._captures.admit(request)
-        self._stalls.forget(request)
-        verdict = self._verdicts.pop(request, None)
-        if isinstance(verdict, _Offer) and external:
-            if verdict.local + external != verdict.entry.length:
-                raise RuntimeError("vLLM took part of a state, which is valid only as a whole.")
-            self._accepted[request] = verdict
-        else:
-            self.loads.release(request)
-        if verdict is None or resumed:
-            return
-        if request in self._own:
-            saved = verdict.entry.length if isinstance(verdict, _Offer) and external else 0
-            self.trials.admit(request, saved, verdict if isinstance(verdict, Miss) else None)
-        elif isinstance(verdict, _Offer):
-            # With no external tokens, vLLM's cache or another connector held the whole prefix.
-            is_split = bool(external) and self._is_split(verdict.entry.length, verdict.length)
-            self.telemetry.hit(verdict.entry.name, external, is_split)
-            self.advice.hit()
-            if self.learner is not None and verdict.entry.name == NAME:
-                self.learner.hit(verdict.entry, external)
-        else:
-            self.telemetry.miss(verdict)
-            self.advice.miss(verdict)
+    def admit(self, name: str, prompt_length: int, external: int) -> None:
+        """The engine has given the request blocks, and takes `external` tokens from us. One that
+        skips caches is admitted even if it was told to wait, before we had read it."""
+        request = self.requests[name]
+        request.prompt_length = prompt_length
+        verdict, request.supplied = request.verdict, external
+        if external and not (
+            isinstance(verdict, Entry) and verdict.length == request.local + external
+        ):
+            raise RuntimeError("vLLM took part of a state, which is valid only as a whole.")
+        if request.is_own:
+            self._captures.admit(name)
+        if self._stalls.last_offer is request:
+            self._stalls.last_offer = None
 
     def orders(self, step: Step) -> Orders:
         if not self.step_begun:
             self._between_steps()
-        if step.admitted:
-            self._count(step)
-        injections = self._injections(step)
+        copies = self._take_in(step) if step.admitted else []
         orders = self.loads.take_orders()
-        orders.idle = not step.tokens
+        orders.inject, orders.idle = copies, not step.tokens
         self._stalls.end_step(orders.idle)
-        orders.inject = self._planner.injection(injections) if injections else []
         self._captures.order(step, orders)
         self.trials.order(step)
         if self.learner is not None:
@@ -205,19 +187,16 @@ class Scheduler:
             self._captures.receive(captured)
         self.telemetry.timings(report)
 
-    def finish(self, request: str) -> None:
-        self._verdicts.pop(request, None)
-        self._stalls.forget(request)
-        self._recent.sightings.pop(request, None)
-        self.prefills.forget(request)
-        self.avoidable.finish(request)
-        if self.learner is not None:
-            self.learner.finish(request)
+    def finish(self, name: str) -> None:
+        if (request := self.requests.pop(name, None)) is None:
+            return
+        self.telemetry.has_news = True  # this may be the last step for long
         self.loads.release(request)
-        if request in self._own:
-            self._own.remove(request)
-            self.trials.finish(request)
-            self._captures.finish(request)
+        if request.is_own:
+            self.trials.finish(name)
+            self._captures.finish(name)
+        elif request.pause and self.learner is not None:
+            self.learner.lessons.end(request)
 
     def doubt_weights(self) -> None:
         """Callers reset caches after changing weights, but also to sleep. So look, then go on."""
@@ -243,84 +222,104 @@ class Scheduler:
         if self.learner is not None:
             self.learner.drop_unwanted()
 
-    def _count(self, step: Step) -> None:
-        clients = {
-            request: each
-            for request, each in step.admitted.items()
-            if not each.is_resumed and request not in self._own
-        }
-        for request in self._own.intersection(step.admitted):
-            self.telemetry.own_prefill(step.admitted[request], self.trials.is_check(request))
-        offers = (offer for request, offer in self._accepted.items() if request in clients)
-        hits = [(offer.local, offer.entry.length) for offer in offers]
-        self.telemetry.prefills(clients.values(), hits)
-        self.avoidable.count(clients)
+    def _take_in(self, step: Step) -> list[PageCopy]:
+        """Count the step's new requests, and plan their copies. That is quicker once a step than in
+        each of vLLM's hooks."""
+        admitted = [self.requests[name] for name in step.admitted]
+        self._count([each for each in admitted if not each.is_counted], step)
+        hits: dict[Entry, list[Request]] = defaultdict(list)
+        for request in admitted:
+            if request.supplied and isinstance(request.verdict, Entry):
+                hits[request.verdict].append(request)
+        injections = []
+        for entry, requests in hits.items():
+            source = self._source(entry, len(requests))
+            injections += [
+                Injection(source, entry.length, r.local, step.tokens[r.id], step.tables(r.id))
+                for r in requests
+            ]
+        for request in admitted:
+            self.loads.release(request)
+            request.stop_waiting()
+        return self._planner.injection(injections)
 
-    def _decide(self, request: Request) -> Entry | Miss | Wait:
-        if request.id in self._own:
-            self.trials.begin(request.id, request.traits, request.can_pause)
+    def _count(self, requests: list[Request], step: Step) -> None:
+        clients = []
+        for request in requests:
+            request.is_counted, request.cached = True, step.admitted[request.id]
+            if request.supplied:
+                request.is_split = self._is_split(request.cached, request.length)
+            if request.is_own:
+                self.trials.admit(request)
+                self.telemetry.count_own(request, self.trials.is_check(request.id))
+            else:
+                clients.append(request)
+        for part in (self.telemetry, self.advice, self.avoidable, self.learner):
+            if part is not None:
+                part.count(clients)
+
+    def _without_looking(self, request: Request) -> Miss | Wait | None:
+        """The verdict, if it does not depend on the request's tokens."""
+        if request.is_own:
+            self.trials.begin(request)
         elif self.trust.doubt:
             return self.trust.refusal()
         if self._weights_changed:
             self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
             return Miss.WEIGHTS_CHANGED
-        if request.id in self._own and request.id in self._captures:
+        if request.is_own and request.id in self._captures:
             self._captures.begin(request.id, request.traits)
             return Miss.OPTED_OUT  # a capture checks the weights itself
         # vLLM never lets a request that skips caches wait.
         if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
             return Wait.WEIGHTS
-        if request.id in self._stalls.withdrawn:
-            self.loads.release(request.id)
+        if request.is_offer_withdrawn:
+            self.loads.release(request)
             return Miss.UNSCHEDULABLE
-        return bar(request.traits) or self._look_up(request)
+        return None
 
     def _look_up(self, request: Request) -> Entry | Miss | Wait:
         found = self._catalog.lookup(request.tokens, request.length, request.traits)
-        registered = found[0].length if isinstance(found, list) else 0
-        if isinstance(found, list) and self._must_flush(found):
-            return Wait.FLUSH
-        is_own, learned = request.id in self._own, None
+        registered = 0
+        if isinstance(found, list):
+            if self._must_flush(found):
+                return Wait.FLUSH
+            registered = found[0].length
         if self.learner is not None:
-            look_up = self.learner.peek if is_own else self.learner.match
-            learned = look_up(request, registered)
-        elif not is_own:
-            self.avoidable.observe(request, registered)
-        if isinstance(learned, Entry):
-            found = [learned, *found] if isinstance(found, list) else [learned]
-        elif isinstance(learned, Wait):
-            self.loads.release(request.id)
-            return learned
-        elif self.learner is not None and found in _UNMATCHED:
-            found = learned or Miss.NO_MATCH  # the learner may know a better reason
-        verdict = self._claim(request, found)
-        if is_own:
-            return verdict
-        if isinstance(verdict, Miss) and verdict in _REMEDIABLE:
-            self.avoidable.deny(request, verdict)
-        if self.prefills.has_siblings and not isinstance(verdict, Wait):
+            learned = self.learner.match(request, registered)
+            if isinstance(learned, Entry):
+                found = [learned, *found] if isinstance(found, list) else [learned]
+            elif learned is Wait.LESSON:
+                self.loads.release(request)
+                return learned
+            elif found in _UNMATCHED:
+                found = learned or Miss.NO_MATCH  # the learner may know a better reason
+        elif not request.is_own and (not registered or request.length - registered >= _FEW_TOKENS):
+            self.avoidable.observe(request)
+        verdict = self._claim(request, found) if isinstance(found, list) else found
+        if self.prefills.by_next_hash and not (request.is_own or isinstance(verdict, Wait)):
             served = max(request.local, verdict.length if isinstance(verdict, Entry) else 0)
             if self.prefills.waits_for_sibling(request, served):
                 return Wait.SIBLING
         return verdict
 
-    def _claim(self, request: Request, found: list[Entry] | Miss) -> Entry | Miss | Wait:
-        if isinstance(found, list):
-            found = schedulable(found, request.length, self._caching)
-        if isinstance(found, list) and request.id in self.prefills.held_up:
-            found = [e for e in found if not self._costs_a_step(e, request)] or Miss.EXTRA_PASS
-        if isinstance(found, list) and request.elsewhere:
-            found = [e for e in found if e.length >= request.elsewhere] or Miss.OTHER_CONNECTOR
-        return self.loads.claim(request.id, found) if isinstance(found, list) else found
+    def _claim(self, request: Request, entries: list[Entry]) -> Entry | Miss | Wait:
+        """The longest of these that suits the request."""
+        if self._restricts_starts:
+            if isinstance(found := schedulable(entries, request.length, self._caching), Miss):
+                return found
+            entries = found
+        if request.delay >= MOST_DELAY and self._costs_a_step_for_little(request, entries[0]):
+            return Miss.EXTRA_PASS
+        if request.elsewhere and not (
+            entries := [each for each in entries if each.length >= request.elsewhere]
+        ):
+            return Miss.OTHER_CONNECTOR
+        return self.loads.claim(request, entries)
 
-    def _costs_a_step(self, entry: Entry, request: Request) -> bool:
-        """Whether a long prefill would stop at its first block's end for the sake of this hit.
-
-        One that has been held up has no step left to spend on less than a block's tokens.
-        """
-        saves_little = 0 < entry.length - request.local < self._block
-        is_long = request.length - entry.length > self._block
-        return saves_little and is_long and self._is_split(entry.length, request.length)
+    def _costs_a_step_for_little(self, request: Request, entry: Entry) -> bool:
+        is_split = self._is_split(entry.length, request.length)
+        return is_split and 0 < entry.length - request.reach() < self._block
 
     def _must_flush(self, entries: Sequence[Entry]) -> bool:
         """Whether one of these has new bytes. Learned states may come from the old ones too."""
@@ -332,28 +331,11 @@ class Scheduler:
                 return True
         return False
 
-    def _injections(self, step: Step) -> list[Injection]:
-        injections: list[Injection] = []
-        sources: dict[str, Slot] = {}
-        for request, offer in self._accepted.items():
-            revision, tokens = offer.entry.revision, step.tokens[request]
-            if offer.entry.name != NAME:
-                self.residency.use(revision)
-            if revision not in sources:
-                sources[revision] = self._source(offer.entry, sources)
-            injections.append(
-                Injection(
-                    sources[revision], offer.entry.length, offer.local, tokens, step.tables(request)
-                )
-            )
-        for request in self._accepted:
-            self.loads.release(request)
-        self._accepted.clear()
-        return injections
-
-    def _source(self, entry: Entry, in_this_step: Collection[str]) -> Slot:
+    def _source(self, entry: Entry, hits: int) -> Slot:
+        """Call while all of the step's hits still have their claims."""
         if entry.name != NAME:
             self._injected[revised_state(entry.revision)] = entry.revision
+            self.residency.use(entry.revision, hits)
         slot = self.residency.ready(entry.revision)
-        assert slot is not None  # it is claimed
-        return self.loads.source(slot, in_this_step)
+        assert slot is not None
+        return self.loads.source(slot)

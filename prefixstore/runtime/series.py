@@ -1,12 +1,15 @@
 """The engine's metrics: their names, labels and meanings."""
 
+from collections.abc import Collection
 from typing import NamedTuple
+
+from prefixstore.runtime.eligibility import Miss
+from prefixstore.transfer.orders import TIERS
 
 PREFIX = "vllm:prefixstore_"
 # Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
 MAX_PROMPT_LABELS = 100
 OTHER_PROMPTS = "(other)"
-SOURCES = ("vllm", "prefixstore", "computed")
 REMEDIES = ("any", "unit", "learn", "learn_budget", "host_budget")
 
 Amounts = dict[str, dict[str, int]]
@@ -60,3 +63,18 @@ HISTOGRAMS = {
 }
 BUCKETS = [digit * 10.0**power for power in range(-5, 1) for digit in (1, 3)]
 SERIES = COUNTERS | GAUGES
+# A counter starts at zero, so that rate() sees its first increase.
+ZEROS: Amounts = {
+    "prompt_tokens": {"vllm": 0, "prefixstore": 0, "computed": 0},
+    "own_tokens": {"": 0},
+    "check_tokens": {"": 0},
+    "vllm_only_tokens": {"": 0},
+    "misses": {reason.value: 0 for reason in Miss},
+    "evictions": dict.fromkeys(TIERS, 0),
+    "learn_builds": {"built": 0, "failed": 0},
+    "learn_build_tokens": {"learned": 0},
+}
+
+
+def prompt_label(name: str, in_use: Collection[str]) -> str:
+    return name if name in in_use or len(in_use) < MAX_PROMPT_LABELS else OTHER_PROMPTS

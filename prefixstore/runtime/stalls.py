@@ -6,44 +6,33 @@ offer itself may be in the way.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from prefixstore.runtime.request import Request
 
 # An offer is withdrawn once it has been passed over in this many steps in a row, and for this long.
 STEPS, SECONDS = 16, 1.0
 
 
-@dataclass
-class _Streak:
-    since: float
-    steps: int = 0
-
-
 class Stalls:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._streaks: dict[str, _Streak] = {}
-        self.last_offer: str | None = None
+        self.last_offer: Request | None = None
         """The request that was looked up last, if it has an offer and has not been admitted."""
-        self.withdrawn: set[str] = set()
 
     def pass_over(self) -> None:
         """vLLM has gone on to another request."""
         request, self.last_offer = self.last_offer, None
-        if request is not None:
-            now = self._clock()
-            streak = self._streaks.setdefault(request, _Streak(now))
-            streak.steps += 1
-            if streak.steps >= STEPS and now >= streak.since + SECONDS:
-                self.withdrawn.add(request)
+        if request is None:
+            return
+        now = self._clock()
+        if not request.passed_over:
+            request.passed_over_since = now
+        request.passed_over += 1
+        if request.passed_over >= STEPS and now >= request.passed_over_since + SECONDS:
+            request.is_offer_withdrawn = True
 
     def end_step(self, is_idle: bool) -> None:
         if is_idle:
             self.pass_over()
         elif self.last_offer is not None:
-            self.forget(self.last_offer)
-
-    def forget(self, request: str) -> None:
-        if request == self.last_offer:
-            self.last_offer = None
-        self._streaks.pop(request, None)
-        self.withdrawn.discard(request)
+            self.last_offer.passed_over, self.last_offer = 0, None

@@ -1,20 +1,21 @@
 """Counting what becomes of requests, for the metrics."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from prefixstore.control.caching import Caching
 from prefixstore.control.messages import Histogram
-from prefixstore.control.tickets import SALT_PREFIX
+from prefixstore.control.tickets import is_our_salt
 from prefixstore.learning.avoidable import AvoidableTokens
 from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
-from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.counter_history import CounterHistory, increases
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
+from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
     BUCKETS,
@@ -22,18 +23,20 @@ from prefixstore.runtime.series import (
     HISTOGRAMS,
     MAX_PROMPT_LABELS,
     OTHER_PROMPTS,
-    SOURCES,
+    ZEROS,
     Amounts,
+    prompt_label,
 )
 from prefixstore.runtime.trust import REASONS, Trust
 from prefixstore.transfer.orders import TIERS, Report
-from prefixstore.transfer.plan import Admitted
 
 News = dict[str, Any]
 """Counters' increases, gauges that have changed, and for a histogram a list of seconds."""
 
 # A keeper reports between its builds. One that has not for this long has stalled, or gone.
 _KEEPER_SECONDS = 120
+# In steps that only decode, the other figures are looked at this often.
+_QUIET_SECONDS = 0.1
 
 
 class Telemetry(OptionalPart):
@@ -57,14 +60,10 @@ class Telemetry(OptionalPart):
         self._parts = [part for part in (learner, advice, avoidable, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
-        self._prompt_tokens = dict.fromkeys(SOURCES, 0)
-        self._own_tokens = self._check_tokens = self._vllm_only_tokens = 0
+        self._counts = {name: Counter(ZEROS.get(name, {})) for name in COUNTERS}
         self._seeded_version = -1
         self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
-        self._hits: dict[str, int] = defaultdict(int)
-        self._tokens_saved: dict[str, int] = defaultdict(int)
-        self._split_hits: dict[str, int] = defaultdict(int)
-        self._misses = {reason.value: 0 for reason in Miss}
+        self.has_news, self._look_at = True, 0.0
         self._new_seconds: dict[str, list[float]] = defaultdict(list)
         self._reported: Amounts = {}
         self.histograms = {name: Histogram([0] * (len(BUCKETS) + 1)) for name in HISTOGRAMS}
@@ -83,36 +82,37 @@ class Telemetry(OptionalPart):
         self._history.note_if_due(self.amounts)
 
     @optional
-    def hit(self, name: str, tokens: int, is_split: bool) -> None:
-        if name not in self._hits and len(self._hits) >= MAX_PROMPT_LABELS:
-            name = OTHER_PROMPTS
-        self._hits[name] += 1
-        self._tokens_saved[name] += tokens
-        if is_split:
-            self._split_hits[name] += 1
+    def count(self, clients: list[Request]) -> None:
+        """Those in their first step."""
+        self.has_news = True
+        counts, outcomes = self._counts, defaultdict(list)
+        for request in clients:
+            outcomes[request.verdict].append(request)
+        for verdict, alike in outcomes.items():
+            cached = sum(each.cached for each in alike)
+            supplied = sum(each.supplied for each in alike)
+            computed = sum(each.prompt_length for each in alike) - cached
+            counts["prompt_tokens"]["vllm"] += cached - supplied
+            counts["prompt_tokens"]["prefixstore"] += supplied
+            counts["prompt_tokens"]["computed"] += computed
+            counts["vllm_only_tokens"][""] += sum(e.cached for e in alike if not e.supplied)
+            if isinstance(verdict, Miss):
+                counts["misses"][verdict.value] += len(alike)
+            elif isinstance(verdict, Entry):  # also if another cache held its whole prefix
+                label = prompt_label(verdict.name, counts["hits"])
+                counts["hits"][label] += len(alike)
+                counts["tokens_saved"][label] += supplied
+                counts["split_hits"][label] += sum(each.is_split for each in alike)
 
     @optional
-    def miss(self, reason: Miss) -> None:
-        self._misses[reason] += 1
-
-    @optional
-    def prefills(self, clients: Collection[Admitted], hits: list[tuple[int, int]]) -> None:
-        """One step's. For each hit, what vLLM had of its prefix, and its length."""
-        cached = sum(each.computed for each in clients)
-        supplied = sum(length - local for local, length in hits)
-        self._prompt_tokens["vllm"] += cached - supplied
-        self._prompt_tokens["prefixstore"] += supplied
-        self._prompt_tokens["computed"] += sum(each.prompt for each in clients) - cached
-        self._vllm_only_tokens += cached - sum(length for _, length in hits)
-
-    @optional
-    def own_prefill(self, admitted: Admitted, is_check: bool) -> None:
-        tokens = 0 if admitted.is_resumed else admitted.prompt - admitted.computed
-        self._own_tokens += tokens
-        self._check_tokens += tokens if is_check else 0
+    def count_own(self, request: Request, is_check: bool) -> None:
+        tokens = request.prompt_length - request.cached
+        self._counts["own_tokens"][""] += tokens
+        self._counts["check_tokens"][""] += tokens if is_check else 0
 
     @optional
     def timings(self, report: Report) -> None:
+        self.has_news = True
         loads = [each.disk_seconds for each in report.loaded if each.disk_seconds is not None]
         for name, seconds in (("inject_seconds", report.inject_seconds), ("load_seconds", loads)):
             for each in seconds:
@@ -134,14 +134,17 @@ class Telemetry(OptionalPart):
         return amounts | {"disabled": disabled}
 
     def take_news(self) -> News:
-        """What has changed since the last call. vLLM asks after each step."""
+        """What has changed since the last call. vLLM asks after every step."""
+        if not self.has_news and self._clock() < self._look_at:
+            return {}
+        self.has_news, self._look_at = False, self._clock() + _QUIET_SECONDS
         news: News = dict(self._new_seconds)
         self._new_seconds.clear()
         amounts = self.amounts()
-        for name, now in amounts.items():
+        for name, after in amounts.items():
             before = self._reported.get(name, {})
-            if now != before:
-                news[name] = increases(before, now) if name in COUNTERS else now
+            if after != before:
+                news[name] = increases(before, after) if name in COUNTERS else after
         self._reported = amounts
         return news
 
@@ -150,23 +153,16 @@ class Telemetry(OptionalPart):
         residency, census = self._residency, self._catalog.census
         if self._seeded_version != self._catalog.version:
             self._seed_labels()
-        amounts: Amounts = {
-            "hits": self._zeros | self._hits,
-            "tokens_saved": self._zeros | self._tokens_saved,
-            "split_hits": self._zeros | self._split_hits,
-            "prompt_tokens": self._prompt_tokens.copy(),
-            "own_tokens": {"": self._own_tokens},
-            "check_tokens": {"": self._check_tokens},
-            "vllm_only_tokens": {"": self._vllm_only_tokens},
-            "avoidable_tokens": self._avoidable.by_remedy.copy(),
-            "salted_tokens": dict(self._avoidable.salted),
-            "setting": self._settings.copy(),
-            "misses": self._misses.copy(),
-            "evictions": {tier: residency.evictions[tier] for tier in TIERS},
-            "bytes": {tier: residency.slabs[tier].used for tier in TIERS},
-            "prompts": {"ready": census.ready, "stale": census.stale},
-        }
+        amounts = {name: dict(counts) for name, counts in self._counts.items()}
+        for name in ("hits", "tokens_saved", "split_hits"):
+            amounts[name] = self._zeros | amounts[name]
+        amounts["avoidable_tokens"] = self._avoidable.by_remedy.copy()
+        amounts["salted_tokens"] = dict(self._avoidable.salted)
+        amounts["evictions"] = {tier: residency.evictions[tier] for tier in TIERS}
+        amounts["setting"] = self._settings.copy()
+        amounts["bytes"] = {tier: residency.slabs[tier].used for tier in TIERS}
         amounts["bytes"]["disk"] = census.bytes
+        amounts["prompts"] = {"ready": census.ready, "stale": census.stale}
         if (heard_at := self._keeper_heard_at) is not None:
             amounts["setting"]["has_keeper"] = 1
             amounts["setting"]["keeper_is_silent"] = int(self._clock() > heard_at + _KEEPER_SECONDS)
@@ -182,9 +178,9 @@ class Telemetry(OptionalPart):
         return amounts
 
     def _seed_labels(self) -> None:
-        """A counter starts at zero, so that rate() sees its first increase."""
+        """Each prompt's counters start at zero too."""
         self._seeded_version = self._catalog.version
         names = self._catalog.names(MAX_PROMPT_LABELS)
-        zeros = self._zeros | {name: 0 for name in names if not name.startswith(SALT_PREFIX)}
+        zeros = self._zeros | {name: 0 for name in names if not is_our_salt(name)}
         if len(zeros) <= MAX_PROMPT_LABELS + 2:
             self._zeros = zeros

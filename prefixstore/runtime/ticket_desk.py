@@ -5,7 +5,7 @@ The socket's threads file, collect and withdraw. All else is for the scheduler's
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,6 @@ from prefixstore.errors import PrefixStoreError
 from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.memory_states import MemoryState
 from prefixstore.runtime.trials import Trials
-from prefixstore.store.records import pack_tokens
 
 MAX_TICKETS = 4096
 _NO_ROOM = "There is no free room for it in memory. Raise host_budget."
@@ -88,7 +87,7 @@ class TicketDesk:
             if job.has_arrived and job.owner is not None:
                 job.finished.add_done_callback(partial(_abandon, job.owner))
 
-    def arrive(self, request: str, salt: str, tokens: Sequence[int], is_text: bool) -> None:
+    def arrive(self, request: str, salt: str, tokens: bytes, is_text: bool) -> None:
         self.expire()
         if (job := self._redeem(salt, tokens, is_text)) is None:
             return
@@ -102,13 +101,13 @@ class TicketDesk:
         else:
             job.finished.set_result(Finished(ticket, None, Answer(error=_NO_ROOM), []))
 
-    def _redeem(self, salt: str, tokens: Sequence[int], is_text: bool) -> _Job | None:
+    def _redeem(self, salt: str, tokens: bytes, is_text: bool) -> _Job | None:
         """A ticket is good for one request, which must have its tokens unless it is a trial."""
         with self._lock:
             if (job := self._jobs.get(salt)) is None or job.has_arrived:
                 return None
             is_trial = isinstance(job.ticket.to, Trial)
-            job.has_arrived = is_trial or (is_text and pack_tokens(tokens) == job.ticket.tokens)
+            job.has_arrived = is_trial or (is_text and tokens == job.ticket.tokens)
             return job if job.has_arrived else None
 
     def _deliver(self, job: _Job, answer: Answer, shards: list[Saved]) -> None:

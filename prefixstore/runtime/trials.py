@@ -3,7 +3,6 @@
 A trial may run cold, and pause where a hit would begin.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -12,7 +11,7 @@ from prefixstore.control.tickets import Answer, Seen, Trial
 from prefixstore.runtime.captures import Deliver
 from prefixstore.runtime.eligibility import Adapter, Miss, Traits
 from prefixstore.runtime.prefills import Prefills
-from prefixstore.store.records import pack_tokens
+from prefixstore.runtime.request import Request
 from prefixstore.transfer.plan import Step
 
 
@@ -20,11 +19,8 @@ from prefixstore.transfer.plan import Step
 class _Job:
     trial: Trial
     deliver: Deliver
-    tokens: bytes
+    seen: Seen
     traits: Traits = field(default_factory=Traits)
-    saved: int = 0
-    miss: Miss | None = None
-    paused: bool = False
 
 
 class Trials:
@@ -32,39 +28,33 @@ class Trials:
         self._prefills = prefills
         self._jobs: dict[str, _Job] = {}
 
-    def __contains__(self, request: str) -> bool:
-        return request in self._jobs
-
     def is_check(self, request: str) -> bool:
         return request in self._jobs and self._jobs[request].trial.is_check
 
-    def add(self, request: str, trial: Trial, tokens: Sequence[int], deliver: Deliver) -> None:
-        self._jobs[request] = _Job(trial, deliver, pack_tokens(tokens))
+    def add(self, request: str, trial: Trial, tokens: bytes, deliver: Deliver) -> None:
+        self._jobs[request] = _Job(trial, deliver, Seen(tokens))
 
-    def begin(self, request: str, traits: Traits, can_pause: bool) -> None:
+    def begin(self, request: Request) -> None:
         """Give a trial that may hit the traits that it is to be looked up with."""
-        if (job := self._jobs.get(request)) is not None:
-            job.traits = replace(traits)
-            if job.trial.may_hit:
-                traits.salt = job.trial.salt
-                traits.adapter = job.trial.proof or traits.adapter
-            if job.trial.pause and can_pause:
-                self._prefills.pauses[request] = job.trial.pause
+        if (job := self._jobs.get(request.id)) is not None:
+            trial, job.traits = job.trial, request.traits
+            if trial.may_hit:
+                adapter = trial.proof or job.traits.adapter
+                request.traits = replace(job.traits, salt=trial.salt, adapter=adapter)
+            request.pause = trial.pause if request.can_pause else 0
 
-    def admit(self, request: str, saved: int, miss: Miss | None) -> None:
-        if (job := self._jobs.get(request)) is not None:
-            job.saved, job.miss = saved, miss
+    def admit(self, request: Request) -> None:
+        if (job := self._jobs.get(request.id)) is not None:
+            saved = request.local + request.supplied if request.supplied else 0
+            miss = request.verdict if isinstance(request.verdict, Miss) else ""
+            job.seen = replace(job.seen, saved=saved, miss=miss)
 
     def order(self, step: Step) -> None:
         for request, job in self._jobs.items():
-            job.paused |= self._prefills.reached(request, step) == job.trial.pause
+            if self._prefills.reached(request, step) == job.trial.pause:
+                job.seen = replace(job.seen, paused=True)
 
     def finish(self, request: str) -> None:
-        if (job := self._jobs.pop(request, None)) is None:
-            return
-        self._prefills.pauses.pop(request, None)
-        seen = Seen(job.tokens, job.saved, job.miss or "", job.paused)
-        is_in_doubt = job.traits.adapter is Adapter.IN_DOUBT
-        job.deliver(
-            Answer(job.traits.adapter_digest, seen=seen, is_adapter_in_doubt=is_in_doubt), []
-        )
+        if (job := self._jobs.pop(request, None)) is not None:
+            adapter, is_in_doubt = job.traits.adapter_digest, job.traits.adapter is Adapter.IN_DOUBT
+            job.deliver(Answer(adapter, seen=job.seen, is_adapter_in_doubt=is_in_doubt), [])

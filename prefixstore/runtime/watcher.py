@@ -53,15 +53,12 @@ class Watcher:
         self._announced: object = None
         self._explained: frozenset[str] = frozenset()
         """The other engines whose difference from this one has been logged."""
-        self._is_building = expects_keeper
-        """For the first line alone. What is stale after the silence is not being built."""
         self._announce_at = 0.0
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="prefixstore-watch", daemon=True)
-        self.look()
+        self.look(is_building=expects_keeper)
         if expects_keeper and self.catalog.census.stale:
             self._silent_until = monotonic() + ARRIVAL_SECONDS
-        self._is_building = False
 
     def start(self) -> None:
         self._thread.start()
@@ -92,8 +89,8 @@ class Watcher:
                 for update in self._reader.updates([name]):
                     self.catalog.apply(update)
 
-    def look(self) -> None:
-        """Catch up, if anything has changed."""
+    def look(self, is_building: bool = False) -> None:
+        """Catch up, if anything has changed. `is_building` says that a keeper is on its way."""
         files = [_signature(self._store.folder.generation), _signature(self._store.folder.data)]
         try:
             if files != self._files or (self._fault and monotonic() > self._retry_at):
@@ -102,7 +99,7 @@ class Watcher:
                 self._fault = ""
             if self._told_renderer != self.renderer and not self._fault:
                 self._read_for(self._told_renderer)
-            self._announce()
+            self._announce(is_building)
         except Exception as fault:  # no fault of the store may stop the engine
             self._position.leave()
             if str(fault) != self._fault:
@@ -143,16 +140,16 @@ class Watcher:
         room = max(self._capacity[tier] for tier in TIERS)
         return Reader(self._store, self._fingerprint, renderer, self._in_memory, room)
 
-    def _announce(self) -> None:
+    def _announce(self, is_building: bool) -> None:
         census = self.catalog.census
-        news = (census.ready, census.stale, self.renderer, bool(census.stale) and self._is_building)
+        news = (census.ready, census.stale, self.renderer, bool(census.stale) and is_building)
         if news == self._announced or monotonic() < max(self._announce_at, self._silent_until):
             return
         self._announced = news
         self._announce_at = monotonic() + ANNOUNCE_SECONDS
-        line = printable(self._status(census), keep="")
+        line = printable(self._status(census, is_building), keep="")
         # A keeper warns by itself of what it cannot build.
-        has_keeper = self._is_building or self.renderer is not None
+        has_keeper = is_building or self.renderer is not None
         is_a_fault = census.too_large or (census.stale and not has_keeper)
         (log.warning if is_a_fault else log.info)("prefixstore: %s.", line)
         if census.pinned_bytes > sum(self._capacity.values()):
@@ -161,7 +158,7 @@ class Watcher:
                 format_size(census.pinned_bytes),
             )
 
-    def _status(self, census: Census) -> str:
+    def _status(self, census: Census, is_building: bool) -> str:
         prompts = count(census.ready, "prompt")
         if self._reader.engine.renderer is None:
             line = f"{prompts} built for this engine, {census.stale} not; chat template unchecked"
@@ -180,11 +177,11 @@ class Watcher:
         if census.too_large:
             line += f". {census.too_large} have a state that fits in no tier: raise host_budget"
         if census.stale > census.too_large:
-            line += f". {self._remedy()}"
+            line += f". {self._remedy(is_building)}"
         return line
 
-    def _remedy(self) -> str:
-        if self._is_building:
+    def _remedy(self, is_building: bool) -> str:
+        if is_building:
             return "They are being built"
         if self.renderer is not None:
             return "They are built next, unless a warning says why not"

@@ -47,19 +47,11 @@ def digest(data: Buffer) -> str:
     return blake3(data).hexdigest()
 
 
-def token_array(tokens: Sequence[int]) -> "array[int]":
-    """On the hit path. vLLM 0.35 keeps tokens in an array already, and earlier ones in a list."""
-    if isinstance(tokens, array) and tokens.itemsize == TOKEN_BYTES:
-        return tokens
-    packed = array("I")
-    packed.fromlist(tokens if type(tokens) is list else list(tokens))
-    return packed
-
-
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    if sys.byteorder != "little":
-        return struct.pack(f"<{len(tokens)}I", *tokens)
-    return token_array(tokens).tobytes()
+    """On the hit path. Since 0.35 vLLM keeps tokens in an array, which need only be copied."""
+    if isinstance(tokens, array) and tokens.itemsize == TOKEN_BYTES and sys.byteorder == "little":
+        return tokens.tobytes()
+    return struct.pack(f"<{len(tokens)}I", *tokens)
 
 
 def unpack_tokens(data: bytes) -> list[int]:
@@ -130,7 +122,7 @@ class Fingerprint(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         text = json.dumps([self.fields, groups, self.ranks], sort_keys=True, separators=(",", ":"))
         return digest(text.encode())
 
-    @property
+    @functools.cached_property
     def recurrent(self) -> bool:
         return any(group.kind == "recurrent" for group in self.groups)
 

@@ -17,25 +17,18 @@ from prefixstore.transfer.pages import pages
 BlockTables = Sequence[Sequence[int]]
 
 
-class Admitted(msgspec.Struct, frozen=True):
-    """A request in its first step, or in its first since it was preempted."""
-
-    computed: int
-    """Tokens that some cache supplied."""
-    prompt: int
-    is_resumed: bool = False
-
-
 class Step(NamedTuple):
     """What the engine has scheduled."""
 
     tokens: Mapping[str, int]
     """How many each request computes."""
     tables: Callable[[str], BlockTables]
-    admitted: Mapping[str, Admitted]
+    admitted: Mapping[str, int]
+    """The tokens that some cache supplied, for each request in its first step, or in its first
+    since it was preempted."""
 
 
-class Injection(NamedTuple):
+class Injection(msgspec.Struct, frozen=True, gc=False):
     slot: Slot
     tokens: int
     local: int
@@ -57,8 +50,9 @@ class CopyPlanner:
 
     def injection(self, injections: Sequence[Injection]) -> list[PageCopy]:
         alike: dict[tuple[Slot, int, int, int], list[BlockTables]] = defaultdict(list)
-        for slot, tokens, local, scheduled, tables in injections:
-            alike[slot, tokens, local, (tokens + scheduled - 1) // self._span].append(tables)
+        for each in injections:
+            last_span = (each.tokens + each.scheduled - 1) // self._span
+            alike[each.slot, each.tokens, each.local, last_span].append(each.tables)
         targets: dict[tuple[Tier, int, int], list[int]] = defaultdict(list)
         for (slot, tokens, local, last_span), requests in alike.items():
             assert local >= slot.start
@@ -71,7 +65,9 @@ class CopyPlanner:
                     places = {self._last(group, tokens), self._last(group, end)}
                 for place in places:
                     targets[slot.tier, slot.offset + offset, group] += [
-                        target for each in requests if (target := each[group][place]) != NULL_BLOCK
+                        target
+                        for table in requests
+                        if (target := table[group][place]) != NULL_BLOCK
                     ]
         return [PageCopy(*source, blocks) for source, blocks in targets.items() if blocks]
 

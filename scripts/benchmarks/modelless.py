@@ -102,7 +102,7 @@ class ModellessEngine:
         self._names = map(str, itertools.count())
         self.computed = self.passes = 0
         """Prompt tokens, and the steps in which each request computed some."""
-        self.steps = self.bytes_over_bus = 0
+        self.steps = self.bytes_over_bus = self.preemptions = 0
         self.steps_taken: list[int] = []
         """By each request, from its arrival to its first token."""
         self.seconds = 0.0
@@ -119,7 +119,10 @@ class ModellessEngine:
         self.scheduler.shutdown()
         self._folder.cleanup()
 
-    def register(self, name: str, tokens: Sequence[int], common: bool = False) -> None:
+    def register(
+        self, name: str, tokens: Sequence[int], common: bool = False, is_loaded: bool = False
+    ) -> None:
+        """It `is_loaded` if it was registered before the server started."""
         assert self.runtime is not None
         whole = self.fingerprint.fitted(len(tokens))
         states: dict[str, Stored | None] = {}
@@ -128,6 +131,9 @@ class ModellessEngine:
             size = shard_bytes(self.fingerprint.groups, length)
             states[digest(packed)] = Stored(f"{digest(packed)}/1", packed, size)
         self.runtime._catalog.apply(Update({name: Listing(tuple(states), common=common)}, states))
+        if is_loaded:
+            for slot in self.runtime.residency.fill(self.runtime._catalog.entries_of([name])):
+                self.runtime.residency.finish_load(slot.revision, ok=True)
 
     def add(
         self,
@@ -161,6 +167,7 @@ class ModellessEngine:
             scheduled = self.scheduler.schedule()
             self.seconds += time.thread_time() - started
             self.steps += 1
+            self.preemptions += len(scheduled.preempted_req_ids or ())
             self.watch(scheduled)
             self._in_flight.append((scheduled, self._execute(scheduled)))
         depth = 2 if self.setup.is_async and self.live else 1

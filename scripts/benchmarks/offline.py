@@ -33,7 +33,7 @@ def lookup() -> None:
 
     def look_up_all(catalog: Catalog, requests: list[list[int]]) -> None:
         for request in requests:
-            catalog.lookup(request, len(request), Traits())
+            catalog.lookup(pack_tokens(request), len(request), Traits())
 
     for size in (10, 10_000):
         prefixes = [start + rng.choices(range(50000), k=255) for _ in range(size)]

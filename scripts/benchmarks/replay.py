@@ -30,7 +30,12 @@ if TYPE_CHECKING:
     from modelless import ModellessEngine, Setup
 
 ARMS = ("stock", "stock+unit", "registered", "learn", "learn+unit", "advised")
-AT_ONCE = 16
+AT_ONCE, PAGES = 16, 3300
+# What one request needs besides its whole blocks: recurrent states, a last block and the null one.
+SPARE_PAGES = 14
+_HEADER = (
+    "block  arm            computed  x least     passes  seconds  preempted  steps (median, most)"
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Result:
     median_steps: float
     most_steps: int
     """That a request took, from its arrival to its first token."""
+    preemptions: int
     status: Savings | None
 
 
@@ -64,7 +70,8 @@ def play(engine: "ModellessEngine", conversations: Conversations, at_once: int =
         runtime = engine.runtime
         status = None if runtime is None else savings([runtime.telemetry.amounts()])
         steps = statistics.median(engine.steps_taken), max(engine.steps_taken)
-        return Result(engine.computed, engine.passes, engine.modelled_seconds, *steps, status)
+        work = engine.computed, engine.passes, engine.modelled_seconds
+        return Result(*work, *steps, engine.preemptions, status)
 
 
 def with_flags(setup: "Setup", flags: Sequence[str]) -> "Setup":
@@ -119,12 +126,15 @@ def run(options: argparse.Namespace) -> None:
     logging.disable(logging.WARNING)
     conversations = read_trace(options.trace, MAX_TOKENS)
     least, requests = least_possible(conversations), sum(map(len, conversations))
+    longest = max(len(each.prompt) + len(each.reply) for turns in conversations for each in turns)
     rows = []
     if not options.json:
         print(f"{requests:,} requests, for which an endless cache computes {least:,} tokens.")
-        print("block  arm            computed  x least     passes  seconds  steps (median, most)")
+        print(_HEADER)
     for block in options.block or [576]:
-        stock = Setup(block, is_async=options.async_scheduling)
+        if options.pages < (needed := longest // block + SPARE_PAGES):
+            raise PrefixStoreError(f"The longest request does not fit. Give --pages {needed}.")
+        stock = Setup(block, is_async=options.async_scheduling, pages=options.pages)
         if options.no_device_tier:
             stock = replace(stock, device_budget=0)
         for arm, flags, found in measure(
@@ -135,9 +145,8 @@ def run(options: argparse.Namespace) -> None:
             rows[-1] |= asdict(found)
             if not options.json:
                 figures = f"{found.computed:>11,}  {multiple:>7.3f}  {found.passes:>9,}"
-                figures += (
-                    f"  {found.seconds:>7.2f}  {found.median_steps:>5.0f} {found.most_steps:>5}"
-                )
+                figures += f"  {found.seconds:>7.2f}  {found.preemptions:>9,}"
+                figures += f"  {found.median_steps:>5.0f} {found.most_steps:>5}"
                 print(f"{block:>5}  {arm:<10}  {figures}  {' '.join(flags)}".rstrip(), flush=True)
     if options.json:
         print(json.dumps({"requests": requests, "least": least, "results": rows}, indent=2))
@@ -151,6 +160,7 @@ def main() -> int:
     parser.add_argument("--block", type=int, action="append", help="Default: 576.")
     parser.add_argument("--arm", choices=ARMS, action="append", help="Default: all.")
     parser.add_argument("--at-once", type=int, default=AT_ONCE, help="Conversations. Default: 16.")
+    parser.add_argument("--pages", type=int, default=PAGES, help="Of the cache. Default: 3300.")
     parser.add_argument("--async-scheduling", action="store_true")
     parser.add_argument("--no-device-tier", action="store_true", help="As the connector alone.")
     parser.add_argument("--json", action="store_true")

@@ -3,7 +3,12 @@
 import pytest
 
 from engines import ROUNDING, tokens
-from tails import check_a_pause, check_a_tail, check_interruptions
+from tails import (
+    check_a_pause,
+    check_a_tail,
+    check_a_tail_inside_a_longer_text,
+    check_interruptions,
+)
 
 B = 64
 PREFIX = tokens(B + 1, "cuda")
@@ -72,6 +77,10 @@ def test_a_pause_on_each_side_of_a_blocks_end(engine, length):
 
 def test_a_tail_is_exact_and_misses_when_vllm_has_evicted_its_blocks(engine):
     check_a_tail(engine, 16)
+
+
+def test_a_tail_hits_where_vllm_holds_only_attention_blocks(engine):
+    check_a_tail_inside_a_longer_text(engine, B - 16, ROUNDING)
 
 
 def test_a_teacher_that_is_aborted_or_preempted(engine):

@@ -1,5 +1,8 @@
 """What vLLM opens to clients when it has a connector. tests/server/ tries them over HTTP."""
 
+import os
+from unittest import mock
+
 import pytest
 
 from engines import ROUNDING, Engine, tokens, vllm_is_before
@@ -14,6 +17,7 @@ NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
 OFFLOADER = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
 
+@mock.patch.dict(os.environ)  # for NIXL, vLLM sets a cache layout there, which servers inherit
 def open_doors(transfer, **options):
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs

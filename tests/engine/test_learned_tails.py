@@ -3,7 +3,14 @@
 import pytest
 
 from engines import FAULT, ROUNDING, Engine, tokens, vllm_is_before
-from tails import ONE, ask, check_a_pause, check_a_tail, check_interruptions
+from tails import (
+    ONE,
+    ask,
+    check_a_pause,
+    check_a_tail,
+    check_a_tail_inside_a_longer_text,
+    check_interruptions,
+)
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 MODEL = "qwen3.5-small"
@@ -28,6 +35,9 @@ class TestWithPrefixCaching:
         assert engine.metric("bytes", "tier")["device"] > 0
         assert engine.metric("bytes", "tier")["learned"] == 0
         assert engine.blocks_in_use() == 0
+
+    def test_a_tail_hits_where_vllm_holds_only_attention_blocks(self, engine):
+        check_a_tail_inside_a_longer_text(engine, engine.block - 16, FAULT)
 
     def test_a_teacher_that_is_aborted_or_preempted(self, engine):
         check_interruptions(engine, 48, rest=engine.block)
@@ -76,9 +86,7 @@ def test_it_learns_without_chunked_prefill(tmp_path):
         engine.assert_exact_hit([*prefix, 7, 8], 48, **ONE)
 
 
-def test_without_our_scheduler_class_stored_states_hit_and_status_says_why(
-    tmp_path, monkeypatch, cli
-):
+def test_without_our_scheduler_class_stored_states_hit_and_status_says_why(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "LBHNC")
     with Engine(MODEL, tmp_path, learn=True) as engine:
         engine.register("p", prefix := tokens(48, "stored"))

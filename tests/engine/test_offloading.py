@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import (
     MultiKVConnectorWorkerMetadata,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.v1.core.kv_cache_utils import get_group_id
 from vllm.v1.outputs import KVConnectorOutput
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
@@ -26,6 +27,7 @@ OFFLOADER = {
     "kv_connector_extra_config": {"cpu_bytes_to_use": 2**32},
 }
 PREFIX = tokens(8000, "prefix")
+CONVERSATION = PREFIX + tokens(3000, "conversation")
 
 
 def beside(policy):
@@ -63,6 +65,15 @@ class Offloading(ModellessEngine):
         for number in range(3):
             self.computes(tokens(5, number))
 
+    def offload_conversation(self):
+        """Leaves vLLM only the prefix's attention blocks, and the offloader the conversation."""
+        if self.runtime:
+            self.register("p", PREFIX)
+        self.computes(CONVERSATION)
+        self.settle()
+        self.scheduler.reset_prefix_cache()
+        self.computes(PREFIX + tokens(24, "another"))
+
 
 def most_blocks_in_use(engine):
     with closing(engine):
@@ -84,23 +95,37 @@ def test_hits_share_their_attention_blocks_as_they_do_alone(policy):
 
 @pytest.mark.parametrize("policy", [None, "range_aware"])
 def test_the_offloader_serves_what_it_would_without_us(policy):
-    """vLLM holds the prefix's attention blocks alone, and the offloader a longer conversation."""
-    conversation = PREFIX + tokens(3000, "conversation")
-
     def resume(engine):
         with closing(engine):
-            if engine.runtime:
-                engine.register("p", PREFIX)
-            engine.computes(conversation)
-            engine.settle()
-            engine.scheduler.reset_prefix_cache()
-            engine.computes(PREFIX + tokens(24, "another"))
+            engine.offload_conversation()
             engine.loads.clear()
-            return engine.computes([*conversation, 7]), [*map(len, engine.loads)]
+            return engine.computes([*CONVERSATION, 7]), [*map(len, engine.loads)]
 
     computed, loads = resume(Offloading(OURS, beside(policy)))
     assert computed == resume(Offloading(replace(OURS, connector=False), OFFLOADER))[0] < B
-    assert loads == [len(conversation) // B + RECURRENT_GROUPS]  # as it is told of no shared block
+    assert loads == [len(CONVERSATION) // B + RECURRENT_GROUPS]  # as it is told of no shared block
+
+
+def test_a_request_that_the_offloader_serves_past_our_state_loses_no_step():
+    document = tokens(6 * B + 9, "document")
+
+    def steps(engine):
+        with closing(engine):
+            if engine.runtime:
+                engine.register("p", document[: 2 * B + 96], is_loaded=True)
+            engine.computes(document)
+            engine.settle()
+            pool = engine.scheduler.kv_cache_manager.block_pool
+            cached = (block for block in pool.blocks if block.block_hash is not None)
+            recurrent = (
+                each for each in cached if get_group_id(each.block_hash) < RECURRENT_GROUPS
+            )
+            pool.evict_blocks({block.block_id for block in recurrent})
+            assert engine.computes([*document, 5]) == 10
+            return engine.steps_taken[-1]
+
+    stock = Offloading(replace(OURS, connector=False), OFFLOADER)
+    assert steps(Offloading(OURS, OFFLOADER)) == steps(stock)
 
 
 def test_the_offloader_keeps_its_polling_and_sees_every_block_that_is_reused(monkeypatch):
@@ -121,3 +146,44 @@ def test_the_offloader_keeps_its_polling_and_sees_every_block_that_is_reused(mon
         assert not any(step.new_block_ids_to_zero for step in steps)
         # With no state of a whole block there is nothing to share, so its lookups are stock's.
         assert not multi.supports_divergent_local_hybrid_hits
+
+
+@pytest.mark.parametrize("is_remote_prefill", [False, True])
+def test_a_request_that_the_offloader_serves_does_not_wait_for_good(is_remote_prefill):
+    with closing(Offloading(OURS, OFFLOADER)) as engine:
+        engine.offload_conversation()
+        request = engine.add([*CONVERSATION, 7])
+        request.kv_transfer_params = {"do_remote_prefill": is_remote_prefill}
+        for _ in range(4):
+            engine.step()
+        assert request.is_finished()
+
+
+def test_a_neighbour_that_can_share_is_told_of_attention_blocks_as_on_stock(monkeypatch):
+    with closing(Offloading(OURS, OFFLOADER)) as engine:
+        (neighbour,), told = engine.scheduler.connector._others, []
+
+        def note(request, local):
+            told.append(local)
+            return 0, False
+
+        monkeypatch.setattr(type(neighbour), "supports_divergent_local_hybrid_hits", True)
+        engine.computes(PREFIX)
+        monkeypatch.setattr(neighbour, "get_num_new_matched_tokens", note)
+        engine.computes([*PREFIX[: 5 * B + 9], 7])
+        assert told == [5 * B]
+
+
+def test_standing_down_while_the_offloader_looks_leaves_no_request_waiting(monkeypatch):
+    monkeypatch.setattr("prefixstore.connector.front.is_tested", lambda version: False)
+    with closing(Offloading(OURS, OFFLOADER)) as engine:
+        multi = engine.scheduler.connector
+        engine.offload_conversation()
+        request = engine.add([*CONVERSATION, 7])
+        with monkeypatch.context() as patch:
+            patch.setattr(multi._others[0], "get_num_new_matched_tokens", lambda *_: (None, False))
+            engine.step()
+        multi._ours._stand_down(RuntimeError())
+        for _ in range(4):
+            engine.step()
+        assert request.is_finished()

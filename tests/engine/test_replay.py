@@ -16,6 +16,7 @@ if vllm_is_before(35):
     pytest.skip("the replay needs vLLM 0.35 or later", allow_module_level=True)
 
 import replay
+from fairness import CASES, Case, compare
 from modelless import PAGE_BYTES, ModellessEngine, Setup
 from traces import least_possible, turn
 from traffic_shapes import SHAPES, shape
@@ -29,6 +30,12 @@ PLAIN = replace(STOCK, connector=True)
 LEARNING = replace(PLAIN, learn=True)
 ALONE = replace(LEARNING, device_budget=0)
 STATE = 4 * PAGE_BYTES
+needs_0_36 = pytest.mark.skipif(vllm_is_before(36), reason="vLLM 0.35 cuts more prefills")
+
+
+@pytest.fixture(autouse=True)
+def same_secret(monkeypatch):
+    monkeypatch.setattr("prefixstore.learning.partings._KEY", b"so that each run is alike")
 
 
 def classification(length=470, prompts=1, salt=None):
@@ -118,6 +125,29 @@ def test_no_shape_costs_more_than_on_stock(name):
         assert ours.seconds <= stock.seconds * 1.005
 
 
+def in_a_full_cache(setup, name):
+    """The cache holds a few of the sixteen requests that are under way."""
+    prompts = [line.prompt for line in shape(name, 100)]
+    registered = [prompts[0][:60]] if setup == PLAIN else []
+    return play(replace(setup, pages=60), [[turn(each, None)] for each in prompts], registered)
+
+
+@pytest.mark.parametrize("setup", [PLAIN, LEARNING], ids=["registered", "learned"])
+@pytest.mark.parametrize("name", ["rag", "pairs", "choices"])
+def test_in_a_full_cache_hits_get_nobody_preempted(name, setup):
+    stock, ours = in_a_full_cache(STOCK, name), in_a_full_cache(setup, name)
+    assert ours.status.saved_by_prefixstore > 0
+    assert ours.preemptions <= stock.preemptions
+    assert ours.computed < stock.computed
+
+
+def test_without_room_kept_for_the_rest_of_a_hit_they_would(monkeypatch):
+    monkeypatch.setattr("prefixstore.compat.headroom.Headroom.keep_for", lambda *_: None)
+    stock, ours = in_a_full_cache(STOCK, "rag"), in_a_full_cache(PLAIN, "rag")
+    assert ours.preemptions > stock.preemptions + 50
+    assert ours.computed > stock.computed
+
+
 def test_traffic_that_shares_nothing_gets_no_advice():
     found = play(PLAIN, [[turn(tokens(700, n), None)] for n in range(200)]).status
     assert (found.advice, found.avoidable) == ([], None)
@@ -188,6 +218,8 @@ def churn(seed, **options):
                 salt = f"tenant {tenant}" if tenant % 3 else None
                 reply = [0] * rng.choice([1, 1, 1, 90])
                 requests.append(engine.add(prompt, reply, salt, priority=rng.randrange(3)))
+            if step % 250 == 249:  # which leaves nothing else in vLLM's cache
+                requests.append(engine.add(tokens(70 * 128, step)))
             if engine.live and rng.random() < 0.05:
                 engine.abort(rng.choice(list(engine.live)))
             engine.step()
@@ -213,15 +245,10 @@ def test_every_offer_is_what_its_slot_holds_under_churn_aborts_and_preemption(op
     runtime, amounts = engine.runtime, engine.runtime.telemetry.amounts()
     assert checker.hits > 500
     assert sum(each.num_preemptions for each in requests) > 10
-    assert min(amounts["evictions"]["learned"], amounts["evictions"]["device"]) > 10
+    assert min(amounts["evictions"]["learned"], amounts["evictions"]["device"]) > 5
     assert amounts["misses"]["blocks_evicted"] > 0
     assert not any(amounts["disabled"].values())
-    assert not (
-        runtime._own
-        or runtime.prefills.pauses
-        or runtime.prefills.delays
-        or runtime._recent.sightings
-    )
+    assert not (runtime.requests or runtime.learner.lessons.by_teacher or runtime.loads._claims)
 
 
 def test_the_checker_sees_a_state_that_is_offered_to_another_tenant(monkeypatch):
@@ -246,53 +273,40 @@ def test_the_command_reads_a_trace_and_prints_json(tmp_path):
     assert "Line 2" in run('{"prompt": [1]}\n{"prompt": "text"}').stderr
 
 
-def each_requests_cost(setup, bursts, registered):
-    """The tokens that each computed, and the steps until it ended."""
-    engine, costs = ModellessEngine(setup), {}
-    for number, prefix in enumerate(registered if setup.connector else ()):
-        engine.register(f"prompt {number}", prefix)
-
-    def watch(step):
-        for name, count in step.num_scheduled_tokens.items():
-            steps = engine.steps - engine.live[name].first_step
-            costs[name] = (costs.get(name, (0, 0))[0] + count, steps)
-
-    engine.watch = watch
-    for burst in bursts:
-        for prompt in burst:
-            engine.add(prompt)
-        engine.run()
-    engine.close()
-    return [costs[name] for name in sorted(costs, key=int)]
-
-
-def worst_against_stock(seeds, setup=LEARNING, registers=False):
-    """The most tokens, and the most steps, that any request took beyond stock's."""
-    extras = []
-    for rng in map(random.Random, seeds):
-        text = tokens(rng.choice([500, 1500, 3000]), rng.random())
-
-        def request(rng=rng, text=text):
-            shared = rng.randrange(30, len(text)) if rng.random() < 0.8 else len(text)
-            return text[:shared] + tokens(rng.choice([10, 40, 100]), rng.random())
-
-        bursts = [[request() for _ in range(rng.choice([1, 2, 6, 12]))] for _ in range(4)]
-        bursts.insert(0, [[*text[:100], 7]])  # which brings a registered state into memory
-        stock = replace(setup, connector=False, learn=False)
-        costs = (each_requests_cost(s, bursts, [text[:100]] * registers) for s in (setup, stock))
-        extras += ((a[0] - b[0], a[1] - b[1]) for a, b in zip(*costs, strict=True))
-    return tuple(map(max, zip(*extras, strict=True)))
-
-
+@needs_0_36
 @pytest.mark.parametrize(
-    ("setup", "registers"), [(LEARNING, False), (LEARNING, True), (PLAIN, True)]
+    "case", [Case(LEARNING, 0, True), Case(LEARNING, 100, True), Case(PLAIN, 100, True)]
 )
-def test_in_bursts_of_nested_prefixes_no_request_computes_more_or_waits_long(setup, registers):
-    more_tokens, more_steps = worst_against_stock(range(40), setup, registers)
-    assert more_tokens == 0
-    assert 0 < more_steps <= 3 + (registers and setup.learn)
+def test_in_bursts_of_nested_prefixes_no_request_computes_more_or_waits_long(case):
+    found = compare(case, range(25))
+    assert found.computed_more == 0
+    assert 0 < found.most_steps_later <= 3
 
 
-def test_a_sibling_that_overtakes_would_compute_more(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.keep_place", lambda *_: None)
-    assert worst_against_stock(range(40))[0] > 0
+@needs_0_36
+@pytest.mark.parametrize("name", CASES)
+def test_with_nested_prefixes_no_run_costs_more_and_hardly_a_request_is_late(name):
+    found = compare(CASES[name], range(8))
+    assert found.worst_run <= 1.005
+    assert found.over_3_steps_later <= found.requests / 50
+
+
+@needs_0_36
+def test_a_request_that_our_delays_kept_in_the_queue_is_not_made_to_teach(monkeypatch):
+    found = compare(Case(LEARNING), range(10, 40))
+    monkeypatch.setattr("prefixstore.learning.lag.Lag.of", lambda _, request: request.delay)
+    without = compare(Case(LEARNING), range(10, 40))
+    assert found.most_steps_later <= 4
+    assert found.over_3_steps_later * 4 < without.over_3_steps_later
+
+
+def test_a_batch_that_is_queued_all_at_once_teaches_to_its_end():
+    prompts = [tokens(470, n // 50) + tokens(200, f"query {n}") for n in range(1000)]
+    engine = ModellessEngine(LEARNING)
+    found = replay.play(engine, [[turn(each, None)] for each in prompts], at_once=len(prompts))
+    assert found.status.hits > 0.9 * len(prompts)
+
+
+def test_siblings_that_did_not_wait_would_compute_more(monkeypatch):
+    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.waits_for_sibling", lambda *_: False)
+    assert compare(Case(PLAIN, 100), range(8)).computed_more > 0

@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +13,16 @@ if vllm_is_before(35):
     pytest.skip("the replay needs vLLM 0.35 or later", allow_module_level=True)
 
 import replay
-from modelless import ModellessEngine, Setup
+from modelless import PAGE_BYTES, ModellessEngine, Setup
 from traces import turn
+from vllm.config import SchedulerConfig
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from prefixstore.compat import scheduling
+from prefixstore.compat.request_reader import RequestReader
+from prefixstore.connector import PrefixStoreConnector
+from prefixstore.errors import UnsupportedError
+from prefixstore.runtime.eligibility import Wait
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 needs_0_36 = pytest.mark.skipif(vllm_is_before(36), reason="needs vLLM 0.36 or later")
@@ -55,6 +64,8 @@ def test_under_batch_invariance_every_request_ends_and_nearly_all_hit(prefix, un
 def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traffic):
     """As on a vLLM with a rule that we do not know."""
     monkeypatch.setattr("prefixstore.control.caching.Caching.can_resume", lambda *_: True)
+    # A hit as small as this one would be given up sooner, for the steps that it costs.
+    monkeypatch.setattr("prefixstore.runtime.scheduler.MOST_DELAY", float("inf"))
     prompt = tokens(B + 1, "p")
     with closing(ModellessEngine(replace(OURS, chunk_alignment=64))) as engine:
         engine.register("p", prompt[:540])
@@ -86,6 +97,7 @@ def test_a_request_that_only_waits_for_room_keeps_its_offer(monkeypatch):
         assert len(engine.live) == 0
 
 
+@needs_0_36
 @pytest.mark.parametrize("learn", [False, True])
 @pytest.mark.parametrize(("prefix", "longest"), [(455, 30), (565, 30), (300, 400), (955, 400)])
 def test_under_the_match_unit_hits_take_about_as_many_passes_as_stock(prefix, longest, learn):
@@ -199,6 +211,7 @@ def test_a_refused_request_with_a_running_ones_id_stops_nothing():
         assert refused.request_id != running.request_id
 
 
+@needs_0_36
 @pytest.mark.parametrize("reply", [1, B + 1])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_hit_that_runs_past_a_blocks_end_leaves_no_state_for_that_block(is_async, reply):
@@ -234,3 +247,127 @@ def test_no_state_reaches_past_the_tokens_that_are_recorded(monkeypatch):
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
         assert [cached(engine, prefix + tokens(9, n)) for n in range(40)][-1] == 2 * B
         assert not engine.runtime.learner.states.by_id
+
+
+@pytest.mark.parametrize("is_told_for_whom", [True, False])
+def test_hits_lose_no_step_where_vllm_holds_attention_past_the_prefix(
+    is_told_for_whom, monkeypatch
+):
+    if not is_told_for_whom:
+        monkeypatch.setattr(PrefixStoreConnector, "tokens_to_share", lambda _, __, held: held)
+    document = tokens(5 * B, "p")
+    with closing(ModellessEngine(OURS)) as engine:
+        engine.register("p", document[: B + 100], is_loaded=True)
+        assert cached(engine, [*document, 7]) == B + 100
+        steps = []
+        engine.watch = steps.append
+        engine.add([*document[: 2 * B + 9], 8])
+        engine.step()
+        (first_chunk,) = steps[0].scheduled_new_reqs
+        assert first_chunk.num_computed_tokens == (B + 100 if is_told_for_whom else 0)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_a_hit_shares_its_blocks_where_vllm_holds_attention_past_the_prefix(learn):
+    document, length = tokens(8 * B, "p"), 2 * B + 96
+    with closing(ModellessEngine(replace(OURS, learn=learn))) as engine:
+        if learn:
+            found = [cached(engine, document[:length] + tokens(9, n)) for n in range(3)]
+            assert found[-1] == length
+        else:
+            engine.register("p", document[:length], is_loaded=True)
+        engine.scheduler.reset_prefix_cache()
+        cached(engine, [*document, 7])
+        before = engine.runtime.telemetry.amounts()["prompt_tokens"]
+        assert cached(engine, [*document[: 4 * B + 9], 8]) == length
+        after = engine.runtime.telemetry.amounts()["prompt_tokens"]
+        assert after["vllm"] - before["vllm"] == 2 * B
+        # As on stock, that request has left a recurrent state where the attention blocks ended.
+        assert cached(engine, [*document[: 4 * B + 9], 9]) == 4 * B
+
+
+def test_no_blocks_are_shared_for_a_state_that_may_not_be_loaded():
+    document = tokens(8 * B + 9, "p")
+    setup = replace(OURS, host_budget=5 * PAGE_BYTES, device_budget=0)
+    with closing(ModellessEngine(setup)) as engine:
+        engine.register("short", document[:96], is_loaded=True)
+        engine.register("over the budget", document[: 4 * B + 96])
+        cached(engine, document)
+        steps = []
+        engine.watch = steps.append
+        assert cached(engine, [*document[: 6 * B + 9], 7]) == 96
+        assert steps[0].scheduled_new_reqs
+
+
+@needs_0_36
+@pytest.mark.parametrize("pages", range(14, 19))
+def test_a_small_hit_is_given_up_if_the_request_would_fit_only_without_it(pages):
+    def steps(setup):
+        engine = ModellessEngine(replace(setup, pages=pages))
+        if setup.connector:
+            engine.register("p", tokens(100, "p"), is_loaded=True)
+        engine.add(tokens(20, "decodes for long"), [0] * 400)
+        engine.step()
+        engine.add(tokens(100, "p") + tokens(1500, "new"))
+        with closing(engine):
+            engine.run()
+        assert engine.preemptions == 0
+        return engine.steps_taken[1]
+
+    assert steps(OURS) <= steps(Setup(B)) + 3
+
+
+@pytest.mark.parametrize("longer", ["learned, without its blocks", "stored, over the budget"])
+def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer):
+    document, memory = tokens(21 * B, "p"), {"host_budget": 8 * PAGE_BYTES, "device_budget": 0}
+    with closing(ModellessEngine(replace(OURS, learn=True, **memory))) as engine:
+        engine.register("short", document[: 3 * B + 100], is_loaded=True)
+        if longer.startswith("learned"):
+            found = [cached(engine, document[: 8 * B + 496] + tokens(9, n)) for n in range(4)]
+            assert found[-1] == 8 * B + 496
+        else:
+            engine.register("long", document[: 8 * B + 496])
+        engine.scheduler.reset_prefix_cache()
+        cached(engine, document[: 4 * B + 5] + tokens(3 * B, "leaves attention blocks alone"))
+        assert cached(engine, document[: 8 * B + 496] + tokens(9, "last")) == 3 * B + 100
+
+
+@needs_0_36
+def test_a_request_that_vllm_admits_before_it_is_read_is_counted(monkeypatch):
+    """As when it skips caches, while its adapter is being hashed."""
+    monkeypatch.setattr(RequestReader, "read", lambda *_: Wait.ADAPTER)
+    with closing(ModellessEngine(OURS)) as engine:
+        request = engine.add(tokens(300, "p"))
+        monkeypatch.setattr(type(request), "skip_reading_external_kv", True)
+        engine.step()
+        assert engine.runtime.telemetry.amounts()["prompt_tokens"]["computed"] == 300
+
+
+@pytest.mark.parametrize(("version", "first_chunk"), [("0.35.0", B - 448), ("0.36.0", 2 * B)])
+def test_on_vllm_0_35_a_hit_stops_at_its_blocks_end(monkeypatch, version, first_chunk):
+    monkeypatch.setattr("prefixstore.compat.engine.vllm_version", lambda: version)
+    with closing(ModellessEngine(replace(OURS, unit=64))) as engine:
+        engine.register("p", prefix := tokens(448, "p"), is_loaded=True)
+        request = engine.add(prefix + tokens(2 * B, "new"))
+        engine.step()
+        assert request.num_computed_tokens == 448 + first_chunk
+
+
+def test_on_vllm_0_35_the_unit_is_refused_without_our_scheduler_class(monkeypatch):
+    monkeypatch.setattr("prefixstore.compat.engine.vllm_version", lambda: "0.35.0")
+    monkeypatch.setattr(scheduling, "install", lambda config: None)
+    with pytest.raises(UnsupportedError, match="Unset VLLM_KV_CACHE_LAYOUT"):
+        ModellessEngine(replace(OURS, unit=64))
+
+
+class UsersScheduler(Scheduler):
+    def _get_local_prefix_cache_hit(self, *arguments):
+        return super()._get_local_prefix_cache_hit(*arguments)
+
+
+def test_our_scheduler_class_derives_from_the_users():
+    config = SchedulerConfig(
+        max_model_len=1024, is_encoder_decoder=False, scheduler_cls=UsersScheduler
+    )
+    scheduling.install(SimpleNamespace(scheduler_config=config))
+    assert config.get_scheduler_cls().__base__ is UsersScheduler

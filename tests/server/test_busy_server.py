@@ -21,6 +21,7 @@ from engines import FAULT, ROUNDING, stored, tokens, zeroed
 from miniatures import miniature
 from prefixstore.control import presence
 from prefixstore.control.channel import sockets_on
+from prefixstore.control.tickets import cold_salt
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import pack_tokens, state_id
 from prefixstore.store.store import Store
@@ -68,7 +69,7 @@ def test_no_request_fails_and_no_hot_prompt_misses(store, tmp_path, monkeypatch)
     stop = threading.Event()
 
     def cold(name):
-        return server.ask(request(name), cache_salt="prefixstore-cold")
+        return server.ask(request(name), cache_salt=cold_salt())
 
     def assert_hit(name, right=None):
         answer = server.ask(request(name))

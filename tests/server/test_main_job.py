@@ -11,6 +11,7 @@ import cases
 from commands import command
 from engines import FAULT, ROUNDING, SHORTEST, Engine, tokens, zeroed
 from miniatures import miniature
+from prefixstore.control.tickets import cold_salt
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, conversation, engine_has_begun
 
@@ -105,7 +106,7 @@ class TestServe:
         follower = request(455, 200)
         answer = server.ask(follower, cache_salt="next")
         assert answer.cached == B
-        assert answer.distance(server.ask(follower, cache_salt="prefixstore-cold")) < ROUNDING
+        assert answer.distance(server.ask(follower, cache_salt=cold_salt())) < ROUNDING
 
     @pytest.mark.parametrize("kind", ["recurrent", "attention"])
     def test_a_zeroed_state_fails_that_comparison(self, server, registered, oracle, kind):

@@ -19,7 +19,7 @@ from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store import changes
 from prefixstore.store.garbage import collect
-from prefixstore.store.records import digest
+from prefixstore.store.records import digest, pack_tokens
 from prefixstore.store.space import file_bytes
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
@@ -37,7 +37,7 @@ def server(store):
 
 
 def hit(catalog, text, salt=None):
-    found = catalog.lookup([*text.encode(), 0], len(text) + 1, Traits(salt))
+    found = catalog.lookup(pack_tokens([*text.encode(), 0]), len(text) + 1, Traits(salt))
     return None if isinstance(found, Miss) else found[0]
 
 

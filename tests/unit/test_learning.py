@@ -88,6 +88,43 @@ def test_the_exact_token_takes_a_secret_number_of_continuations_and_replaces_the
     assert needed[:20] == [continuations(name) for name in range(20)]
 
 
+def test_the_secret_number_under_one_salt_says_nothing_of_anothers():
+    def continuations(salt):
+        model = engine()
+        return [cached(model, prompt("a"), salt=salt) for _ in range(30)].count(COARSE)
+
+    assert len({continuations(f"tenant {number}") for number in range(20)}) > 5
+
+
+@pytest.mark.parametrize("remembers", [True, False])
+def test_a_client_that_flushes_the_record_cannot_test_guesses_at_anothers_token(
+    remembers, monkeypatch
+):
+    if not remembers:
+        monkeypatch.setattr(partings, "MOST_REVEALED", 0)
+    model, start, secret_token = engine(), prompt("a"), 7
+
+    def experiment(guess):
+        found = [cached(model, [*start, 100 + number]) for number in range(3)]
+        model.ask([*start, secret_token, *query()])
+        found += [cached(model, [*start, token]) for token in (guess, *range(200, 230))]
+        model.runtime.learner.forget(*states(model))
+        assert found[-1] == P
+        return found
+
+    experiment(guess=8)
+    assert (experiment(guess=8) == experiment(guess=secret_token)) == remembers
+
+
+def test_the_memory_of_popular_places_is_bounded(monkeypatch):
+    monkeypatch.setattr(partings, "MOST_REVEALED", 5)
+    model = engine()
+    for name in range(40):
+        assert [cached(model, prompt(name)) for _ in range(30)][-1] == P
+        model.runtime.learner.forget(max(states(model), key=lambda each: each.last_hit))
+    assert len(model.runtime.learner._recent._revealed) == 5
+
+
 @pytest.mark.parametrize("secret", range(20))
 def test_a_common_first_word_gets_no_state_just_past_the_exact_token(secret, monkeypatch):
     monkeypatch.setattr(partings, "_KEY", bytes([secret]))
@@ -152,7 +189,7 @@ def test_a_prefix_serves_only_its_own_salt_and_adapter():
     [
         {"prompt_logprobs": True},
         {"skips_cache": True},
-        {"salt": "prefixstore-x"},
+        {"salt": "prefixstore-" + "0" * 32},
         {"first_media_token": 9},
     ],
 )
@@ -160,6 +197,12 @@ def test_requests_that_may_not_hit_teach_nothing(traits):
     model = engine()
     assert not any(cached(model, prompt("a"), **traits) for _ in range(4))
     assert (model.learned, cached(model, prompt("a"))) == ([], 0)
+
+
+def test_a_tenant_whose_salt_starts_like_ours_is_a_client():
+    model = engine()
+    found = [cached(model, prompt("a"), salt="prefixstore-production") for _ in range(3)]
+    assert found == [0, 0, COARSE]
 
 
 def test_endless_pairs_soon_pause_nothing_and_flush_nothing_busy():
@@ -265,7 +308,7 @@ def test_slots_are_reused_safely_under_aborts_and_late_reports(seed):
     model.drain()
     assert len(model.learned) > 3
     assert any(getattr(each.verdict, "name", "") == NAME for each in model.served)
-    assert not (model.runtime.learner._recent.sightings or model.prefills.pauses)
+    assert not (model.runtime.requests or model.runtime.learner.lessons.by_teacher)
 
 
 def test_the_tree_stays_bounded_and_keeps_what_is_common():

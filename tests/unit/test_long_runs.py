@@ -14,6 +14,7 @@ from prefixstore.learning.learned import LearnedStates
 from prefixstore.learning.partings import PARTINGS_BYTES
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits
+from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import MAX_PROMPT_LABELS
 from prefixstore.runtime.slab import Slab
@@ -89,23 +90,21 @@ def test_both_tiers_stay_whole_as_states_load_move_up_and_go(seed):
     assert min(residency.evictions[tier] for tier in TIERS) > 100
 
 
-def test_stalled_offers_are_all_withdrawn_and_all_forgotten():
+def test_stalled_offers_are_all_withdrawn():
     rng, now = random.Random(0), [0.0]
     stalls, waiting, withdrawn = Stalls(lambda: now[0]), {}, 0
     for step in range(20_000):
         now[0] += 0.1
-        waiting[str(step)] = step
+        waiting[Request(str(step))] = step
         for request, arrived in list(waiting.items()):
             assert step - arrived <= 20
             stalls.pass_over()
-            if request in stalls.withdrawn or rng.random() < 0.1:
-                withdrawn += request in stalls.withdrawn
-                stalls.forget(request)
+            if request.is_offer_withdrawn or rng.random() < 0.1:
+                withdrawn += request.is_offer_withdrawn
                 del waiting[request]
             else:
                 stalls.last_offer = request
         stalls.end_step(is_idle=True)
-        assert set(stalls._streaks) | stalls.withdrawn <= set(waiting)
     assert withdrawn > 1000
 
 
@@ -140,8 +139,7 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
     model.drain()
     assert hits > 1000
     assert residency.evictions["learned"] > 50
-    assert not (record.sightings or learning.checkpoints or learning.lessons.by_teacher)
-    assert not (model.prefills.pauses or residency._scores)
+    assert not (model.runtime.requests or learning.lessons.by_teacher or residency._scores)
 
 
 def test_prompts_that_came_and_went_without_a_hit_take_no_label_from_one_that_hits():
@@ -158,7 +156,7 @@ def test_prompts_that_came_and_went_without_a_hit_take_no_label_from_one_that_hi
 def test_the_labels_of_prompts_are_bounded():
     telemetry = ModelEngine().runtime.telemetry
     for number in range(10 * MAX_PROMPT_LABELS):
-        telemetry.hit(f"prompt {number}", 5, is_split=False)
+        telemetry.count([Request("", verdict=Entry("", f"prompt {number}", b"", 5, 5))])
     hits = telemetry.take_news()["hits"]
     assert (len(hits), sum(hits.values())) == (MAX_PROMPT_LABELS + 1, 10 * MAX_PROMPT_LABELS)
 
@@ -169,8 +167,8 @@ def test_the_labels_of_prompts_are_bounded():
         ("learning", Tree, "add"),
         ("learning", LearnedStates, "worth"),
         ("learning", Slab, "occupy"),
-        ("advice", AvoidableTokens, "_count"),
-        ("metrics", None, "_hits"),
+        ("advice", AvoidableTokens, "_count_repeated"),
+        ("metrics", None, "_counts"),
     ],
 )
 def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, monkeypatch):

@@ -23,7 +23,10 @@ GROUPS = (Group("recurrent", 0, 1000), Group("window", 4, 100, 6), Group("attent
 def test_the_index_finds_what_a_scan_finds_as_keys_come_and_go(steps):
     index, keys = PrefixIndex(), set()
     for key, query in steps:
-        (index.remove if key in keys else index.add)(key)
+        if key in keys:
+            index.remove(key)
+        else:
+            index.put(key, key)
         keys ^= {key}
         expected = sorted((key for key in keys if query.startswith(key)), key=len, reverse=True)
         assert list(index.matches(query)) == expected

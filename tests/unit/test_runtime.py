@@ -129,9 +129,11 @@ def test_a_state_that_prompts_share_has_the_flags_of_those_that_are_left():
     stored, salted = {"s": Stored("s/1", pack_tokens([1, 2]), 9)}, Traits("tenant")
     listings = {"open": Listing(("s",), common=True), "own": Listing(("s",), pin=True)}
     catalog = Catalog([Update(listings, stored)])
-    assert [(e.name, e.pin) for e in catalog.lookup([1, 2, 3], 3, salted)] == [("own", True)]
+    assert [(e.name, e.pin) for e in catalog.lookup(pack_tokens([1, 2, 3]), 3, salted)] == [
+        ("own", True)
+    ]
     catalog.apply(Update({"open": None}))
-    assert catalog.lookup([1, 2, 3], 3, salted) is Miss.SALTED
+    assert catalog.lookup(pack_tokens([1, 2, 3]), 3, salted) is Miss.SALTED
     catalog.apply(Update({"own": None}))
-    assert catalog.lookup([1, 2, 3], 3, Traits()) is Miss.NO_STATES
+    assert catalog.lookup(pack_tokens([1, 2, 3]), 3, Traits()) is Miss.NO_STATES
     assert catalog.census == Catalog().census

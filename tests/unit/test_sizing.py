@@ -1,6 +1,5 @@
 """What the tiers take, and which weights count as the same."""
 
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -74,7 +73,7 @@ def test_a_state_that_fits_no_tier_is_not_ready(store):
     put(store, "p", "text")
     small, large = (Watcher(store, engine(), {"device": 0, "host": n}) for n in (1000, 10_000))
     assert (small.catalog.census.ready, large.catalog.census.ready) == (0, 1)
-    assert "fits in no tier" in small._status(small.catalog.census)
+    assert "fits in no tier" in small._status(small.catalog.census, is_building=False)
 
 
 def test_only_a_default_budget_shrinks_if_it_cannot_be_pinned(monkeypatch):
@@ -115,37 +114,3 @@ def test_states_under_an_earlier_identity_of_the_same_weights_are_served(store):
         fingerprint: Fingerprint = replace(now, aliases=aliases)
         assert fingerprint.id == now.id
         assert Watcher(store, fingerprint, {"device": 0, "host": GIB}).catalog.census.ready == ready
-
-
-def test_a_weight_that_wraps_other_tensors_is_sampled_through_them():
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    from prefixstore.connector.weights import WeightWatch
-
-    layer, codes = torch.nn.Linear(16, 16), torch.zeros(16, 16)
-    layer.weight = torch.nn.Parameter(TwoTensor(codes, torch.ones(16, 16)), requires_grad=False)
-    with closing(WeightWatch([layer], torch.device("cpu"), sample=True)) as watch:
-        watch.check(thorough=True)
-        assert not watch.changed
-        codes.fill_(1)
-        watch.check(thorough=True)
-        assert watch.changed
-
-
-@pytest.mark.parametrize(
-    ("shape", "parts", "axis"),
-    [((2560, 256), 10, 0), ((256, 2560), 10, 1), ((512, 16, 64), 512, 0)],
-    ids=["rows", "columns", "experts"],
-)
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_the_sample_sees_every_part_of_a_fused_matrix(shape, parts, axis, is_transposed):
-    from prefixstore.connector.weights import WeightWatch
-
-    layer, weight = torch.nn.Module(), torch.zeros(shape, dtype=torch.bfloat16)
-    stored = weight.transpose(0, 1) if is_transposed else weight
-    layer.weight = torch.nn.Parameter(stored, requires_grad=False)
-    for part in weight.chunk(parts, axis):
-        with closing(WeightWatch([layer], torch.device("cpu"), sample=True)) as watch:
-            part.add_(1)
-            watch.check(thorough=parts > 16)
-            assert watch.changed

@@ -107,7 +107,10 @@ def test_memory_is_bounded_in_bytes_in_any_script(monkeypatch, letter):
     for number in range(4000):
         cache.tokens(f"{number // 2}{letter * 100}|", "salt")
     cache._sightings.clear()
-    held = tracemalloc.get_traced_memory()[0]
+    ours = [
+        tracemalloc.Filter(True, each) for each in (__file__, segments.__file__, "*cachetools*")
+    ]
+    held = sum(each.size for each in tracemalloc.take_snapshot().filter_traces(ours).traces)
     tracemalloc.stop()
     assert 250_000 < held < 520_000
 

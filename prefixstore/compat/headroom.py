@@ -1,0 +1,48 @@
+"""Keeping free the cache blocks that a prefill still needs when we have cut its chunk short.
+
+vLLM admits a request if all of it fits in the free blocks, but gives it only those of its first
+chunk. On stock, the first chunk is nearly always the whole prompt, or fills the step. After a short
+chunk of ours, the next request would be promised the same free blocks, and one would be preempted.
+
+So we raise vLLM's watermark, the blocks that a new request must leave free, for the rest of the
+step. vLLM ignores it for running requests, and when none runs.
+"""
+
+import inspect
+from typing import Any
+
+from prefixstore.runtime.prefills import Prefills
+
+
+class Headroom:
+    def __init__(self, scheduler: Any, prefills: Prefills) -> None:
+        """Raises `AttributeError` or `TypeError` if vLLM has changed what this needs."""
+        self._prefills, self._manager = prefills, scheduler.kv_cache_manager
+        self._usual = self._manager.watermark_blocks
+        self._free_blocks = self._manager.block_pool.get_num_free_blocks
+        self._remaining_blocks = scheduler._request_remaining_blocks
+        inspect.signature(self._remaining_blocks).bind("request")
+        self._uncounted: Any = None
+        """The request that got a chunk last, if we keep blocks for it."""
+
+    def begin_step(self) -> None:
+        request, self._uncounted = self._uncounted, None
+        self._manager.watermark_blocks = self._usual
+        found_no_room = request is not None and request.status.name == "WAITING"
+        # If it would have fitted on stock, it has lost a step to us. After a few lost steps, it
+        # does without its pause or a small hit.
+        if found_no_room and self._remaining_blocks(request) + self._usual <= self._free_blocks():
+            self._prefills.requests[request.request_id].delay += 1
+
+    def keep_for(self, request: Any) -> None:
+        """Call once its chunk is cut, and before it gets that chunk's blocks."""
+        chunk = self._prefills.chunks.get(request.request_id)
+        if chunk is not None and (chunk.is_ours or chunk.request.delay):
+            self._uncounted = request
+            self._manager.watermark_blocks += self._prefills.extra_blocks(chunk)
+
+    def before_chunk(self) -> None:
+        """The request before this one now has its chunk's blocks, so the rest can be counted."""
+        if self._uncounted is not None:
+            self._manager.watermark_blocks += self._remaining_blocks(self._uncounted)
+            self._uncounted = None
