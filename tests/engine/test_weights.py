@@ -45,17 +45,16 @@ def test_a_reload_stops_the_hits_though_no_sample_sees_it(engine, monkeypatch, n
         engine.register("q", REQUEST[:50])
 
 
-def overwrite_queries(model):
-    """They are the first rows of a fused matrix."""
-    for layer in model.model.layers:
-        with torch.inference_mode():
-            layer.self_attn.qkv_proj.weight.data[:128].neg_()
+def overwrite_embeddings(model):
+    """On some CPUs, vLLM packs the other matrices, and no parameter holds them any more."""
+    with torch.inference_mode():
+        model.model.embed_tokens.weight.data.neg_()
 
 
 def test_weights_overwritten_in_place_stop_the_hits_at_a_cache_reset(engine):
     engine.llm.apply_model(lambda model: len(list(model.named_parameters())))  # only a look
     engine.assert_exact_hit(REQUEST, 100)
-    engine.llm.apply_model(overwrite_queries)
+    engine.llm.apply_model(overwrite_embeddings)
     engine.llm.reset_prefix_cache(reset_connector=True)
     with engine.missing("weights_changed"):
         assert engine.ask(REQUEST).cached == 0
@@ -63,6 +62,6 @@ def test_weights_overwritten_in_place_stop_the_hits_at_a_cache_reset(engine):
 
 def test_weights_overwritten_with_no_warning_never_meet_an_old_state(engine):
     engine.assert_exact_hit(REQUEST, 100)
-    engine.llm.apply_model(overwrite_queries)
+    engine.llm.apply_model(overwrite_embeddings)
     with pytest.raises(PrefixStoreError, match="weights were changed in place"):
         engine.ask(REQUEST)
