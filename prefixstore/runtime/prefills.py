@@ -58,14 +58,24 @@ class Prefills:
         block, pause = self._block, request.pause
         starts_inside_block = self.to_block_end(start) > 0
         if start < pause < end and request.left_out < _TRIES:
-            # If the chunk ran past its block's end, vLLM could cache a wrong state for that block.
-            end = start + self.within_block(start, pause - start)
+            end = self._on_the_way_to_pause(request, start)
         is_ours = starts_inside_block or end in (pause, request.checkpoint)
         is_cut_by_budget = limit < request.length and not self._is_throttled
         fills_step = is_cut_by_budget and limit - end < max(block, 1)
         chunk = self.chunks[request.id] = Chunk(request, start, end, is_ours, fills_step)
         if self._hashed and end // self._hashed < len(request.hashes):
             self.by_next_hash[request.hashes[end // self._hashed]] = chunk
+        return end
+
+    def _on_the_way_to_pause(self, request: Request, start: int) -> int:
+        """The pause, or an earlier token at which vLLM needs a chunk to end."""
+        # If the chunk ran past its block's end, vLLM could cache a wrong state for that block.
+        end = start + self.within_block(start, request.pause - start)
+        if self._block and not self.caching.checkpoint_alignment:
+            # vLLM 0.35 saves its own checkpoint within a pass, but only within a prompt's last.
+            checkpoint = self.caching.checkpoint(request.length)
+            if start < checkpoint < end:
+                return checkpoint
         return end
 
     def extra_blocks(self, chunk: Chunk) -> int:
