@@ -3,6 +3,7 @@
 vLLM admits a request if all of it fits in the free blocks, but gives it only those of its first
 chunk. On stock, the first chunk is nearly always the whole prompt, or fills the step. After a short
 chunk of ours, the next request would be promised the same free blocks, and one would be preempted.
+A request that overtakes a waiting sibling would take that one's blocks, too.
 
 So we raise vLLM's watermark, the blocks that a new request must leave free, for the rest of the
 step. vLLM ignores it for running requests, and when none runs.
@@ -18,6 +19,7 @@ class Headroom:
     def __init__(self, scheduler: Any, prefills: Prefills) -> None:
         """Raises `AttributeError` or `TypeError` if vLLM has changed what this needs."""
         self._prefills, self._manager = prefills, scheduler.kv_cache_manager
+        self._requests, self._block = scheduler.requests, scheduler.block_size
         self._usual = self._manager.watermark_blocks
         self._free_blocks = self._manager.block_pool.get_num_free_blocks
         self._remaining_blocks = scheduler._request_remaining_blocks
@@ -42,7 +44,11 @@ class Headroom:
             self._manager.watermark_blocks += self._prefills.extra_blocks(chunk)
 
     def before_chunk(self) -> None:
-        """The request before this one now has its chunk's blocks, so the rest can be counted."""
+        """Count what earlier requests still need. The last of them now has its chunk's blocks."""
         if self._uncounted is not None:
             self._manager.watermark_blocks += self._remaining_blocks(self._uncounted)
             self._uncounted = None
+        while self._prefills.siblings:
+            name, shared = self._prefills.siblings.popitem()
+            its_own = self._remaining_blocks(self._requests[name]) - shared // self._block
+            self._manager.watermark_blocks += max(its_own, 0)

@@ -3,6 +3,7 @@
 Our subclass of vLLM's scheduler reports each such chunk here before it is scheduled.
 """
 
+from bisect import bisect_left
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Prefills:
         """Those of this step, the earliest request first."""
         self.by_next_hash: dict[Hashable, Chunk] = {}
         """The same, by the first block that each leaves for a later step."""
+        self.siblings: dict[str, int] = {}
+        """The requests that wait for one of them, with the tokens that each shares with it."""
         self._block = self._hashed = 0
         self._is_throttled = False
 
@@ -99,6 +102,7 @@ class Prefills:
         # It waits only if that one is late, or if on stock there would be no room for it either.
         if chunk and (chunk.is_ours or chunk.fills_step or chunk.request.delay > request.delay):
             wait_for(chunk, request)
+            self.siblings[request.id] = _shared_hashes(request, chunk.request) * self._hashed
             return True
         return False
 
@@ -119,6 +123,7 @@ class Prefills:
                 request.left_out = (request.left_out + 1) % (_TRIES + 1)
         self.chunks.clear()
         self.by_next_hash.clear()
+        self.siblings.clear()
 
 
 def wait_for(chunk: Chunk, request: Request) -> None:
@@ -127,3 +132,9 @@ def wait_for(chunk: Chunk, request: Request) -> None:
         request.delay = max(request.delay, chunk.request.delay)
     else:
         request.delay += 1
+
+
+def _shared_hashes(a: Request, b: Request) -> int:
+    """Each hash covers all the tokens before it, so after one differs, all do."""
+    places = range(min(len(a.hashes), len(b.hashes)))
+    return bisect_left(places, True, key=lambda place: a.hashes[place] != b.hashes[place])

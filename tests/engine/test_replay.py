@@ -148,6 +148,18 @@ def test_without_room_kept_for_the_rest_of_a_hit_they_would(monkeypatch):
     assert ours.computed > stock.computed
 
 
+@pytest.mark.parametrize("keeps_room", [True, pytest.param(False, marks=needs_0_36)])
+def test_in_a_full_cache_siblings_are_not_parted_from_their_shared_blocks(keeps_room, monkeypatch):
+    """Those who overtook them would take the free blocks, and then evict each other's."""
+    if not keeps_room:
+        monkeypatch.setattr("prefixstore.runtime.prefills._shared_hashes", lambda *_: 10**6)
+    prompts = [line.prompt for line in shape("choices", 240)]
+    traffic, full = [[turn(each, None)] for each in prompts], {"pages": 42, "is_async": True}
+    stock = play(replace(STOCK, **full), traffic)
+    ours = play(replace(PLAIN, **full), traffic, [prompts[0][:300]])
+    assert (ours.computed < stock.computed) == keeps_room
+
+
 def test_traffic_that_shares_nothing_gets_no_advice():
     found = play(PLAIN, [[turn(tokens(700, n), None)] for n in range(200)]).status
     assert (found.advice, found.avoidable) == ([], None)
