@@ -50,6 +50,10 @@ class Learner(OptionalPart):
         self._has_unwanted = False
 
     @optional
+    def arrive(self, request: Request) -> None:
+        self.lessons.lag.arrive(request)
+
+    @optional
     def match(
         self, request: Request, registered: int
     ) -> Entry | Literal[Wait.LESSON] | Miss | None:

@@ -109,7 +109,7 @@ class Scheduler:
 
     def arrive(self, name: str) -> None:
         if self.learner is not None:
-            self.learner.lessons.lag.arrive(self.requests[name])
+            self.learner.arrive(self.requests[name])
 
     def take_as_own(self, name: str, salt: str, tokens: bytes, is_text: bool) -> None:
         """For a request with one of our salts."""

@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ from prefixstore.compat.request_reader import RequestReader
 from prefixstore.connector import PrefixStoreConnector
 from prefixstore.errors import UnsupportedError
 from prefixstore.runtime.eligibility import Wait
+from prefixstore.transfer.orders import Loaded, Outcome
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 needs_0_36 = pytest.mark.skipif(vllm_is_before(36), reason="needs vLLM 0.36 or later")
@@ -317,9 +319,14 @@ def test_a_small_hit_is_given_up_if_the_request_would_fit_only_without_it(pages)
     assert steps(OURS) <= steps(Setup(B)) + 3
 
 
-@pytest.mark.parametrize("longer", ["learned, without its blocks", "stored, over the budget"])
-def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer):
+@pytest.mark.parametrize(
+    "longer", ["learned, without its blocks", "stored, over the budget", "stored, damaged"]
+)
+def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer, monkeypatch):
     document, memory = tokens(21 * B, "p"), {"host_budget": 8 * PAGE_BYTES, "device_budget": 0}
+    if longer.endswith("damaged"):
+        memory = {}
+        monkeypatch.setattr("modelless.Loaded", partial(Loaded, outcome=Outcome.FAILED))
     with closing(ModellessEngine(replace(OURS, learn=True, **memory))) as engine:
         engine.register("short", document[: 3 * B + 100], is_loaded=True)
         if longer.startswith("learned"):
