@@ -1,4 +1,4 @@
-"""A seeded storm of requests against a stock engine."""
+"""Storms of requests on an engine with too little memory, against cold answers."""
 
 import random
 
@@ -64,3 +64,22 @@ def test_a_random_workload_agrees_with_a_cold_engine_and_leaks_no_block(tmp_path
         longest = max(usable, default=0)
         assert answer.cached == longest or (answer.cached == 640 and longest < 640), number
         assert answer.distance(expected[number]) < ROUNDING, number
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("gemma3", 36), ("qwen3.5-small", 24)])
+def test_in_a_full_cache_teachers_and_siblings_all_end_with_cold_answers(family, blocks, tmp_path):
+    documents = [tokens(60, "p") + tokens(700 + 20 * n, n) for n in range(4)]
+    prompts = [each + tokens(9, n) for each in documents for n in range(4)]
+    with Engine(family, tmp_path, learn=True, num_gpu_blocks_override=blocks, **OPTIONS) as engine:
+        engine.register("p", tokens(60, "p"))
+        manager, kept_free, answers = engine.scheduler.kv_cache_manager, set(), {}
+        names = [engine.submit(prompt) for prompt in prompts]
+        for _ in range(200):
+            answers |= engine.step()
+            kept_free.add(manager.watermark_blocks)
+        assert len(answers) == len(prompts), "A request waits for good."
+        assert max(kept_free) > 0
+        assert engine.blocks_in_use() == 0
+        for name, prompt in zip(names, prompts, strict=True):
+            assert answers[name].cached >= 60
+            assert answers[name].distance(engine.cold(prompt)) < ROUNDING
