@@ -17,6 +17,8 @@ NAME = "(learned)"
 PAUSE_TOKENS = 12
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
 _MARGIN = 1.5
+# A newcomer's hits must repay this many times their crossings, or chance would soon make it a loss.
+_CAUTION = 1.2
 # Beyond this share of an engine's requests, a tenant's states gain no more weight against others'.
 _BUSY_TENANT = 1 / 256
 # The advice to raise the budget is for this many times the present one, or one state.
@@ -73,7 +75,7 @@ class LearnedStates:
         lacks_room = False
         for tier in ("device", "learned"):
             cost = PAUSE_TOKENS + self._crossing(state, tier)
-            if uses * self._saving(state, tier) > cost:
+            if uses * self._saving(state, tier, _CAUTION) > cost:
                 slot = Slot(tier, 0, state.entry.size, state.entry.revision, state.start)
                 worth = min(uses, 1) * self.worth(state, tier) / _MARGIN
                 if (found := self._residency.room_for_guest(slot, worth)) is not None:
@@ -97,6 +99,15 @@ class LearnedStates:
             del self.by_scope[state.scope]
         self._residency.drop(state.entry.revision)
 
+    def drop_if_it_is_a_loss(self, state: Learned) -> None:
+        """A short state in host memory repays its crossings only while hits come several to a step.
+        Unlike its worth, this counts no shorter state, whose hits might have to cross too."""
+        if (slot := self._residency.ready(state.entry.revision)) is None:
+            return
+        if gain(state.entry.length, 0, self._block) < self._crossing_per_hit(state, slot.tier):
+            self.drop(state)
+            state.node.inherit(state.usage)  # or it would be learned again at once
+
     def crowded_out(self, path: list[Node]) -> int:
         """The end of the last of these nodes where a larger budget would hold a state, or 0."""
         return max((node.end for node in path if node in self._crowded_out), default=0)
@@ -104,11 +115,14 @@ class LearnedStates:
     def _crossing(self, state: Learned, tier: Tier) -> float:
         return 0 if tier == "device" else state.entry.size * self._tokens_per_byte
 
-    def _saving(self, state: Learned, tier: Tier) -> float:
-        """For each hit. The hits of one step share one crossing."""
-        share = state.usage.steps / state.usage.weight if state.usage.weight else 1
+    def _crossing_per_hit(self, state: Learned, tier: Tier) -> float:
+        """The hits of one step share one."""
+        return state.usage.steps_each * self._crossing(state, tier)
+
+    def _saving(self, state: Learned, tier: Tier, caution: float = 1) -> float:
+        """For each hit."""
         saved = gain(state.entry.length, state.already, self._block)
-        return saved - share * self._crossing(state, tier)
+        return saved - caution * self._crossing_per_hit(state, tier)
 
     def worth(self, state: Learned, tier: Tier) -> float:
         """Tokens that it is expected to save, for each byte and each request of the engine."""

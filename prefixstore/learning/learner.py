@@ -48,6 +48,7 @@ class Learner(OptionalPart):
         self._wanted = WantedStates(recent, states, lessons, prefills, fingerprint, caching, secret)
         self._restricts_starts = caching.restricts_starts
         self._has_unwanted = False
+        self._hit_in_this_step: list[Learned] = []
 
     @optional
     def arrive(self, request: Request) -> None:
@@ -100,10 +101,14 @@ class Learner(OptionalPart):
             state.last_hit = time.monotonic()
             state.tokens_saved += sum(tokens)
             state.usage.count(state.scope.now, self._recent.step, len(tokens))
+            self._hit_in_this_step.append(state)
 
     @optional
     def order(self, step: Step, orders: Orders) -> None:
+        """Call after the step's injections are planned, as it may drop the states that they read."""
         self._recent.step += 1
+        while self._hit_in_this_step:
+            self.states.drop_if_it_is_a_loss(self._hit_in_this_step.pop())
         self.lessons.order(step, orders)
 
     def forget(self, state: Learned) -> None:

@@ -1,9 +1,11 @@
 """vLLM's real scheduler with no model: what learning computes, and that each advice holds."""
 
+import itertools
 import json
 import random
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -21,6 +23,7 @@ from modelless import PAGE_BYTES, ModellessEngine, Setup
 from traces import least_possible, turn
 from traffic_shapes import SHAPES, shape
 
+from prefixstore.learning.learned import LearnedStates
 from prefixstore.store.records import pack_tokens
 from prefixstore.transfer.pages import pages
 
@@ -123,6 +126,32 @@ def test_no_shape_costs_more_than_on_stock(name):
         ours = play(setup, traffic)
         assert ours.computed < stock.computed
         assert ours.seconds <= stock.seconds * 1.005
+
+
+def bursts_and_lulls(setup):
+    """The modelled time of each stretch, behind a prompt too short to repay a crossing alone."""
+    queries, seconds = itertools.count(), []
+    with closing(ModellessEngine(setup)) as engine:
+        for at_once in (32, 1, 32):
+            before = engine.modelled_seconds
+            for _ in range(640 // at_once):
+                for _ in range(at_once):
+                    engine.add(tokens(48, "p") + tokens(20, next(queries)))
+                engine.run()
+            seconds.append(engine.modelled_seconds - before)
+    return seconds
+
+
+def test_a_short_state_in_host_memory_is_held_only_while_its_hits_share_steps(monkeypatch):
+    def against_stock():
+        return [a / b for a, b in zip(bursts_and_lulls(ALONE), stock, strict=True)]
+
+    stock = bursts_and_lulls(STOCK)
+    bursts, lull, later_bursts = against_stock()
+    assert max(bursts, later_bursts) < 0.6
+    assert lull < 1.15
+    monkeypatch.setattr(LearnedStates, "drop_if_it_is_a_loss", lambda *_: None)
+    assert against_stock()[1] > 2
 
 
 def in_a_full_cache(setup, name):
