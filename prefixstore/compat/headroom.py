@@ -24,30 +24,33 @@ class Headroom:
         self._free_blocks = self._manager.block_pool.get_num_free_blocks
         self._remaining_blocks = scheduler._request_remaining_blocks
         inspect.signature(self._remaining_blocks).bind("request")
-        self._uncounted: Any = None
-        """The request that got a chunk last, if we keep blocks for it."""
+        self._last_cut: Any = None
+        """The request that we cut last. Its other blocks are counted once it has its chunk's."""
 
     def begin_step(self) -> None:
-        request, self._uncounted = self._uncounted, None
+        request, self._last_cut = self._last_cut, None
         self._manager.watermark_blocks = self._usual
-        found_no_room = request is not None and request.status.name == "WAITING"
+        found_no_room = request is not None and request.status.name in ("WAITING", "PREEMPTED")
         # If it would have fitted on stock, it has lost a step to us. After a few lost steps, it
-        # does without its pause or a small hit.
+        # does without its pause and its hit.
         if found_no_room and self._remaining_blocks(request) + self._usual <= self._free_blocks():
-            self._prefills.requests[request.request_id].delay += 1
+            record = self._prefills.requests[request.request_id]
+            record.delay += 1
+            record.kept_out += 1
 
     def keep_for(self, request: Any) -> None:
-        """Call once its chunk is cut, and before it gets that chunk's blocks."""
+        """Call after its chunk is cut and before vLLM allocates for it, so that the request itself
+        must leave its extra blocks free."""
         chunk = self._prefills.chunks.get(request.request_id)
         if chunk is not None and (chunk.is_ours or chunk.request.delay):
-            self._uncounted = request
+            self._last_cut = request
             self._manager.watermark_blocks += self._prefills.extra_blocks(chunk)
 
     def before_chunk(self) -> None:
         """Count what earlier requests still need. The last of them now has its chunk's blocks."""
-        if self._uncounted is not None:
-            self._manager.watermark_blocks += self._remaining_blocks(self._uncounted)
-            self._uncounted = None
+        if self._last_cut is not None:
+            self._manager.watermark_blocks += self._remaining_blocks(self._last_cut)
+            self._last_cut = None
         while self._prefills.siblings:
             name, shared = self._prefills.siblings.popitem()
             its_own = self._remaining_blocks(self._requests[name]) - shared // self._block

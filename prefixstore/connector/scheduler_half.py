@@ -83,7 +83,7 @@ class SchedulerHalf:
         self, request: Any, attention: int, others_can_share: bool, is_alone: bool
     ) -> int:
         """vLLM holds attention blocks for this many tokens, but no recurrent state to go with them.
-        Only a state that is longer than those that the request keeps can hit."""
+        Returns how many of them the request keeps. A state can hit only if it is longer."""
         record = self.runtime.requests[request.request_id]
         if not record.may_share or self._reader.read(request, record) is not None:
             return 0
@@ -96,9 +96,9 @@ class SchedulerHalf:
             # Blocks that are shared in vain cost the request a step, so the hit must be sure.
             is_in_memory = self.runtime.residency.ready(state.revision) is not None
             is_sure = is_in_memory and (is_alone or others_can_share)
-            before_its_end = (state.length - 1) // self._block * self._block
-            is_a_gain = before_its_end > 0 and before_its_end > record.reach()
-            shared = before_its_end if is_sure and is_a_gain else 0
+            shared = (state.length - 1) // self._block * self._block if is_sure else 0
+            if shared and shared <= record.reach():  # vLLM's own hit reaches as far
+                shared = 0
         record.shared_attention = shared
         return shared
 

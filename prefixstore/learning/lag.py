@@ -29,7 +29,7 @@ class Lag:
 
     def end_step(self, unfinished: Collection[Chunk]) -> None:
         self._step += 1
-        # vLLM has not got as far as the newest request.
+        # There is a backlog if vLLM has not yet looked up the newest request.
         has_backlog = self._newest is not None and self._newest.verdict is None
         self._backlog_steps = self._backlog_steps + 1 if has_backlog else 0
         has_caught_up = not (has_backlog or unfinished)

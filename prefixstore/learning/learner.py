@@ -105,7 +105,7 @@ class Learner(OptionalPart):
 
     @optional
     def order(self, step: Step, orders: Orders) -> None:
-        """Call after the step's injections are planned, as it may drop the states that they read."""
+        """Call after the step's injections are planned, as it may drop the states they read."""
         self._recent.step += 1
         while self._hit_in_this_step:
             self.states.drop_if_it_is_a_loss(self._hit_in_this_step.pop())

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from prefixstore.control.caching import NO_CACHING
+from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.request import Request, Requests
 from prefixstore.transfer.plan import Step
 
@@ -58,24 +59,31 @@ class Prefills:
         """Where a chunk is to end, which vLLM would end at `end`. The step has room to `limit`."""
         if not self.is_on:
             return end
-        block, pause = self._block, request.pause
-        starts_inside_block = self.to_block_end(start) > 0
-        if start < pause < end and request.left_out < _TRIES:
-            end = self._on_the_way_to_pause(request, start)
-        is_ours = starts_inside_block or end in (pause, request.checkpoint)
+        is_ours = self._resumes_inside_block(request, start)
+        if start < request.pause < end and request.left_out < _TRIES:
+            end, is_ours = self._on_the_way_to_pause(request, start), True
+        is_ours |= end in (request.pause, request.checkpoint)
+        if end == request.pause:
+            request.paused_at = end
         is_cut_by_budget = limit < request.length and not self._is_throttled
-        fills_step = is_cut_by_budget and limit - end < max(block, 1)
+        fills_step = is_cut_by_budget and limit - end < max(self._block, 1)
         chunk = self.chunks[request.id] = Chunk(request, start, end, is_ours, fills_step)
         if self._hashed and end // self._hashed < len(request.hashes):
             self.by_next_hash[request.hashes[end // self._hashed]] = chunk
         return end
 
+    def _resumes_inside_block(self, request: Request, start: int) -> bool:
+        """After our hit or pause. vLLM starts some chunks inside a block by itself, too."""
+        hit = request.verdict.length if isinstance(request.verdict, Entry) else 0
+        return start in (hit, request.paused_at) and self.to_block_end(start) > 0
+
     def _on_the_way_to_pause(self, request: Request, start: int) -> int:
         """The pause, or an earlier token at which vLLM needs a chunk to end."""
         # If the chunk ran past its block's end, vLLM could cache a wrong state for that block.
         end = start + self.within_block(start, request.pause - start)
-        if self._block and not self.caching.checkpoint_alignment:
-            # vLLM 0.35 saves its own checkpoint within a pass, but only within a prompt's last.
+        if self._block and not (self.caching.checkpoint_alignment or request.is_own):
+            # vLLM 0.35 checkpoints inside a pass, but only in a prompt's last, which this one is
+            # no longer. `engine.caching` gives that version no alignment.
             checkpoint = self.caching.checkpoint(request.length)
             if start < checkpoint < end:
                 return checkpoint
@@ -99,7 +107,8 @@ class Prefills:
         """Whether an earlier request is about to compute a block that this one needs too."""
         to_compute = request.hashes[served // self._hashed : (request.length - 1) // self._hashed]
         chunk = next(filter(None, map(self.by_next_hash.get, to_compute)), None)
-        # It waits only if that one is late, or if on stock there would be no room for it either.
+        # It waits if we shortened that chunk, if the chunk fills the step, or if we have delayed
+        # that request more than this one.
         if chunk and (chunk.is_ours or chunk.fills_step or chunk.request.delay > request.delay):
             wait_for(chunk, request)
             self.siblings[request.id] = _shared_hashes(request, chunk.request) * self._hashed
@@ -128,7 +137,7 @@ class Prefills:
 
 def wait_for(chunk: Chunk, request: Request) -> None:
     """Note what it costs the request to wait for this chunk."""
-    if chunk.fills_step and not chunk.is_ours:
+    if chunk.fills_step and not chunk.is_ours:  # it would have waited on stock too
         request.delay = max(request.delay, chunk.request.delay)
     else:
         request.delay += 1

@@ -43,6 +43,8 @@ class Request(msgspec.Struct, eq=False, gc=False):
     """In how many steps in a row vLLM has not taken its offer, and since when."""
     passed_over_since: float = 0
     is_offer_withdrawn: bool = False
+    kept_out: int = 0
+    """In how many steps it found no room in vLLM's cache, where on stock it would have."""
 
     # Once it is admitted.
     supplied: int = 0
@@ -57,6 +59,8 @@ class Request(msgspec.Struct, eq=False, gc=False):
     # For pauses and learning.
     pause: int = 0
     """The token at which it is to end a chunk, or 0."""
+    paused_at: int = 0
+    """The token at which it last did."""
     left_out: int = 0
     """In how many steps in a row it was cut at that pause, and then not scheduled."""
     arrived: int = 0
@@ -76,7 +80,7 @@ class Request(msgspec.Struct, eq=False, gc=False):
 
     def stop_waiting(self) -> None:
         """So that after a preemption it waits afresh."""
-        self.load_deadline, self.passed_over = None, 0
+        self.load_deadline, self.passed_over, self.kept_out = None, 0, 0
         self.is_offer_withdrawn, self.may_share = False, True
 
 

@@ -309,6 +309,8 @@ class Scheduler:
             if isinstance(found := schedulable(entries, request.length, self._caching), Miss):
                 return found
             entries = found
+        if request.kept_out >= MOST_DELAY:
+            return Miss.UNSCHEDULABLE
         if request.delay >= MOST_DELAY and self._costs_a_step_for_little(request, entries[0]):
             return Miss.EXTRA_PASS
         if request.elsewhere and not (

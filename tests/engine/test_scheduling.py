@@ -191,6 +191,25 @@ def test_without_waiting_those_choices_would_compute_more(monkeypatch):
     assert ours.computed > 1.5 * stock.computed
 
 
+@pytest.mark.parametrize("registered", [0, 100])
+@pytest.mark.parametrize("threshold", [256, 512])
+def test_chunks_that_vllm_itself_cuts_inside_blocks_make_no_sibling_wait(threshold, registered):
+    document = tokens(100, "p") + tokens(20_000, "long")
+
+    def steps(setup):
+        with closing(ModellessEngine(replace(setup, threshold=threshold))) as engine:
+            if setup.connector and registered:
+                engine.register("p", document[:registered], is_loaded=True)
+            engine.add(document + tokens(2000, "first"))
+            for _ in range(30):
+                engine.step()
+            engine.add(document + tokens(2000, "second"))
+            engine.run()
+        return engine.steps_taken
+
+    assert max(a - b for a, b in zip(steps(OURS), steps(Setup(B)), strict=True)) <= 3
+
+
 def test_a_pause_that_vllm_will_not_schedule_is_given_up():
     """As with a drafter that reads several tokens ahead."""
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
@@ -302,15 +321,18 @@ def test_no_blocks_are_shared_for_a_state_that_may_not_be_loaded():
 
 
 @needs_0_36
+@pytest.mark.parametrize("blocks", [0, 1, 5])
 @pytest.mark.parametrize("pages", range(14, 19))
-def test_a_small_hit_is_given_up_if_the_request_would_fit_only_without_it(pages):
+def test_a_hit_is_given_up_if_the_request_would_fit_only_without_it(pages, blocks):
+    prefix = tokens(blocks * B + 100, "p")
+
     def steps(setup):
-        engine = ModellessEngine(replace(setup, pages=pages))
+        engine = ModellessEngine(replace(setup, pages=pages + blocks))
         if setup.connector:
-            engine.register("p", tokens(100, "p"), is_loaded=True)
+            engine.register("p", prefix, is_loaded=True)
         engine.add(tokens(20, "decodes for long"), [0] * 400)
         engine.step()
-        engine.add(tokens(100, "p") + tokens(1500, "new"))
+        engine.add(prefix + tokens(1500, "new"))
         with closing(engine):
             engine.run()
         assert engine.preemptions == 0
