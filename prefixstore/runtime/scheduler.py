@@ -117,17 +117,20 @@ class Scheduler:
         self.tickets.arrive(name, salt, tokens, is_text)
 
     def likely_hit(self, request: Request, attention: int) -> Entry | None:
-        """The longest state that the request may use, if vLLM holds so many tokens of its
+        """The state that `match` would offer, if vLLM holds so many tokens of the request's
         attention. Nothing is claimed or loaded."""
         if request.is_own:
             self.trials.begin(request)
         if bar(request.traits):
             return None
         found = self._catalog.lookup(request.tokens, request.length, request.traits)
-        stored = found[0] if isinstance(found, list) else None
-        if self.learner is None:
-            return stored
-        return self.learner.likely_hit(request, stored.length if stored else 0, attention) or stored
+        if self.learner is not None:
+            registered = found[0].length if isinstance(found, list) else 0
+            if learned := self.learner.likely_hit(request, registered, attention):
+                return learned
+        if self._restricts_starts and isinstance(found, list):
+            found = schedulable(found, request.length, self._caching)
+        return found[0] if isinstance(found, list) else None
 
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""

@@ -307,6 +307,16 @@ def test_a_hit_shares_its_blocks_where_vllm_holds_attention_past_the_prefix(lear
         assert cached(engine, [*document[: 4 * B + 9], 9]) == 4 * B
 
 
+@needs_0_36
+def test_under_the_unit_a_hit_on_the_grid_loses_no_step_to_the_longer_state():
+    prefix = tokens(2 * B + 206, "p")
+    with closing(ModellessEngine(replace(OURS, unit=64))) as engine:
+        engine.register("p", prefix, is_loaded=True)
+        cached(engine, prefix + tokens(9, "leaves attention up to the grid, and no state there"))
+        assert cached(engine, prefix + tokens(500, "long")) == 2 * B + 192
+        assert engine.steps_taken[-1] == 1
+
+
 def test_no_blocks_are_shared_for_a_state_that_may_not_be_loaded():
     document = tokens(8 * B + 9, "p")
     setup = replace(OURS, host_budget=5 * PAGE_BYTES, device_budget=0)
