@@ -35,6 +35,8 @@ class Learned:
     already: int
     """What its requests would have without it."""
     usage: Usage
+    on_stock: int = 0
+    """Under the match unit, the last token in it at which vLLM alone would keep a state."""
     is_exact: bool = False
     is_unwanted: bool = False
     """It serves nobody, and goes before the next step."""
@@ -44,6 +46,10 @@ class Learned:
     tokens_saved: int = 0
     cost: int = 0
     """Tokens that its teacher computed on the way to it."""
+
+    def note_on_stock(self, token: int) -> None:
+        if self.on_stock < token <= self.entry.length:
+            self.on_stock = token
 
     def serves(self, sighting: Sighting) -> bool:
         return self.scope is sighting.scope and sighting.tokens.startswith(self.entry.tokens)
@@ -104,7 +110,8 @@ class LearnedStates:
         Unlike its worth, this counts no shorter state, whose hits might have to cross too."""
         if (slot := self._residency.ready(state.entry.revision)) is None:
             return
-        if gain(state.entry.length, 0, self._block) < self._crossing_per_hit(state, slot.tier):
+        saved = gain(state.entry.length, state.on_stock, self._block)
+        if saved < self._crossing_per_hit(state, slot.tier):
             self.drop(state)
             state.node.inherit(state.usage)  # or it would be learned again at once
 
@@ -121,7 +128,7 @@ class LearnedStates:
 
     def _saving(self, state: Learned, tier: Tier, caution: float = 1) -> float:
         """For each hit."""
-        saved = gain(state.entry.length, state.already, self._block)
+        saved = gain(state.entry.length, max(state.already, state.on_stock), self._block)
         return saved - caution * self._crossing_per_hit(state, tier)
 
     def worth(self, state: Learned, tier: Tier) -> float:

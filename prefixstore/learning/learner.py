@@ -91,16 +91,19 @@ class Learner(OptionalPart):
     @optional
     def count(self, clients: list[Request]) -> None:
         """Those in their first step."""
-        supplied = defaultdict(list)
+        hits = defaultdict(list)
         for request in clients:
             if isinstance(request.verdict, Entry) and request.verdict.name == NAME:
-                supplied[request.verdict.revision].append(request.supplied)
-        for name, tokens in supplied.items():
+                hits[request.verdict.revision].append(request)
+        for name, requests in hits.items():
             state = self.states.by_id[name]
-            state.hits += len(tokens)
+            state.hits += len(requests)
             state.last_hit = time.monotonic()
-            state.tokens_saved += sum(tokens)
-            state.usage.count(state.scope.now, self._recent.step, len(tokens))
+            state.tokens_saved += sum(each.supplied for each in requests)
+            state.usage.count(state.scope.now, self._recent.step, len(requests))
+            if self._caching.unit:
+                for each in requests:
+                    state.note_on_stock(self._caching.checkpoint(each.length))
             self._hit_in_this_step.append(state)
 
     @optional

@@ -154,6 +154,9 @@ class WantedStates:
         """Have the earliest request that has not passed the state's end pause there."""
         teacher = self._running_teacher(state)
         start = max(already, request.local)
+        if self._caching.unit:
+            state.note_on_stock(request.reach())
+            state.note_on_stock(self._caching.checkpoint(request.length))
         if teacher is None and self._lessons.may_teach(request, start, state.entry.length):
             teacher = request
         if teacher is None or state.entry.revision in self._states.by_id:

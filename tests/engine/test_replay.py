@@ -23,7 +23,7 @@ from modelless import PAGE_BYTES, ModellessEngine, Setup
 from traces import least_possible, turn
 from traffic_shapes import SHAPES, shape
 
-from prefixstore.learning.learned import LearnedStates
+from prefixstore.learning.learned import Learned, LearnedStates
 from prefixstore.store.records import pack_tokens
 from prefixstore.transfer.pages import pages
 
@@ -152,6 +152,20 @@ def test_a_short_state_in_host_memory_is_held_only_while_its_hits_share_steps(mo
     assert lull < 1.15
     monkeypatch.setattr(LearnedStates, "drop_if_it_is_a_loss", lambda *_: None)
     assert against_stock()[1] > 2
+
+
+@needs_0_36
+def test_under_the_unit_no_state_crosses_the_bus_to_save_what_vllm_would(monkeypatch):
+    """Some of these requests end so soon that vLLM's own checkpoint is inside the prefix."""
+
+    def seconds(setup):
+        traffic = [[turn(tokens(565, "p") + tokens(5 + n % 20, n), None)] for n in range(200)]
+        return replay.play(ModellessEngine(replace(setup, unit=64)), traffic, at_once=1).seconds
+
+    stock = seconds(STOCK)
+    assert seconds(ALONE) <= 1.02 * stock
+    monkeypatch.setattr(Learned, "note_on_stock", lambda *_: None)
+    assert seconds(ALONE) > 1.5 * stock
 
 
 def in_a_full_cache(setup, name):
