@@ -21,6 +21,8 @@ from prefixstore.runtime.trust import REASONS
 _LEAST_SHARE, _LEAST_TOKENS = 0.02, 500
 # Prefix caching off is advised if this share of the requests, and this many, take two passes.
 _LEAST_SPLIT_SHARE, _LEAST_SPLITS = 0.25, 20
+# Copies from the host are a problem if they take as long as this share, and this many tokens.
+_LEAST_CROSSING_SHARE, _LEAST_CROSSING_TOKENS = 0.1, 2000
 _NAMES_SHOWN = 5
 # Learning is said to have stalled only after this many tokens that it might have saved.
 _LEAST_STALLED = 2000
@@ -71,7 +73,7 @@ class Savings:
     misses: Sequence[Missed]
     """The main reasons, the commonest first."""
     problems: Sequence[str]
-    """What is off, or has stalled."""
+    """What is off, has stalled, or slows the hits."""
 
 
 def ask_engines(engines: Sequence[Address], minutes: int) -> list[Amounts]:
@@ -159,6 +161,13 @@ class _Figures:
             yield f"Part of prefixstore is off ({', '.join(off)}). The server's log says why."
         yield from self._about_learning()
         yield from self._about_building()
+        crossing, computed = self.of("crossing_tokens"), self.of("prompt_tokens", "computed")
+        if crossing >= max(_LEAST_CROSSING_TOKENS, _LEAST_CROSSING_SHARE * computed):
+            yield (
+                "Hits spend much of their time copying states from host memory, which can cost "
+                "more than a short prefix saves. Give the states room on the GPU: start vLLM with "
+                "`prefixstore serve` or the arguments of `config --args`, or raise --device-budget."
+            )
 
     def _about_learning(self) -> Iterator[str]:
         unmatched = sum(

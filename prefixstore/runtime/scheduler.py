@@ -60,14 +60,16 @@ class Scheduler:
         self.tickets = TicketDesk(self._captures, self.trials, clock)
         self.residency = self.loads.residency
         self.trust = Trust(clock)
-        self._block = engine.fingerprint.block_size
-        self._split_block = caching.block if engine.fingerprint.recurrent else 0
+        bus, fingerprint = workers[0].tokens_per_byte, engine.fingerprint
+        self._crossing = [group.page_bytes * bus for group in fingerprint.groups]
+        """For each group, the tokens that take as long as a page's copy from host to device."""
+        self._block = fingerprint.block_size
+        self._split_block = caching.block if fingerprint.recurrent else 0
         wants_to_learn = self.residency.capacity["learned"] > 0
         learns = wants_to_learn and prefills.is_on
         recent = Recent(learns)
         self.learner: Learner | None = None
         if learns:
-            bus, fingerprint = workers[0].tokens_per_byte, engine.fingerprint
             self.learner = Learner(
                 recent, self.residency, bus, prefills, self._planner, fingerprint, caching, secret
             )
@@ -244,7 +246,10 @@ class Scheduler:
         for request in admitted:
             self.loads.release(request)
             request.stop_waiting()
-        return self._planner.injection(injections)
+        copies = self._planner.injection(injections)
+        if crossings := [self._crossing[each.group] for each in copies if each.tier != "device"]:
+            self.telemetry.count_crossings(sum(crossings))
+        return copies
 
     def _count(self, requests: list[Request], step: Step) -> None:
         clients = []

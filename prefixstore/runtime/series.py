@@ -41,6 +41,9 @@ COUNTERS = {
     ),
     "salted_tokens": Series("prompt", "Prompt tokens that --common would have saved."),
     "vllm_only_tokens": Series("", "Prompt tokens that vLLM saved outside the prefixes that hit."),
+    "crossing_tokens": Series(
+        "", "Tokens that would take as long as hits' copies from host to device, by arithmetic."
+    ),
     "misses": Series("reason", "Requests that used no stored state."),
     "evictions": Series("tier", "States dropped from a tier to make room."),
     "split_hits": Series(
@@ -69,6 +72,7 @@ ZEROS: Amounts = {
     "own_tokens": {"": 0},
     "check_tokens": {"": 0},
     "vllm_only_tokens": {"": 0},
+    "crossing_tokens": {"": 0},
     "misses": {reason.value: 0 for reason in Miss},
     "evictions": dict.fromkeys(TIERS, 0),
     "learn_builds": {"built": 0, "failed": 0},

@@ -111,6 +111,10 @@ class Telemetry(OptionalPart):
         self._counts["check_tokens"][""] += tokens if is_check else 0
 
     @optional
+    def count_crossings(self, tokens: float) -> None:
+        self._counts["crossing_tokens"][""] += round(tokens)
+
+    @optional
     def timings(self, report: Report) -> None:
         self.has_news = True
         loads = [each.disk_seconds for each in report.loaded if each.disk_seconds is not None]

@@ -19,7 +19,7 @@ if vllm_is_before(35):
 
 import replay
 from fairness import CASES, Case, compare
-from modelless import PAGE_BYTES, ModellessEngine, Setup
+from modelless import BUS_BYTES_A_SECOND, PAGE_BYTES, TOKEN_SECONDS, ModellessEngine, Setup
 from traces import least_possible, turn
 from traffic_shapes import SHAPES, shape
 
@@ -201,6 +201,16 @@ def test_in_a_full_cache_siblings_are_not_parted_from_their_shared_blocks(keeps_
     stock = play(replace(STOCK, **full), traffic)
     ours = play(replace(PLAIN, **full), traffic, [prompts[0][:300]])
     assert (ours.computed < stock.computed) == keeps_room
+
+
+@pytest.mark.parametrize("device_budget", [0, STATE])
+def test_status_says_when_hits_spend_their_time_crossing_the_bus(device_budget):
+    engine = ModellessEngine(replace(PLAIN, device_budget=device_budget))
+    engine.register("p", tokens(470, 0), is_loaded=True)
+    problems = replay.play(engine, classification(), at_once=1).status.problems
+    assert ["--device-budget" in each for each in problems] == [True] * (not device_budget)
+    counted = engine.runtime.telemetry.amounts()["crossing_tokens"][""] * TOKEN_SECONDS
+    assert counted == pytest.approx(engine.bytes_over_bus / BUS_BYTES_A_SECOND, rel=0.01)
 
 
 def test_traffic_that_shares_nothing_gets_no_advice():
