@@ -26,24 +26,29 @@ class Headroom:
         inspect.signature(self._remaining_blocks).bind("request")
         self._last_cut: Any = None
         """The request that we cut last. Its other blocks are counted once it has its chunk's."""
+        self._kept_for_others = 0
+        """The watermark that it met, before its own extra blocks."""
 
     def begin_step(self) -> None:
         request, self._last_cut = self._last_cut, None
         self._manager.watermark_blocks = self._usual
-        found_no_room = request is not None and request.status.name in ("WAITING", "PREEMPTED")
-        # If it would have fitted on stock, it has lost a step to us. After a few lost steps, it
-        # does without its pause and its hit.
-        if found_no_room and self._remaining_blocks(request) + self._usual <= self._free_blocks():
-            record = self._prefills.requests[request.request_id]
+        if request is None or request.status.name not in ("WAITING", "PREEMPTED"):
+            return
+        record = self._prefills.requests[request.request_id]
+        spare = self._free_blocks() - self._remaining_blocks(request)
+        if spare >= self._usual:  # it found no room, and on stock it would have
             record.delay += 1
+        if spare >= self._kept_for_others:  # it would have without its own hit or pause
             record.kept_out += 1
 
     def keep_for(self, request: Any) -> None:
         """Call after its chunk is cut and before vLLM allocates for it, so that the request itself
         must leave its extra blocks free."""
         chunk = self._prefills.chunks.get(request.request_id)
-        if chunk is not None and (chunk.is_ours or chunk.request.delay):
-            self._last_cut = request
+        if chunk is None or chunk.end == chunk.start:  # the step may have too few tokens left
+            return
+        if chunk.is_ours or chunk.request.delay:
+            self._last_cut, self._kept_for_others = request, self._manager.watermark_blocks
             self._manager.watermark_blocks += self._prefills.extra_blocks(chunk)
 
     def before_chunk(self) -> None:

@@ -83,7 +83,7 @@ class SchedulerHalf:
         self, request: Any, attention: int, others_can_share: bool, is_alone: bool
     ) -> int:
         """vLLM holds attention blocks for this many tokens, but no recurrent state to go with them.
-        Returns how many of them the request keeps. A state can hit only if it is longer."""
+        Returns how many of those tokens the request keeps. Only a longer state can hit."""
         record = self.runtime.requests[request.request_id]
         if not record.may_share or self._reader.read(request, record) is not None:
             return 0

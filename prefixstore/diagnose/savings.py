@@ -21,7 +21,8 @@ from prefixstore.runtime.trust import REASONS
 _LEAST_SHARE, _LEAST_TOKENS = 0.02, 500
 # Prefix caching off is advised if this share of the requests, and this many, take two passes.
 _LEAST_SPLIT_SHARE, _LEAST_SPLITS = 0.25, 20
-# Copies from the host are a problem if they take as long as this share, and this many tokens.
+# Copies from the host are a problem if they take as long as this share of the tokens computed, and
+# as long as this many.
 _LEAST_CROSSING_SHARE, _LEAST_CROSSING_TOKENS = 0.1, 2000
 _NAMES_SHOWN = 5
 # Learning is said to have stalled only after this many tokens that it might have saved.

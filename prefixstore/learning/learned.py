@@ -35,8 +35,8 @@ class Learned:
     already: int
     """What its requests would have without it."""
     usage: Usage
-    on_stock: int = 0
-    """Under the match unit, the last token in it at which vLLM alone would keep a state."""
+    stock_checkpoint: int = 0
+    """Under the match unit, the furthest checkpoint within it that stock vLLM would have."""
     is_exact: bool = False
     is_unwanted: bool = False
     """It serves nobody, and goes before the next step."""
@@ -47,9 +47,9 @@ class Learned:
     cost: int = 0
     """Tokens that its teacher computed on the way to it."""
 
-    def note_on_stock(self, token: int) -> None:
-        if self.on_stock < token <= self.entry.length:
-            self.on_stock = token
+    def note_stock_checkpoint(self, token: int) -> None:
+        if self.stock_checkpoint < token <= self.entry.length:
+            self.stock_checkpoint = token
 
     def serves(self, sighting: Sighting) -> bool:
         return self.scope is sighting.scope and sighting.tokens.startswith(self.entry.tokens)
@@ -106,14 +106,15 @@ class LearnedStates:
         self._residency.drop(state.entry.revision)
 
     def drop_if_it_is_a_loss(self, state: Learned) -> None:
-        """A short state in host memory repays its crossings only while hits come several to a step.
-        Unlike its worth, this counts no shorter state, whose hits might have to cross too."""
+        """Drop a state in host memory whose hits save less than their crossings cost. The saving
+        is against stock, and not against a shorter state, which might have to cross too."""
         if (slot := self._residency.ready(state.entry.revision)) is None:
             return
-        saved = gain(state.entry.length, state.on_stock, self._block)
+        saved = gain(state.entry.length, state.stock_checkpoint, self._block)
         if saved < self._crossing_per_hit(state, slot.tier):
             self.drop(state)
-            state.node.inherit(state.usage)  # or it would be learned again at once
+            # The node's own counts still show the burst, so it would be learned again at once.
+            state.node.inherit(state.usage)
 
     def crowded_out(self, path: list[Node]) -> int:
         """The end of the last of these nodes where a larger budget would hold a state, or 0."""
@@ -124,11 +125,12 @@ class LearnedStates:
 
     def _crossing_per_hit(self, state: Learned, tier: Tier) -> float:
         """The hits of one step share one."""
-        return state.usage.steps_each * self._crossing(state, tier)
+        return state.usage.steps_per_request * self._crossing(state, tier)
 
     def _saving(self, state: Learned, tier: Tier, caution: float = 1) -> float:
         """For each hit."""
-        saved = gain(state.entry.length, max(state.already, state.on_stock), self._block)
+        without_it = max(state.already, state.stock_checkpoint)
+        saved = gain(state.entry.length, without_it, self._block)
         return saved - caution * self._crossing_per_hit(state, tier)
 
     def worth(self, state: Learned, tier: Tier) -> float:

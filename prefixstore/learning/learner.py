@@ -103,7 +103,7 @@ class Learner(OptionalPart):
             state.usage.count(state.scope.now, self._recent.step, len(requests))
             if self._caching.unit:
                 for each in requests:
-                    state.note_on_stock(self._caching.checkpoint(each.length))
+                    state.note_stock_checkpoint(self._caching.checkpoint(each.length))
             self._hit_in_this_step.append(state)
 
     @optional

@@ -4,7 +4,7 @@ import math
 
 # A request counts half as much after this many more.
 HALF_LIFE = 2000
-# How many requests share a step is judged by about this many, as it follows the engine's load.
+# `steps_per_request` averages over about this many requests, so that it follows the load.
 _LOAD_MEMORY = 128
 # Two requests in a row do not show that every request will be like them.
 _LEAST_AGE = 8
@@ -15,26 +15,27 @@ _LONG_OVERDUE = 50
 class Usage:
     """The recent requests of one prefix, state or scope. Time is a count of requests."""
 
-    __slots__ = ("born", "seen", "step", "steps_each", "weight")
+    __slots__ = ("born", "seen", "step", "steps_per_request", "weight")
 
     def __init__(self) -> None:
         self.born = self.seen = self.step = 0
         self.weight = 0.0
         """How many requests, as of `seen`."""
-        self.steps_each = 1.0
+        self.steps_per_request = 1.0
         """1 if they come one to a step of the engine, and 0.25 if four do."""
 
     def count(self, now: int, step: int = 0, requests: int = 1) -> None:
         if not self.weight:
             self.born, self.step = now, -1
         earlier = self.weight * math.exp2((self.seen - now) / HALF_LIFE)
-        latest = min(earlier, _LOAD_MEMORY)
-        self.steps_each = (latest * self.steps_each + (step != self.step)) / (latest + requests)
+        remembered = min(earlier, _LOAD_MEMORY)
+        steps = remembered * self.steps_per_request + (step != self.step)
+        self.steps_per_request = steps / (remembered + requests)
         self.weight, self.seen, self.step = earlier + requests, now, step
 
     def inherit(self, other: "Usage") -> None:
         self.born, self.seen, self.step = other.born, other.seen, other.step
-        self.weight, self.steps_each = other.weight, other.steps_each
+        self.weight, self.steps_per_request = other.weight, other.steps_per_request
 
     def rate(self, now: int, most: float = 1) -> float:
         """The share of the next requests that can be expected here, up to `most`.

@@ -155,8 +155,8 @@ class WantedStates:
         teacher = self._running_teacher(state)
         start = max(already, request.local)
         if self._caching.unit:
-            state.note_on_stock(request.reach())
-            state.note_on_stock(self._caching.checkpoint(request.length))
+            state.note_stock_checkpoint(request.reach())
+            state.note_stock_checkpoint(self._caching.checkpoint(request.length))
         if teacher is None and self._lessons.may_teach(request, start, state.entry.length):
             teacher = request
         if teacher is None or state.entry.revision in self._states.by_id:

@@ -82,8 +82,8 @@ class Prefills:
         # If the chunk ran past its block's end, vLLM could cache a wrong state for that block.
         end = start + self.within_block(start, request.pause - start)
         if self._block and not (self.caching.checkpoint_alignment or request.is_own):
-            # vLLM 0.35 checkpoints inside a pass, but only in a prompt's last, which this one is
-            # no longer. `engine.caching` gives that version no alignment.
+            # vLLM 0.35, for which we report no alignment, checkpoints only inside a prompt's last
+            # pass. The pause makes this an earlier pass, so it stops at the checkpoint.
             checkpoint = self.caching.checkpoint(request.length)
             if start < checkpoint < end:
                 return checkpoint

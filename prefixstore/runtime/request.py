@@ -44,7 +44,7 @@ class Request(msgspec.Struct, eq=False, gc=False):
     passed_over_since: float = 0
     is_offer_withdrawn: bool = False
     kept_out: int = 0
-    """In how many steps it found no room in vLLM's cache, where on stock it would have."""
+    """In how many steps its own hit or pause left it no room in vLLM's cache."""
 
     # Once it is admitted.
     supplied: int = 0
@@ -60,7 +60,7 @@ class Request(msgspec.Struct, eq=False, gc=False):
     pause: int = 0
     """The token at which it is to end a chunk, or 0."""
     paused_at: int = 0
-    """The token at which it last did."""
+    """Where it last paused."""
     left_out: int = 0
     """In how many steps in a row it was cut at that pause, and then not scheduled."""
     arrived: int = 0

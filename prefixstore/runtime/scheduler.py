@@ -61,8 +61,7 @@ class Scheduler:
         self.residency = self.loads.residency
         self.trust = Trust(clock)
         bus, fingerprint = workers[0].tokens_per_byte, engine.fingerprint
-        self._crossing = [group.page_bytes * bus for group in fingerprint.groups]
-        """For each group, the tokens that take as long as a page's copy from host to device."""
+        self._groups, self._tokens_per_byte = fingerprint.groups, bus
         self._block = fingerprint.block_size
         self._split_block = caching.block if fingerprint.recurrent else 0
         wants_to_learn = self.residency.capacity["learned"] > 0
@@ -119,8 +118,8 @@ class Scheduler:
         self.tickets.arrive(name, salt, tokens, is_text)
 
     def likely_hit(self, request: Request, attention: int) -> Entry | None:
-        """The state that `match` would offer, if vLLM holds so many tokens of the request's
-        attention. Nothing is claimed or loaded."""
+        """The state that `match` would most likely offer, if vLLM holds so many tokens of the
+        request's attention. Nothing is claimed or loaded."""
         if request.is_own:
             self.trials.begin(request)
         if bar(request.traits):
@@ -168,6 +167,8 @@ class Scheduler:
         copies = self._take_in(step) if step.admitted else []
         orders = self.loads.take_orders()
         orders.inject, orders.idle = copies, not step.tokens
+        if copies:
+            self._count_crossings(orders)
         self._stalls.end_step(orders.idle)
         self._captures.order(step, orders)
         self.trials.order(step)
@@ -246,10 +247,13 @@ class Scheduler:
         for request in admitted:
             self.loads.release(request)
             request.stop_waiting()
-        copies = self._planner.injection(injections)
-        if crossings := [self._crossing[each.group] for each in copies if each.tier != "device"]:
-            self.telemetry.count_crossings(sum(crossings))
-        return copies
+        return self._planner.injection(injections)
+
+    def _count_crossings(self, orders: Orders) -> None:
+        size = sum(self._groups[c.group].page_bytes for c in orders.inject if c.tier != "device")
+        size += sum(source.size for source, _ in orders.promote)
+        if size:
+            self.telemetry.count_crossings(size * self._tokens_per_byte)
 
     def _count(self, requests: list[Request], step: Step) -> None:
         clients = []

@@ -164,7 +164,7 @@ def test_under_the_unit_no_state_crosses_the_bus_to_save_what_vllm_would(monkeyp
 
     stock = seconds(STOCK)
     assert seconds(ALONE) <= 1.02 * stock
-    monkeypatch.setattr(Learned, "note_on_stock", lambda *_: None)
+    monkeypatch.setattr(Learned, "note_stock_checkpoint", lambda *_: None)
     assert seconds(ALONE) > 1.5 * stock
 
 
@@ -203,12 +203,13 @@ def test_in_a_full_cache_siblings_are_not_parted_from_their_shared_blocks(keeps_
     assert (ours.computed < stock.computed) == keeps_room
 
 
-@pytest.mark.parametrize("device_budget", [0, STATE])
-def test_status_says_when_hits_spend_their_time_crossing_the_bus(device_budget):
-    engine = ModellessEngine(replace(PLAIN, device_budget=device_budget))
-    engine.register("p", tokens(470, 0), is_loaded=True)
-    problems = replay.play(engine, classification(), at_once=1).status.problems
-    assert ["--device-budget" in each for each in problems] == [True] * (not device_budget)
+@pytest.mark.parametrize("on_device", [0, 1, 2])
+def test_status_says_when_hits_spend_their_time_crossing_the_bus(on_device):
+    engine = ModellessEngine(replace(PLAIN, device_budget=on_device * STATE))
+    for number in range(2):
+        engine.register(f"p{number}", tokens(470, number), is_loaded=True)
+    problems = replay.play(engine, classification(prompts=2), at_once=1).status.problems
+    assert any("--device-budget" in each for each in problems) == (on_device < 2)
     counted = engine.runtime.telemetry.amounts()["crossing_tokens"][""] * TOKEN_SECONDS
     assert counted == pytest.approx(engine.bytes_over_bus / BUS_BYTES_A_SECOND, rel=0.01)
 

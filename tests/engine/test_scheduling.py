@@ -352,6 +352,23 @@ def test_a_hit_is_given_up_if_the_request_would_fit_only_without_it(pages, block
 
 
 @pytest.mark.parametrize(
+    ("pages", "ahead"),
+    [(3300, tokens(30_000, "long")), (120, tokens(100, "short") + tokens(45_000, "long"))],
+    ids=["for the step's tokens", "for another's blocks"],
+)
+def test_a_request_that_waits_behind_a_long_prefill_keeps_its_hit(pages, ahead):
+    prefix = tokens(20_300, "p")
+    with closing(ModellessEngine(replace(OURS, pages=pages))) as engine:
+        engine.register("short", tokens(100, "short"), is_loaded=True)
+        engine.register("p", prefix, is_loaded=True)
+        engine.add(ahead)
+        engine.add(prefix + tokens(500, "new"))
+        engine.run()
+        assert engine.steps_taken[1] > 3
+        assert engine.runtime.telemetry.amounts()["tokens_saved"]["p"] == len(prefix)
+
+
+@pytest.mark.parametrize(
     "longer", ["learned, without its blocks", "stored, over the budget", "stored, damaged"]
 )
 def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer, monkeypatch):
