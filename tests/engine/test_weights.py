@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engines import FAULT, Engine, tokens
+from engines import FAULT, Engine, tokens, vllm_is_before
 from miniatures import miniature
 from prefixstore.errors import PrefixStoreError
 
@@ -20,6 +20,9 @@ def engine(tmp_path):
 
 
 def from_a_checkpoint(engine):
+    is_packed = not engine.worker.get_model().model.layers[0].mlp.down_proj.weight.numel()
+    if is_packed and not vllm_is_before(36):
+        pytest.skip("on this CPU vLLM packs the weights, and then refuses to reload them")
     weights = load_file(miniature("llama") / "model.safetensors")
     changed = [(name, -w if "q_proj" in name else w) for name, w in weights.items()]
     return {"weights_iterator": changed}

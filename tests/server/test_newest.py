@@ -64,7 +64,7 @@ def assert_doors_are_shut(server):
     image = {"type": "image_embeds", "image_embeds": base64.b64encode(file.getvalue()).decode()}
     refused = server.http.post("/v1/chat/completions", json={"messages": conversation("", [image])})
     assert refused.is_client_error
-    no_object = {"prompt": "Hi", "max_tokens": 1, "vllm_xargs": {"kv_transfer_params": "text"}}
+    no_object = {"prompt": REQUEST, "max_tokens": 1, "vllm_xargs": {"kv_transfer_params": "text"}}
     server.http.post("/v1/completions", json=no_object)
     assert server.ask(REQUEST, max_tokens=1).cached == 60
     return refused.text
