@@ -178,7 +178,8 @@ def test_choices_behind_a_registered_prompt_compute_no_more_than_on_stock(length
     ours.register("p", prompt[:100])
     steps = [steps_to_first_token(engine, [prompt] * 4) for engine in (stock, ours)]
     assert ours.computed < stock.computed
-    assert max(steps[1]) <= max(steps[0]) + 3
+    stops_at_checkpoint = learn and vllm_is_before(36)
+    assert max(steps[1]) <= max(steps[0]) + 3 + stops_at_checkpoint
 
 
 def test_without_waiting_those_choices_would_compute_more(monkeypatch):
