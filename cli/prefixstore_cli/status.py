@@ -17,7 +17,8 @@ from prefixstore_cli.output import say, say_json, say_table
 if TYPE_CHECKING:
     from prefixstore.diagnose.savings import Savings
 
-_MOST = 0.8
+# The flags are said to suit the traffic only if this share of the requests hit.
+_GOOD_HIT_SHARE = 0.8
 
 
 def status(
@@ -106,7 +107,7 @@ def _say_advice(found: "Savings") -> None:
             gain = f"one forward pass for each of {each.passes:,} requests"
         say(f"\nAdd to `prefixstore {each.command}`: {shlex.join(each.flags)}")
         _say_indented(f"{each.why} It would have saved about {gain}.")
-    most_hit = found.hits > 0 and found.hits >= _MOST * found.requests
+    most_hit = found.hits > 0 and found.hits >= _GOOD_HIT_SHARE * found.requests
     if most_hit and not (found.problems or found.advice):
         say("\nNo change of flags would save much on this traffic.")
 

@@ -155,9 +155,10 @@ def scheduled(scheduler_output: Any, allocated: Mapping[str, Any]) -> Step:
     """`allocated` are the requests that have been given blocks, and have not run since."""
     tokens = scheduler_output.num_scheduled_tokens
     admitted = {n: each.num_computed_tokens for n, each in allocated.items() if n in tokens}
-    at_hand = {each.req_id: each.block_ids for each in scheduler_output.scheduled_new_reqs}
-    work_out = scheduler_output.kv_connector_block_state.get_block_ids
-    return Step(tokens, lambda name: at_hand.get(name) or work_out(name), admitted)
+    # A new request's block tables come with the step. vLLM has to build those of any other.
+    new_tables = {each.req_id: each.block_ids for each in scheduler_output.scheduled_new_reqs}
+    build_tables = scheduler_output.kv_connector_block_state.get_block_ids
+    return Step(tokens, lambda name: new_tables.get(name) or build_tables(name), admitted)
 
 
 def ask_for_checkpoint(request: Any, token: int) -> None:

@@ -36,9 +36,12 @@ class Headroom:
             return
         record = self._prefills.requests[request.request_id]
         spare = self._free_blocks() - self._remaining_blocks(request)
-        if spare >= self._usual:  # it found no room, and on stock it would have
+        # The last step had no room for it. If it would have fitted on stock, it lost that step to
+        # us. If it would even have fitted beside what we kept for others, its own hit or pause is
+        # to blame.
+        if spare >= self._usual:
             record.delay += 1
-        if spare >= self._kept_for_others:  # it would have without its own hit or pause
+        if spare >= self._kept_for_others:
             record.kept_out += 1
 
     def keep_for(self, request: Any) -> None:

@@ -56,8 +56,9 @@ class RequestReader:
             traits = replace(traits, first_media_token=token, first_media=identifier)
             if not self._chunks_media:  # vLLM will then not schedule part of the request
                 request.can_pause = False
+        # On CPU, vLLM's engine dies if a request that samples with a seed is cut short.
         if params and params.seed is not None and params.temperature > 0 and self._is_on_cpu:
-            request.can_pause = False  # vLLM's engine would die
+            request.can_pause = False
         request.traits = traits
         request.length, request.hashes = source.num_tokens, source.block_hashes
         request.prompt_length = source.num_prompt_tokens

@@ -24,7 +24,8 @@ class Caching(NamedTuple):
 
     @property
     def restricts_starts(self) -> bool:
-        """If not, `can_resume` and `quicker_start` have nothing to say."""
+        """Whether some tokens are better than others for a hit to start from. If not, there is no
+        need to ask `can_resume` or `quicker_start`."""
         return self.chunk_alignment > 1 or bool(self.unit)
 
     def whole_blocks(self, tokens: int) -> int:

@@ -162,6 +162,9 @@ class _Figures:
             yield f"Part of prefixstore is off ({', '.join(off)}). The server's log says why."
         yield from self._about_learning()
         yield from self._about_building()
+        yield from self._about_crossings()
+
+    def _about_crossings(self) -> Iterator[str]:
         crossing, computed = self.of("crossing_tokens"), self.of("prompt_tokens", "computed")
         if crossing >= max(_LEAST_CROSSING_TOKENS, _LEAST_CROSSING_SHARE * computed):
             yield (

@@ -17,7 +17,8 @@ NAME = "(learned)"
 PAUSE_TOKENS = 12
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
 _MARGIN = 1.5
-# A newcomer's hits must repay this many times their crossings, or chance would soon make it a loss.
+# A new state's hits must save this many times what their crossings cost. One that only just broke
+# even would be dropped at the first dip in the load, and then learned again.
 _CAUTION = 1.2
 # Beyond this share of an engine's requests, a tenant's states gain no more weight against others'.
 _BUSY_TENANT = 1 / 256

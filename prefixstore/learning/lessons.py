@@ -35,9 +35,14 @@ class Lessons:
         is_sound = not (request.is_tainted or request.elsewhere)
         if request.pause or request.is_own or not (request.can_pause and is_sound):
             return False
-        block_ends = (each + self._prefills.to_block_end(each) for each in (start, pause))
-        other_stops = {e for e in (*block_ends, request.checkpoint) if start < e < request.length}
-        steps_to_lose = is_cut + len({pause, *other_stops})  # one at each stop
+        # It loses a step at each stop: the pause, our checkpoint, and the end of any block that it
+        # has to start inside.
+        block_ends = [token + self._prefills.to_block_end(token) for token in (start, pause)]
+        stops = {pause}
+        for token in (*block_ends, request.checkpoint):
+            if start < token < request.length:
+                stops.add(token)
+        steps_to_lose = len(stops) + is_cut
         return self.lag.of(request) + steps_to_lose <= MOST_DELAY
 
     def begin(self, teacher: Request, lesson: Lesson) -> None:

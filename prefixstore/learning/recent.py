@@ -86,8 +86,8 @@ class Recent:
         whole_steps = tokens[: len(tokens) - len(tokens) % _STEP_BYTES]
         visit = scope.tree.add(whole_steps, served * TOKEN_BYTES, scope.now, self.step)
         if (fork := visit.fork).edge and fork.ways > 2 and fork.partings is None:
-            name = ascii(scope.key).encode() + tokens[: fork.end]
-            scope.tree.attach_partings(fork, Partings(name, self._revealed))
+            scope_and_prefix = ascii(scope.key).encode() + tokens[: fork.end]
+            scope.tree.attach_partings(fork, Partings(scope_and_prefix, self._revealed))
         self.bytes += _cost(scope) - before
         sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
         sighting.shared = visit.fork.end // TOKEN_BYTES

@@ -154,13 +154,13 @@ class WantedStates:
         """Have the earliest request that has not passed the state's end pause there."""
         teacher = self._running_teacher(state)
         start = max(already, request.local)
-        if self._caching.unit:
-            state.note_stock_checkpoint(request.reach())
-            state.note_stock_checkpoint(self._caching.checkpoint(request.length))
         if teacher is None and self._lessons.may_teach(request, start, state.entry.length):
             teacher = request
         if teacher is None or state.entry.revision in self._states.by_id:
             return None
+        if self._caching.unit:
+            state.note_stock_checkpoint(request.reach())
+            state.note_stock_checkpoint(self._caching.checkpoint(request.length))
         uses = state.scope.outlook.more(state.usage) + (teacher is not request)
         if state.is_exact:
             uses = max(uses, _USES_OF_EXACT)
