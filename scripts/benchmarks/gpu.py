@@ -1,223 +1,161 @@
 """prefixstore on a GPU as its users run it, beside stock, primed and padded vLLM.
 
-    scripts/gpu [--model Qwen/Qwen3.5-4B] [--banking77 FOLDER] [JOB...] [-- VLLM_ARGS]
-
-The servers run one after another, with vLLM's own kernels and its default memory.
-
-Jobs:
-  registered  `register`, then `serve`: do hits begin at once, and agree with cold answers? Timed.
-  alone       `vllm serve` with the connector alone: the same questions.
-  learned     `vllm serve` with the connector alone, which learns. Timed.
-  stock       vLLM's prefix caching: the prompt, the prompt padded to a block, and no prompt.
-  primed      --prefix-match-unit, after the request that makes vLLM keep the prompt.
-  kernels     A request's GPU time, by kind of kernel.
+Each job starts its own server, and adds its figures to report.md in the output folder. A job that
+fails does not stop the others, but makes the exit status 1. Arguments after `--` go to vLLM.
 """
 
 import argparse
-import csv
-import json
-import os
-import random
-import re
-import statistics
-import subprocess
+import math
+import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import traceback
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
-from gpu_servers import Body, Load, Server, cached_tokens, running
-from workloads import random_tokens
+from gpu_answers import TOLERANCE
+from gpu_jobs import JOBS, Job, Run, Setup
+from gpu_report import Report, card, cores, software
+from gpu_task import banking77, example_task
+from gpu_timing import Pace
 
-from prefixstore.diagnose.comparing import distance
-from prefixstore.errors import PrefixStoreError
-from prefixstore.prompts.starts import common_length
+from prefixstore import arguments
+from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.launch.guardians import private_folder
+from prefixstore.launch.models import require_model
+from shapes import Model, named_model, real_or_seeded
 
-JOBS = ("registered", "alone", "learned", "stock", "primed", "kernels")
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-CLI = [sys.executable, "-m", "prefixstore_cli"]
-VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
-VLLM_ARGS = [
-    *("--max-model-len", "4096", "--language-model-only", "--served-model-name", "model"),
-    *("--disable-uvicorn-access-log", "--enable-prompt-tokens-details"),
-]
-UNIT = 16
-ONE_TOKEN = {"model": "model", "max_tokens": 1, "temperature": 0}
-PREFIX, NEW_TOKENS, COMPARED_QUERIES = random_tokens(455), 24, 100
-RANDOM = random.Random(0)
+_JOB_MINUTES = 8
 
 
-def read_task(banking77: Path | None) -> tuple[str, list[str]]:
-    """A system prompt and its queries."""
-    if banking77 is None:
-        queries = (EXAMPLES / "queries.txt").read_text().splitlines()
-        return (EXAMPLES / "intent.txt").read_text().strip(), queries
-    intents = ", ".join(json.loads((banking77 / "categories.json").read_bytes()))
-    with (banking77 / "test.csv").open(newline="", encoding="utf-8-sig") as file:
-        queries = [row["text"] for row in csv.DictReader(file)]
-    return f"Classify the customer's message. Answer with one of these intents: {intents}", queries
+def run_jobs(jobs: Mapping[str, Job], setup: Setup, report: Report) -> list[str]:
+    """The names of those that failed."""
+    return [name for name, job in jobs.items() if not _run_job(name, job, setup, report)]
 
 
-def after(prefix: list[int]) -> Callable[[], Body]:
-    return lambda: ONE_TOKEN | {"prompt": prefix + random_tokens(NEW_TOKENS)}
+def _run_job(name: str, job: Job, setup: Setup, report: Report) -> bool:
+    title = f"{name}, {time.strftime('%Y-%m-%d %H:%M:%S')}"
+    log = report.path.with_name(f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.log")
+    report.add(f"## {title}\n\n{_conditions(setup)}")
+    began = time.monotonic()
+    with private_folder() as folder:
+        run = Run(title, setup, report, folder, log)
+        try:
+            job(run)
+        except KeyboardInterrupt:
+            report.add("**Stopped** before its end.")
+            raise
+        except PrefixStoreError as error:
+            run.problems.append(str(error))
+        except Exception as error:  # not even a bug of ours may cost the other jobs
+            run.problems.append(f"{type(error).__name__}: {error}")
+            with log.open("a") as file:
+                traceback.print_exc(file=file)
+    minutes = (time.monotonic() - began) / 60
+    took = f"{minutes:.1f} minutes"
+    if minutes > _JOB_MINUTES:
+        took += f", more than the {_JOB_MINUTES} that a job should take"
+    if run.problems:
+        where = f"\n\nIts log is {log}." if log.exists() else ""
+        report.add(f"**Failed** after {took}. {' '.join(run.problems)}{where}")
+    else:
+        report.add(f"**Passed** in {took}.")
+    return not run.problems
 
 
-class Benchmark:
-    def __init__(self, options: argparse.Namespace, vllm_args: Sequence[str]) -> None:
-        self._options, self._folder = options, options.output
-        self._system, self._queries = read_task(options.banking77)
-        self._model = options.model or str(self._folder / "model")
-        if not (options.model or Path(self._model, "config.json").exists()):
-            # In a process of its own, so that none of the GPU's memory stays taken.
-            subprocess.run([sys.executable, "-m", "shapes", "4B", self._model], check=True)
-        self._vllm_args = [*VLLM_ARGS, *vllm_args]
-        self._env = {
-            "PREFIXSTORE_STORE": str(self._folder / f"store-{options.front_end}"),
-            "VLLM_USE_RUST_FRONTEND": str(int(options.front_end == "rust")),
-        }
+def _conditions(setup: Setup) -> str:
+    pace = setup.pace
+    return (
+        f"- Machine: {setup.card}; {cores()} CPU cores\n"
+        f"- Versions: {software()}\n"
+        f"- Model: {setup.model.description}\n"
+        f"- Task: {setup.task.name}, with thinking off\n"
+        f"- Timing: {pace.clients} clients, {pace.repeats} repeats of {pace.seconds:g} s"
+    )
 
-    def registered(self) -> None:
-        (task := self._folder / "task.txt").write_text(self._system)
-        (ids := self._folder / "ids.json").write_text(json.dumps({"prompt_token_ids": PREFIX}))
-        files = [str(task), str(ids)]
-        self._command("register", *files, "--model", self._model, "--", *self._vllm_args)
-        with self._server("registered", [*CLI, "serve"]) as server:
-            self._compare_with_cold("registered", server)
-            self._time("registered", server, {"no prefix": after([])})
 
-    def alone(self) -> None:
-        words = self._vllm("--kv-transfer-config", self._command("config"))
-        with self._server("alone", words) as server:
-            self._compare_with_cold("alone", server)
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    jobs = "\n".join(f"  {name:<11} {job.__doc__}" for name, job in JOBS.items())
+    parser = argparse.ArgumentParser(
+        prog="scripts/gpu",
+        usage="%(prog)s [OPTIONS] [JOB...] [-- VLLM_ARGS]",
+        description=f"{__doc__}\njobs:\n{jobs}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("jobs", nargs="*", metavar="JOB", help="Default: all.")
+    add("--model", help="Default: Qwen/Qwen3.5-4B, or seeded weights if the hub is out of reach.")
+    add("--banking77", type=Path, metavar="FOLDER", help="Default: the task in examples/.")
+    add("--queries", type=int, default=200, help="The most to compare. Default: 200.")
+    add("--tolerance", type=float, default=TOLERANCE, help=f"In nats. Default: {TOLERANCE}.")
+    add("--front-end", choices=("rust", "python"), help="Default: rust, if vLLM has it.")
+    add("--clients", type=int, default=768, help="Requests in flight. Default: 768.")
+    add("--seconds", type=float, default=3, help="Of each repeat of each load. Default: 3.")
+    add("--repeats", type=int, default=3, help="Default: 3.")
+    add("--output", type=Path, default=Path(".gpu-benchmark"), help="Default: .gpu-benchmark.")
+    options = parser.parse_intermixed_args(words)
+    if unknown := [name for name in options.jobs if name not in JOBS]:
+        parser.error(f"{unknown[0]!r} is not a job. They are {', '.join(JOBS)}.")
+    for name in ("queries", "tolerance", "clients", "seconds", "repeats"):
+        if not 0 < getattr(options, name) < math.inf:
+            parser.error(f"--{name} must be a number above 0.")
+    return options
 
-    def learned(self) -> None:
-        config = self._command("config", "--learn", "--store", str(self._folder / "empty"))
-        with self._server("learned", self._vllm("--kv-transfer-config", config)) as server:
-            self._time("learned", server, {})
 
-    def stock(self) -> None:
-        with self._server("stock", self._vllm()) as server:
-            metrics = server.http.get("/metrics").text
-            found = re.search(r'cache_config_info.*[{,]block_size="(\d+)"', metrics)
-            if found is None:
-                raise PrefixStoreError("vLLM's /metrics does not give its block size.")
-            padded = random_tokens(-len(PREFIX) % int(found[1])) + PREFIX
-            others = {f"padded to {len(padded)}": after(padded), "no prefix": after([])}
-            self._time("stock", server, others | {"chat, no prompt": lambda: self._chat("")})
+def _front_end(wanted: str | None) -> str:
+    if (vllm := find_spec("vllm")) is None or vllm.origin is None:
+        raise UsageError("This Python has no vLLM. Run scripts/gpu, which installs it.")
+    has_rust = any(Path(vllm.origin).parent.glob("vllm-rs*"))
+    if wanted == "rust" and not has_rust:
+        raise UsageError("This vLLM has no Rust front end. Leave out --front-end.")
+    return wanted or ("rust" if has_rust else "python")
 
-    def primed(self) -> None:
-        unit = ["--prefix-match-unit", str(UNIT), "--enable-mamba-shared-prefix-checkpoint"]
-        with self._server("primed", self._vllm(*unit)) as server:
-            chats = (self._chat(self._system) for _ in range(9))
-            tokens = [server.http.post("/tokenize", json=each).json()["tokens"] for each in chats]
-            shared = min(common_length(tokens[0], each) for each in tokens)
-            for prefix in (PREFIX, tokens[0][:shared]):
-                # vLLM keeps a state at a prompt's last unit, so this one ends just past that.
-                server.ask(ONE_TOKEN | {"prompt": [*prefix[: len(prefix) // UNIT * UNIT], 300]})
-            self._time("primed", server, {})
 
-    def kernels(self) -> None:
-        script = Path(__file__).with_name("gpu_kernels.py")
-        print(self._run([sys.executable, str(script), self._model]), flush=True)
+def _model(options: argparse.Namespace, vllm_args: Sequence[str]) -> Model:
+    if options.model is None:
+        return real_or_seeded("4B", options.output / "seeded-4B", vision=True)
+    require_model(options.model, vllm_args)
+    return named_model(options.model)
 
-    def _chat(self, system: str) -> Body:
-        """A number keeps each query from repeating an earlier one."""
-        query = f"{RANDOM.choice(self._queries)} ({RANDOM.randrange(1000)})"
-        turns = [("system", system)] * bool(system) + [("user", query)]
-        return ONE_TOKEN | {"messages": [{"role": role, "content": text} for role, text in turns]}
 
-    def _compare_with_cold(self, job: str, server: Server) -> None:
-        hits, same, worst = [], 0, 0.0
-        for number in range(COMPARED_QUERIES):
-            body = self._chat(self._system) | {"logprobs": True, "top_logprobs": 5}
-            warm, cold = server.ask(body), server.ask(body | {"cache_salt": f"cold {number}"})
-            if cached_tokens(cold):
-                raise PrefixStoreError("A request that was to be cold was not.")
-            ours, theirs = (each["choices"][0]["logprobs"]["content"][0] for each in (warm, cold))
-            scores = ({t["token"]: t["logprob"] for t in e["top_logprobs"]} for e in (ours, theirs))
-            hits.append(cached_tokens(warm))
-            same += ours["token"] == theirs["token"]
-            worst = max(worst, distance(*scores))
-        if not min(hits):
-            raise PrefixStoreError(f"{hits.count(0)} of {len(hits)} queries missed.")
-        print(
-            f"{job}: all {len(hits)} queries hit at least {min(hits)} tokens; {same} answers equal "
-            f"cold ones, and log-probabilities differ by at most {worst:.2f}",
-            flush=True,
-        )
-
-    def _time(self, job: str, server: Server, more: dict[str, Callable[[], Body]]) -> None:
-        """The loads take turns. A first round, which is not counted, fills the caches."""
-        options = self._options
-        loads = {f"{len(PREFIX)} + {NEW_TOKENS}": after(PREFIX)}
-        loads |= {"chat": lambda: self._chat(self._system)} | more
-        rounds: list[dict[str, Load]] = [
-            {
-                name: server.load(make, options.clients, options.seconds)
-                for name, make in loads.items()
-            }
-            for _ in range(options.repeats + 1)
-        ][1:]
-        for name, make in loads.items():
-            rates = [each[name].per_second for each in rounds]
-            alone = server.load(make, 1, options.seconds / 3)
-            print(
-                f"{job}, {name}: {statistics.median(rates):,.0f} requests/s "
-                f"({min(rates):,.0f} to {max(rates):,.0f}), {rounds[-1][name].cached:.0f} cached; "
-                f"one at a time {alone.median_ms:.1f} ms",
-                flush=True,
-            )
-
-    def _vllm(self, *words: str) -> list[str]:
-        return [*VLLM, self._model, *self._vllm_args, *words]
-
-    def _server(self, job: str, words: Sequence[str]) -> AbstractContextManager[Server]:
-        return running(words, self._env, self._folder / f"{job}-{self._options.front_end}.log")
-
-    def _command(self, *words: str) -> str:
-        return self._run([*CLI, *words])
-
-    def _run(self, line: Sequence[str]) -> str:
-        done = subprocess.run(line, env=os.environ | self._env, capture_output=True, text=True)
-        if done.returncode:
-            raise PrefixStoreError(f"{' '.join(line[1:4])} failed: {done.stderr[-2000:]}")
-        return done.stdout.strip()
+def _benchmark(options: argparse.Namespace, vllm_args: Sequence[str]) -> int:
+    if taken := [flag for flag in arguments.flags(vllm_args) if flag in arguments.LISTENER]:
+        raise UsageError(f"The benchmark decides how its servers listen. Leave out {taken[0]}.")
+    task = banking77(options.banking77) if options.banking77 else example_task()
+    front_end = _front_end(options.front_end)
+    options.output = options.output.absolute()
+    options.output.mkdir(parents=True, exist_ok=True)
+    report = Report(options.output / "report.md")
+    setup = Setup(
+        model=_model(options, vllm_args),
+        task=task,
+        card=card(),
+        front_end=front_end,
+        vllm_args=vllm_args,
+        queries=options.queries,
+        tolerance=options.tolerance,
+        pace=Pace(options.clients, options.seconds, options.repeats),
+    )
+    failed = run_jobs({name: JOBS[name] for name in options.jobs or JOBS}, setup, report)
+    print(f"{report.ending()}\n\nThe report is {report.path}.", flush=True)
+    if failed:
+        print(f"Error: these jobs failed: {', '.join(failed)}.", file=sys.stderr)
+    return 1 if failed else 0
 
 
 def main(words: list[str]) -> int:
     ours = words[: words.index("--")] if "--" in words else words
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help="Default: all.")
-    parser.add_argument("--model", help="Default: seeded weights in the shape of Qwen3.5-4B.")
-    parser.add_argument("--banking77", type=Path, metavar="FOLDER", help="Default: examples/.")
-    parser.add_argument("--front-end", choices=("rust", "python"), default="rust")
-    parser.add_argument("--clients", type=int, default=768, help="Requests in flight.")
-    parser.add_argument("--seconds", type=float, default=3, help="Of each repeat of each load.")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--output", type=Path, default=Path(".gpu-benchmark"), help="For its files."
-    )
-    options = parser.parse_args(ours)
-    if unknown := set(options.jobs) - set(JOBS):
-        parser.error(f"{unknown.pop()!r} is not a job. They are {', '.join(JOBS)}.")
-    if min(options.clients, options.seconds, options.repeats) <= 0:
-        parser.error("--clients, --seconds and --repeats must be above 0.")
     try:
-        options.output = options.output.absolute()
-        options.output.mkdir(parents=True, exist_ok=True)
-        benchmark = Benchmark(options, words[len(ours) + 1 :])
-        for job in options.jobs or JOBS:
-            began = time.monotonic()
-            getattr(benchmark, job)()
-            print(f"({job} took {time.monotonic() - began:.0f} s)", file=sys.stderr)
+        return _benchmark(_parse(ours), words[len(ours) + 1 :])
     except (PrefixStoreError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("Stopped. The report keeps what was measured.", file=sys.stderr)
+        return 130
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main(sys.argv[1:]))

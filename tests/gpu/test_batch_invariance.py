@@ -14,12 +14,11 @@ import pytest
 from engines import FAULT, Engine, tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
-MODEL = os.environ.get("PREFIXSTORE_TEST_MODEL", "Qwen/Qwen3.5-0.8B")
 GPU = {"max_model_len": 4096, "kv_cache_memory_bytes": 2**32, "gpu_memory_utilization": 0.1}
 
 
-def check(store):
-    with Engine(MODEL, Path(store), **GPU) as engine:
+def check(model, store):
+    with Engine(model, Path(store), **GPU) as engine:
         block, cases = engine.block, []
         for length in (70, 455, block - 30, block, block + 70):
             state = engine.register(str(length), prefix := tokens(length, length))
@@ -40,9 +39,9 @@ def check(store):
             assert engine.ask(requests[5], max_tokens=8).distance(cold[5]) > FAULT
 
 
-def test_a_hit_is_bit_identical_to_a_cold_prefill_that_never_pauses(tmp_path):
-    code = "import sys; sys.path[:0] = sys.argv[2:]; from test_batch_invariance import check; "
-    words = [sys.executable, "-c", code + "check(sys.argv[1])", tmp_path, *sys.path]
+def test_a_hit_is_bit_identical_to_a_cold_prefill_that_never_pauses(model, tmp_path):
+    code = "import sys; sys.path[:0] = sys.argv[3:]; from test_batch_invariance import check; "
+    words = [sys.executable, "-c", code + "check(*sys.argv[1:3])", model, tmp_path, *sys.path]
     env = os.environ | {"VLLM_BATCH_INVARIANT": "1"}
     done = subprocess.run(words, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

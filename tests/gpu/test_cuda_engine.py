@@ -1,6 +1,5 @@
 """Official vLLM on a real GPU: CUDA graphs, async scheduling, block zeroing and sleep."""
 
-import os
 from importlib.util import find_spec
 
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from engines import FAULT, ROUNDING, Engine, stored, tokens
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
-MODEL = os.environ.get("PREFIXSTORE_TEST_MODEL", "Qwen/Qwen3.5-0.8B")
 GPU = {"max_model_len": 4096, "kv_cache_memory_bytes": 2**31, "gpu_memory_utilization": 0.1}
 GRAPHS = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}}
 SETUPS = {
@@ -23,10 +21,10 @@ SETUPS = {
     ("setup", "device_budget"),
     [("graphs", "200MiB"), ("async", "0"), ("mtp", "200MiB"), ("eager", "200MiB")],
 )
-def test_hits_agree_with_cold_prefills(tmp_path, setup, device_budget):
+def test_hits_agree_with_cold_prefills(model, tmp_path, setup, device_budget):
     # Room for a few states only, so that slots are reused while steps are in flight.
     budgets = {"device_budget": device_budget, "host_budget": "150MiB"}
-    with Engine(MODEL, tmp_path, budgets, **GPU | SETUPS[setup]) as engine:
+    with Engine(model, tmp_path, budgets, **GPU | SETUPS[setup]) as engine:
         block, requests = engine.block, []
         for length in (1, 455, block - 1, block, block + 1, 2 * block):
             prefix = tokens(length, length)
@@ -49,10 +47,10 @@ def test_hits_agree_with_cold_prefills(tmp_path, setup, device_budget):
                 assert engine.ask(requests[3][0]).distance(cold[3]) > FAULT
 
 
-def test_a_state_is_the_same_after_other_traffic_and_survives_sleep(tmp_path):
+def test_a_state_is_the_same_after_other_traffic_and_survives_sleep(model, tmp_path):
     request = tokens(479, "sleep")
     with Engine(
-        MODEL, tmp_path, {"device_budget": "200MiB"}, enable_sleep_mode=True, **GPU
+        model, tmp_path, {"device_budget": "200MiB"}, enable_sleep_mode=True, **GPU
     ) as engine:
         engine.register("p", request[:455])
         fresh = stored(engine.store, "p")[-1]

@@ -43,13 +43,8 @@ def rehearsed(monkeypatch):
     }
 
 
-def test_a_learned_hit_and_a_kept_one_come_from_the_device(tmp_path, rehearsed):
-    from shapes import make_model
-
+def test_a_learned_hit_and_a_kept_one_come_from_the_device(model, tmp_path, rehearsed):
     budgets, changes = rehearsed
-    model = os.environ.get("PREFIXSTORE_TEST_MODEL", "Qwen/Qwen3.5-0.8B")
-    if IS_REHEARSAL:
-        model = make_model("tiny", tmp_path / "model")
     length, wrong_by = (32, ROUNDING) if IS_REHEARSAL else (455, FAULT)
     request, worker = tokens(length + 1, "serving"), "prefixstore.compat.worker.Worker"
     store, options = tmp_path / "store", ARGS | changes
