@@ -1,13 +1,17 @@
 """Identifying weights by their content, never by their name or place."""
 
+import functools
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from blake3 import blake3
 
 from prefixstore.errors import UnsupportedError
+from prefixstore.log import log
+from prefixstore.model_files import modelscope_folder, uses_modelscope
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".npz")
 _WEIGHT_SUFFIXES = (".safetensors", *_OTHER_FORMATS, ".py", ".index.json")
@@ -32,8 +36,8 @@ def signature(files: list[Path]) -> Signature:
 
 def changed_since(path: Path, files: list[Path], moment_ns: int) -> bool:
     links = [each for each in (path, *path.parents, *files) if each.is_symlink()]
-    times = [each.lstat().st_ctime_ns for each in links] + [f.stat().st_ctime_ns for f in files]
-    return any(time > moment_ns for time in times)
+    changes = [each.lstat().st_ctime_ns for each in links] + [f.stat().st_ctime_ns for f in files]
+    return any(change > moment_ns for change in changes)
 
 
 def content_digest(files: list[Path]) -> str:
@@ -57,7 +61,10 @@ def weights_identities(
     `unread`, and other formats beside safetensors, unless it reads `pickled` ones.
     """
     path = Path(model).absolute()
-    if not path.exists():
+    if not path.exists() and uses_modelscope():
+        # The engine downloads these files as it loads, so they may well be newer than its start.
+        path, loaded_after_ns = modelscope_folder(model, revision), time.time_ns()
+    elif not path.exists():
         if (commit := hub_commit(model, revision)) is None:
             raise UnsupportedError(
                 f"Cannot tell which weights {model!r} stands for. Give --model a local folder or a "
@@ -137,10 +144,16 @@ def hub_commit(model: str, revision: str | None) -> str | None:
 
 
 def _file_digest(file: Path) -> bytes:
-    """Remembered for as long as the file is untouched, so that restarts stay quick."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "prefixstore"
-    seen = ascii((str(file.resolve()), signature([file])))
-    note = cache / "digests" / blake3(seen.encode()).hexdigest()
+    (mark,) = signature([file])
+    return _remembered_digest(file.resolve(), mark)
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered_digest(file: Path, mark: tuple[str, int, int, int]) -> bytes:
+    """For as long as the file is untouched: in this process, and on disk for the next start."""
+    cache = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))  # noqa: PTH111
+    seen = ascii((str(file), [mark]))
+    note = cache / "prefixstore" / "digests" / blake3(seen.encode()).hexdigest()
     with suppress(OSError):
         remembered = note.read_bytes()
         if remembered[32:] == blake3(remembered[:32]).digest():
@@ -150,7 +163,18 @@ def _file_digest(file: Path) -> bytes:
         while block := stream.read(_READ_BYTES):
             hasher.update(block)
     digest = hasher.digest()
-    with suppress(OSError):
+    try:
         note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         note.write_bytes(digest + blake3(digest).digest())
+    except OSError:
+        _warn_once_of_unwritable(note.parent)
     return digest
+
+
+@functools.cache
+def _warn_once_of_unwritable(folder: Path) -> None:
+    log.warning(
+        "prefixstore: cannot write to %s, so every start reads the weights once more to identify "
+        "them. Set XDG_CACHE_HOME to a folder that is writable and lasts.",
+        folder,
+    )

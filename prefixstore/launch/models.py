@@ -9,6 +9,7 @@ from prefixstore import arguments
 from prefixstore.errors import PrefixStoreError
 from prefixstore.identity import content_digest, hub_commit, signature, weight_files
 from prefixstore.launch.commandline import expanded
+from prefixstore.model_files import uses_modelscope
 from prefixstore.store.records import Settings, digest
 
 _CONFIG_FILES = ("config.json", "params.json")
@@ -28,7 +29,7 @@ def require_model(model: str, vllm_args: Sequence[str]) -> None:
             raise PrefixStoreError(f"{model} has no config.json. Name the model's own folder.")
         return
     revision = arguments.value(vllm_args, "--revision")
-    if "://" in model or hub_commit(model, revision) or os.environ.get("VLLM_USE_MODELSCOPE"):
+    if "://" in model or uses_modelscope() or hub_commit(model, revision):
         return
     from huggingface_hub import model_info
 
@@ -47,7 +48,8 @@ def inputs_digest(settings: Settings, vllm_version: str) -> str:
     """Changes when anything visible without loading the model does. An unchanged digest lets
     `register` skip the load; if it were ever wrong, the engine's fingerprint would still miss."""
     vllm_args = expanded(settings.vllm_args)
-    if "://" in settings.model:
+    is_on_modelscope = uses_modelscope() and not settings.model.startswith("/")
+    if "://" in settings.model or is_on_modelscope:  # neither shows here whether it has changed
         return ""
     inner = (each for word in vllm_args for each in arguments.json_object(word).values())
     words = (settings.model, *(str(w).rpartition("=")[2] for w in (*vllm_args, *inner)))
