@@ -24,6 +24,7 @@ from prefixstore.launch.guardians import guarded_group, private_folder
 from prefixstore.launch.vllm_flags import RUST_VARIABLE, rust_setting
 from prefixstore.options import CONNECTOR
 from prefixstore.store.folder import Folder
+from prefixstore.versions import installed_vllm
 
 _PYTHON = (sys.executable, "-P", "-m")
 _PR_SET_PDEATHSIG = 1
@@ -52,8 +53,11 @@ def uses_rust(model: str, vllm_args: Sequence[str]) -> bool:
 
 
 def _environment(words: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
-    # CPU vLLM keeps one more core back for any connector, which ours has no use for.
-    env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "1", **given}
+    env = dict(given)
+    # CPU vLLM keeps one more core back for any connector, which ours has no use for. On a GPU the
+    # variable would only change the key of vLLM's compile cache.
+    if env.get("VLLM_TARGET_DEVICE", "").lower() == "cpu" or "cpu" in installed_vllm():
+        env.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "1")
     # vLLM refuses expandable segments with any connector, since some register physical memory. Ours
     # does not. torch takes the same settings under its newer name, which vLLM does not check.
     transfer = arguments.json_object(arguments.value(expanded(words), "--kv-transfer-config") or "")

@@ -178,6 +178,23 @@ def test_expandable_segments_pass_vllms_check_only_if_ours_is_alone(tmp_path, wo
     }
 
 
+@pytest.mark.parametrize(
+    ("version", "given", "reserved"),
+    [
+        ("0.36.0", {}, None),
+        ("0.36.0+cu130", {}, None),
+        ("0.36.0+cpu", {}, "1"),
+        ("0.36.0", {"VLLM_TARGET_DEVICE": "cpu"}, "1"),
+        ("0.36.0+cpu", {"VLLM_CPU_NUM_OF_RESERVED_CPU": "3"}, "3"),
+    ],
+)
+def test_the_variable_for_cpus_stays_out_of_a_gpus_compile_key(
+    monkeypatch, version, given, reserved
+):
+    monkeypatch.setattr("prefixstore.launch.process.installed_vllm", lambda: version)
+    assert _environment([], given).get("VLLM_CPU_NUM_OF_RESERVED_CPU") == reserved
+
+
 def test_another_connectors_password_stays_off_the_command_line(config, tmp_path):
     from prefixstore.options import ConnectorOptions
 
