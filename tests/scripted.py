@@ -9,6 +9,7 @@ from contextlib import closing
 from model_engine import look_up
 from prefixstore.building import service
 from prefixstore.control.caching import NO_CACHING
+from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.control.listener import Listener
 from prefixstore.control.messages import Identity
 from prefixstore.control.spool import Spool
@@ -57,7 +58,7 @@ class Scripted:
         fingerprint, capacity = self.facts.fingerprint, {"device": 0, "host": host}
         self.watcher = Watcher(Store(store.path), fingerprint, capacity)
         self.watcher.start()
-        workers = [Started(fingerprint, capacity)]
+        workers = [Started(fingerprint, capacity, why_no_device_tier=NoDeviceTier.MAX_MODEL_LEN)]
         self.runtime = Scheduler(
             self.watcher.catalog, self.facts, workers, [16, 16], 60, Prefills(), lambda: self.now
         )

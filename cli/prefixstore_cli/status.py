@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from prefixstore.control.channel import sockets_on
-from prefixstore.display import count
+from prefixstore.display import count, format_size
 from prefixstore.errors import PrefixStoreError
 from prefixstore.store.store import Store
 from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, open_admin, open_store
@@ -49,6 +49,7 @@ def status(
         _say_figures(found)
     else:
         say(f"No client has sent a request{when or ' yet'}.")
+    _say_device_tier(found)
     _say_advice(found)
 
 
@@ -92,6 +93,14 @@ def _say_figures(found: "Savings") -> None:
     if found.avoidable is not None:
         rows.append(("  though an earlier request had them", found.avoidable, "", ""))
     say_table(("prompt tokens", "", "", ""), rows)
+
+
+def _say_device_tier(found: "Savings") -> None:
+    if found.no_device_tier:
+        line = f"There is no device tier (GPU memory for states), as {found.no_device_tier}."
+    else:
+        line = f"The device tier (GPU memory for states) is {format_size(found.device_tier_bytes)}."
+    say(f"\n{textwrap.fill(line, 100)}")
 
 
 def _say_advice(found: "Savings") -> None:

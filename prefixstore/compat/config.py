@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from vllm.platforms import current_platform
 
 from prefixstore import arguments
 from prefixstore.control.caching import Caching
@@ -53,10 +54,20 @@ def has_our_worker(vllm_config: Any) -> bool:
     return str(vllm_config.parallel_config.worker_cls).startswith("prefixstore.")
 
 
+def has_fixed_cache_size(vllm_config: Any) -> bool:
+    cache = vllm_config.cache_config
+    return bool(cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override)
+
+
 def takes_all_memory(vllm_config: Any) -> bool:
     """Whether vLLM leaves free only what its activations need."""
-    cache = vllm_config.cache_config
-    return not cache.kv_cache_memory_bytes and cache.gpu_memory_utilization in (None, 1)
+    is_unlimited = vllm_config.cache_config.gpu_memory_utilization in (None, 1)
+    return is_unlimited and not has_fixed_cache_size(vllm_config)
+
+
+def may_pin_memory() -> bool:
+    """vLLM turns pinning off where it is unreliable, as on WSL."""
+    return bool(current_platform.is_pin_memory_available())
 
 
 def engine_facts(

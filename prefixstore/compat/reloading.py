@@ -14,10 +14,9 @@ from prefixstore.errors import UnsupportedError
 def loaded_models(vllm_config: Any) -> list[torch.nn.Module]:
     """This engine's model, and its drafter. A connector is handed neither, but vLLM lists every
     module for reloading, outermost first, and a model is one that holds this engine's layers."""
-    layers = _layer_ids(vllm_config)
     models, inner = [], set[int]()
     for module in list(LAYERWISE_INFO):
-        if id(module) not in inner and _holds_any(module, layers):
+        if id(module) not in inner and holds_cache_layer(vllm_config, module):
             models.append(module)
             inner |= {id(each) for each in module.modules()}
     if not models:
@@ -25,22 +24,9 @@ def loaded_models(vllm_config: Any) -> list[torch.nn.Module]:
     return models
 
 
-def active_parameters(vllm_config: Any, model: torch.nn.Module) -> float:
-    """About how many of this worker's weights one prompt token meets. Those are in the stack of
-    layers, where a weight with three axes holds all of a layer's experts."""
-    layers = _layer_ids(vllm_config)
-    stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
-    stack = next((each for each in stacks if _holds_any(each, layers)), model)
-    chosen = getattr(vllm_config.model_config.hf_text_config, "num_experts_per_tok", None) or 1
-    counts = (w.numel() * (chosen / len(w) if w.ndim == 3 else 1) for w in stack.parameters())
-    return max(sum(counts), 1.0)
-
-
-def _layer_ids(vllm_config: Any) -> set[int]:
-    return {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
-
-
-def _holds_any(module: torch.nn.Module, layers: set[int]) -> bool:
+def holds_cache_layer(vllm_config: Any, module: torch.nn.Module) -> bool:
+    """Whether one of this engine's attention or recurrent layers is inside the module."""
+    layers = {id(each) for each in vllm_config.compilation_config.static_forward_context.values()}
     return any(id(each) in layers for each in module.modules())
 
 

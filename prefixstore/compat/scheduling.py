@@ -5,12 +5,14 @@ vLLM takes the class by name. Each subclass is an attribute of this module, name
 
 import functools
 import inspect
+import logging
 import pkgutil
 from contextlib import suppress
 from typing import Any, get_args
 
 from prefixstore.compat.headroom import Headroom
 from prefixstore.compat.neighbours import children
+from prefixstore.log import log
 from prefixstore.runtime.prefills import Prefills
 
 
@@ -26,6 +28,13 @@ def install(vllm_config: Any) -> None:
         ours = __getattr__(name)
         if ours.__base__ is base and _is_as_expected(base, ours):
             config.scheduler_cls = f"{__name__}.{name}"
+            logging.getLogger(type(config).__module__).addFilter(_is_about_another_class)
+
+
+def _is_about_another_class(record: logging.LogRecord) -> bool:
+    """vLLM warns that a custom scheduler may lose asynchronous scheduling. Ours derives from the
+    class that vLLM had chosen, so it loses nothing, and logs a line of its own instead."""
+    return not record.getMessage().startswith(f"Using custom scheduler class {__name__}.")
 
 
 def _is_as_expected(base: Any, ours: Any) -> bool:
@@ -50,6 +59,11 @@ def __getattr__(name: str) -> type:
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
+            log.info(
+                "prefixstore: the scheduler is a subclass of %s. Asynchronous scheduling stays %s.",
+                base.__name__,
+                "on" if self.scheduler_config.async_scheduling else "off",
+            )
             connectors = (self.connector, *children(self.connector))
             self._ours = next((each for each in connectors if hasattr(each, "prefills")), None)
             self._prefills: Prefills = self._ours.prefills if self._ours else Prefills()

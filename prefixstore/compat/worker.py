@@ -1,20 +1,22 @@
 """A class for --worker-cls that takes the device tier out of vLLM's cache.
 
 vLLM makes connectors only after it has given all free memory to its cache, less what activations
-need. Taken here, before the cache is sized, the tier costs the cache its own size and no more.
+need. Taken here, just as the cache's size is settled, the tier costs the cache its own size and no
+more. An extensible cache is settled after warm-up, and any other after profiling.
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
-from prefixstore.compat.config import connector_options, workers_here
+from prefixstore.compat import config as settings
 from prefixstore.compat.lookup import offered
 from prefixstore.compat.plugging import vllm_version
-from prefixstore.display import format_size
-from prefixstore.errors import UsageError
+from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.log import log
 from prefixstore.runtime import sizing
 from prefixstore.transfer import tiers
@@ -29,56 +31,82 @@ _USUAL = {
 def __getattr__(name: str) -> type:
     if name != "Worker":
         raise AttributeError(name)
-    return _worker_class()
+    return _worker_class(offered(*_USUAL.get(current_platform.device_type, _USUAL["cuda"])))
 
 
 @functools.cache
-def _worker_class() -> type:
-    usual: Any = offered(*_USUAL.get(current_platform.device_type, _USUAL["cuda"]))
-
+def _worker_class(usual: Any) -> type:
     class Worker(usual):
         def determine_available_memory(self, *args: Any, **kwargs: Any) -> int:
             # Asked first, because a startup plan sets the same field. A plan's size leaves no room
             # for the tier, just as a measured one does not.
-            is_sized_by_user = bool(self.vllm_config.cache_config.kv_cache_memory_bytes)
+            has_fixed_size = settings.has_fixed_cache_size(self.vllm_config)
             available: int = super().determine_available_memory(*args, **kwargs)
-            if is_sized_by_user or not is_tested(vllm_version()):
-                return available
-            try:
-                return available - _reserve(self, available)
-            except (AttributeError, TypeError, torch.OutOfMemoryError) as error:
-                log.warning("prefixstore: no device tier, as it could not be reserved: %s", error)
-                return available
+            if _may_reserve(self) and not (has_fixed_size or _is_extensible(self)):
+                with _or_no_tier(self.device):
+                    share = _share(self, available)
+                    tiers.reserve(self.device, *share)
+                    return available - share.size
+            return available
+
+        def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+            result = super().compile_or_warm_up_model(*args, **kwargs)
+            if _may_reserve(self) and _is_extensible(self):
+                with _or_no_tier(self.device):
+                    return result._replace(num_kv_blocks=_take_blocks(self, result.num_kv_blocks))
+            return result
 
     return Worker
 
 
-def _reserve(worker: Any, available: int) -> int:
-    config = worker.vllm_config
-    if (options := connector_options(config)) is None:
-        return 0
-    if hasattr(worker, "get_kv_cache_layer_configs"):
-        layers = list(worker.get_kv_cache_layer_configs().values())
-        specs = [each.spec for each in layers]
-    else:
-        layers = specs = list(worker.get_kv_cache_spec().values())
+def _may_reserve(worker: Any) -> bool:
+    return is_tested(vllm_version()) and settings.connector_options(worker.vllm_config) is not None
 
-    def size(tokens: int) -> int:
-        pages = (1 if hasattr(s, "shapes") else -(-tokens // s.block_size) for s in specs)
-        return sum(count * spec.page_size_bytes for count, spec in zip(pages, specs, strict=True))
 
-    needed = sum(each.max_memory_usage_bytes(config) for each in layers)
-    states, learned = sizing.wanted_bytes(options, size), 0
-    if worker.device.type == "cpu":  # where the host tier is as near
-        states = 0
-    else:
-        learned = sizing.learn_budget(options, sizing.host_memory(workers_here(config)))
-    peak = int(getattr(worker, "peak_activation_memory", 0))
-    share = sizing.device_share(options, states, learned, available, needed, peak)
-    if share and share > available - needed:
-        raise UsageError(
-            f"The device budget of {format_size(share)} leaves vLLM too little of its "
-            f"{format_size(available)} of cache. Lower --device-budget."
+def _is_extensible(worker: Any) -> bool:
+    return bool(getattr(worker.vllm_config.cache_config, "enable_extensible_kv_cache", False))
+
+
+@contextmanager
+def _or_no_tier(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError, torch.OutOfMemoryError) as error:
+        log.warning("prefixstore: the device tier could not be reserved: %s", error)
+        tiers.reserve(device, 0, NoDeviceTier.FAILED)
+
+
+def _take_blocks(worker: Any, blocks: int) -> int:
+    """Take the tier from an extensible cache that has room for `blocks`. Returns those left."""
+    cache = worker.model_runner.extensible_kv_cache
+    mapped = cache.physical_bytes_for(blocks)
+    # vLLM rounds its mappings up, by at most as much as it maps for a single block.
+    share = _share(worker, mapped - cache.physical_bytes_for(1))
+    left = cache.blocks_within(mapped - share.size)
+    # vLLM has just limited torch to what activations need. The tier comes on top of that.
+    limit = cache.torch_memory_limit
+    cache.set_torch_memory_limit(limit + share.size)
+    try:
+        tiers.reserve(worker.device, *share)
+    except torch.OutOfMemoryError:
+        cache.set_torch_memory_limit(limit)
+        raise
+    return int(left)
+
+
+def _share(worker: Any, cache_bytes: int) -> sizing.DeviceShare:
+    from prefixstore.compat.cache_needs import cache_layers, cache_needs, state_bytes
+
+    config, layers = worker.vllm_config, cache_layers(worker)
+    options = settings.connector_options(config)
+    assert options is not None
+    size = functools.partial(state_bytes, layers)
+    wanted = sizing.WantedBytes(stored=0, learned=0, one_state=size(1))
+    if worker.device.type != "cpu":  # where the host tier is as near
+        host_memory = sizing.host_memory(settings.workers_here(config))
+        wanted = wanted._replace(
+            stored=sizing.wanted_bytes(options, size),
+            learned=sizing.learn_budget(options, host_memory),
         )
-    tiers.reserve(worker.device, share)
-    return share
+    needs = cache_needs(config, layers, is_before_capture=not _is_extensible(worker))
+    return sizing.device_share(options, wanted, cache_bytes, needs)

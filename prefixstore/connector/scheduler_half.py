@@ -23,7 +23,7 @@ from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
-from prefixstore.transfer.orders import TIERS, Orders
+from prefixstore.transfer.orders import TIERS, Orders, why_no_device_tier
 from prefixstore.versions import is_tested
 
 
@@ -49,7 +49,9 @@ class SchedulerHalf:
         self._alarms = [handshake.alarm for handshake in handshakes]
         capacity = {tier: min(each.capacity[tier] for each in workers) for tier in TIERS}
         expects_keeper = bool(presence.servers(store.folder)) or settings.has_our_worker(config)
-        self._watcher = Watcher(store, fingerprint, capacity, expects_keeper)
+        self._watcher = Watcher(
+            store, fingerprint, capacity, expects_keeper, why_no_device_tier(workers)
+        )
         own = compat.caching(config, groups, fingerprint.block_size, prefills.is_on)
         prefills.caching = own
         prefills.recurrent_groups = sum(group.kind == "recurrent" for group in groups)

@@ -8,9 +8,12 @@ from typing import Any
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
-from prefixstore.compat.reloading import active_parameters, loaded_models
+from prefixstore.compat.parameters import active_parameters
+from prefixstore.compat.plugging import vllm_version
+from prefixstore.compat.reloading import loaded_models
 from prefixstore.connector.envelopes import Handshake
 from prefixstore.connector.weights import WeightWatch
+from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
@@ -26,6 +29,7 @@ from prefixstore.transfer.orders import Captured, Orders, Outcome, Report, Start
 from prefixstore.transfer.pages import shard_bytes
 from prefixstore.transfer.saver import Saver
 from prefixstore.transfer.tiers import Tiers, is_reserved
+from prefixstore.versions import is_tested
 
 # A step with no forward pass waits this long for copies, instead of spinning against them.
 IDLE_WAIT_SECONDS = 0.01
@@ -55,9 +59,8 @@ class WorkerHalf:
         self._copy = make_copier(self._layout, self._tiers)
         store = Store(options.store)
         self._loader = Loader(store, self._tiers, self._rank)
-        self._saver = Saver(
-            store.folder, self._layout, self._rank, partial(self._weights.check, True)
-        )
+        check = partial(self._weights.check, thorough=True)
+        self._saver = Saver(store.folder, self._layout, self._rank, check, self._tiers.pins_memory)
         self._report, self._orders = Report(), _NO_ORDERS
         self._last_step = 0.0
 
@@ -74,7 +77,14 @@ class WorkerHalf:
         crossing = 0.0
         if self._layout.device.type != "cpu":
             crossing = _FLOPS_PER_BYTE / (2 * active_parameters(config, models[0]))
-        started = Started(fingerprint, self._tiers.capacity, resident, [*failed.values()], crossing)
+        started = Started(
+            fingerprint,
+            self._tiers.capacity,
+            resident,
+            [*failed.values()],
+            crossing,
+            why_no_device_tier(config, options, self._tiers),
+        )
         self.handshake = Handshake(started, str(self._weights.alarm))
 
     def before_forward(self, orders: Orders) -> None:
@@ -138,17 +148,29 @@ def _tiers(
     config: Any, options: ConnectorOptions, layout: CacheLayout, size: Callable[[int], int]
 ) -> Tiers:
     device, memory = options.device_budget or 0, sizing.host_memory(settings.workers_here(config))
-    if (
-        device
-        and layout.device.type != "cpu"
-        and not is_reserved()
-        and settings.takes_all_memory(config)
-    ):
+    is_on_gpu = layout.device.type != "cpu"
+    if device and is_on_gpu and not is_reserved() and settings.takes_all_memory(config):
         log.warning(
             "prefixstore: no device tier, as only vLLM's reserve for activations is free. Add all "
             "that `prefixstore config --args` prints, or lower --gpu-memory-utilization."
         )
         device = 0
-    host, learned = sizing.host_budget(options, memory, size), sizing.learn_budget(options, memory)
+    host, learned = sizing.host_budgets(options, memory, size)
     may_shrink = options.host_budget is None or (not host and options.learn_budget is None)
-    return Tiers(layout.device, device, host, learned, may_shrink)
+    return Tiers(layout.device, device, host, learned, may_shrink, settings.may_pin_memory())
+
+
+def why_no_device_tier(config: Any, options: ConnectorOptions, tiers: Tiers) -> NoDeviceTier | None:
+    if tiers.capacity["device"]:
+        return None
+    if tiers.device.type == "cpu":
+        return NoDeviceTier.CPU
+    if options.device_budget == 0:
+        return NoDeviceTier.ZERO_BUDGET
+    if tiers.why_no_device_tier is not None:
+        return tiers.why_no_device_tier
+    if not is_tested(vllm_version()):
+        return NoDeviceTier.UNTESTED_VLLM
+    if settings.has_fixed_cache_size(config):
+        return NoDeviceTier.FIXED_CACHE_SIZE
+    return NoDeviceTier.NO_WORKER_CLASS

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from prefixstore.control.channel import Address
+from prefixstore.control.device_tier import EXPLANATIONS, NoDeviceTier
 from prefixstore.control.messages import GetMetrics, Metrics
 from prefixstore.display import count
 from prefixstore.errors import UsageError
@@ -75,6 +76,10 @@ class Savings:
     """The main reasons, the commonest first."""
     problems: Sequence[str]
     """What is off, has stalled, or slows the hits."""
+    device_tier_bytes: int
+    """For each worker. Of several engines, the least."""
+    no_device_tier: str | None
+    """Why that is 0, if it is."""
 
 
 def ask_engines(engines: Sequence[Address], minutes: int) -> list[Amounts]:
@@ -108,6 +113,7 @@ def savings(engines: Sequence[Amounts]) -> Savings:
     built = total("own_tokens") - total("check_tokens")
     requests = total("hits") + total("misses")
     misses = Counter({reason: total("misses", reason) for reason in Miss})
+    reasons = (EXPLANATIONS[each] for each in NoDeviceTier if total("no_device_tier", each))
     return Savings(
         engines=len(engines),
         requests=requests,
@@ -122,6 +128,8 @@ def savings(engines: Sequence[Amounts]) -> Savings:
         disabled=[each for each in (*REASONS, *PARTS, "scheduler") if total("disabled", each)],
         misses=_main_reasons(+misses, requests, learns),
         problems=list(dict.fromkeys(problem for each in figures for problem in each.problems())),
+        device_tier_bytes=min((each.of("setting", "device_budget") for each in figures), default=0),
+        no_device_tier=next(reasons, None),
     )
 
 
@@ -169,8 +177,8 @@ class _Figures:
         if crossing >= max(_LEAST_CROSSING_TOKENS, _LEAST_CROSSING_SHARE * computed):
             yield (
                 "Hits spend much of their time copying states from host memory, which can cost "
-                "more than a short prefix saves. Give the states room on the GPU: start vLLM with "
-                "`prefixstore serve` or the arguments of `config --args`, or raise --device-budget."
+                "more than a short prefix saves. Give the states a device tier, or a larger one "
+                "with --device-budget."
             )
 
     def _about_learning(self) -> Iterator[str]:

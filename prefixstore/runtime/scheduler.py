@@ -27,7 +27,7 @@ from prefixstore.runtime.ticket_desk import TicketDesk
 from prefixstore.runtime.trials import Trials
 from prefixstore.runtime.trust import Trust
 from prefixstore.store.records import revised_state
-from prefixstore.transfer.orders import Orders, PageCopy, Report, Slot, Started
+from prefixstore.transfer.orders import Orders, PageCopy, Report, Slot, Started, why_no_device_tier
 from prefixstore.transfer.plan import CopyPlanner, Injection, Step
 
 _UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
@@ -84,6 +84,7 @@ class Scheduler:
             self.advice,
             self.avoidable,
             caching,
+            why_no_device_tier(workers),
             clock,
         )
         self._injected: dict[str, str] = {}

@@ -55,6 +55,7 @@ COUNTERS = {
 GAUGES = {
     "disabled": Series("reason", "1 while hits, or an optional part, are off for this reason."),
     "setting": Series("name", "What the advice of `prefixstore status` needs to know."),
+    "no_device_tier": Series("reason", "1 if the engine has no device tier, for this reason."),
     "bytes": Series("tier", "Bytes of this engine's states in a tier, on each worker."),
     "prompts": Series(
         "status", "Registered prompts with (ready) and without (stale) a state, and learned ones."

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.control.device_tier import NoDeviceTier
+from prefixstore.display import format_size
+from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.options import ConnectorOptions
 from prefixstore.store.store import Store
 from prefixstore.transfer.orders import footprint
@@ -14,27 +17,56 @@ from prefixstore.transfer.orders import footprint
 MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
 MAX_DEFAULT_HOST_BYTES = 4 * 2**30
 _SHARE_OF_CACHE = 0.1
-# vLLM's estimate may turn out too high after warm-up, and it pads a hybrid's groups of layers.
-_NEEDED_MARGIN, _ESTIMATE_MARGIN_BYTES = 1.25, 2 * 2**30
 _SAMPLED_PROMPTS = 512
 _TYPICAL_TOKENS, _CHARACTERS_PER_TOKEN = 500, 3
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+class CacheNeeds(NamedTuple):
+    """The bytes of cache that vLLM must keep."""
+
+    longest_request: int
+    required_request: int
+    """The same, unless --max-model-len is -1. vLLM then shortens that request until it fits."""
+    sequences: int
+    """For one block for each of --max-num-seqs, where vLLM insists on that."""
+
+
+class WantedBytes(NamedTuple):
+    """The bytes of device tier that states could use."""
+
+    stored: int
+    learned: int
+    one_state: int
+    """A tier of less would be of no use."""
+
+
+class DeviceShare(NamedTuple):
+    size: int
+    why_none: NoDeviceTier | None = None
 
 
 def device_share(
-    options: ConnectorOptions, states: int, learned: int, available: int, needed: int, peak: int
-) -> int:
-    """Out of `available` bytes of cache, of which vLLM cannot start without `needed`.
-
-    `states` and `learned` are what could be used. A default never takes what vLLM might need,
-    which after warm-up includes a margin that grows with the `peak` of its activations.
-    """
-    floor = int(needed * _NEEDED_MARGIN) + max(_ESTIMATE_MARGIN_BYTES, peak)
-    spare = max(0, min(int(available * _SHARE_OF_CACHE), available - floor))
+    options: ConnectorOptions, wanted: WantedBytes, cache: int, needs: CacheNeeds
+) -> DeviceShare:
+    """Out of `cache` bytes. A default never stops vLLM's start, nor shortens its requests."""
+    limits = {
+        NoDeviceTier.MAX_MODEL_LEN: cache - needs.longest_request,
+        NoDeviceTier.MAX_NUM_SEQS: cache - needs.sequences,
+        NoDeviceTier.SMALL_CACHE: int(cache * _SHARE_OF_CACHE),
+    }
+    tightest = min(limits, key=lambda reason: limits[reason])
+    spare = limits[tightest] if limits[tightest] >= wanted.one_state else 0
     stored = options.device_budget
     if stored is None:
-        stored = min(states, MAX_DEFAULT_DEVICE_BYTES, spare)
-    return max(stored, min(stored + learned, spare))
+        stored = min(wanted.stored, MAX_DEFAULT_DEVICE_BYTES, spare)
+    elif stored > (most := max(0, cache - max(needs.required_request, needs.sequences))):
+        raise UsageError(
+            f"The device budget of {format_size(stored)} leaves vLLM too little of its "
+            f"{format_size(cache)} of cache. Lower --device-budget to {format_size(most)} or less."
+        )
+    size = max(stored, min(stored + wanted.learned, spare))
+    return DeviceShare(size, None if size else tightest)
 
 
 def wanted_bytes(options: ConnectorOptions, size: Callable[[int], int]) -> int:
@@ -46,12 +78,25 @@ def wanted_bytes(options: ConnectorOptions, size: Callable[[int], int]) -> int:
 
 
 def host_memory(workers: int) -> int:
-    """One worker's share of the machine or container."""
+    """One worker's share of the machine's memory, or of its container's if that is less."""
     memory = psutil.virtual_memory().total
-    for path in _CGROUP_LIMITS:
+    for path in _memory_limit_files():
         with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()))
+            memory = min(memory, int(path.read_text()))
     return int(memory) // workers
+
+
+def host_budgets(
+    options: ConnectorOptions, memory: int, size: Callable[[int], int]
+) -> tuple[int, int]:
+    """For stored states and for learned ones, in a worker that may have `memory`."""
+    stored, learned = host_budget(options, memory, size), learn_budget(options, memory)
+    if stored + learned > memory:
+        raise UsageError(
+            f"host_budget and learn_budget come to {format_size(stored + learned)} for each "
+            f"worker, but this machine or container has {format_size(memory)} for each. Lower them."
+        )
+    return stored, learned
 
 
 def host_budget(options: ConnectorOptions, memory: int, size: Callable[[int], int]) -> int:
@@ -69,6 +114,20 @@ def learn_budget(options: ConnectorOptions, memory: int) -> int:
 
 def _usual(memory: int) -> int:
     return min(MAX_DEFAULT_HOST_BYTES, memory // 16)
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Those of this process's control groups, in version 1 or 2, and of all the groups above."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):
+                group = Path(name.lstrip("/"))
+                groups |= {group, *group.parents}
+    for group in groups:
+        yield _CGROUPS / group / "memory.max"
+        yield _CGROUPS / "memory" / group / "memory.limit_in_bytes"
 
 
 def _lengths(store: Store) -> Iterator[int]:

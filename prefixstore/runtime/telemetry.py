@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from prefixstore.control.caching import Caching
+from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.control.messages import Histogram
 from prefixstore.control.tickets import is_our_salt
 from prefixstore.learning.avoidable import AvoidableTokens
@@ -51,6 +52,7 @@ class Telemetry(OptionalPart):
         advice: OptionalPart,
         avoidable: AvoidableTokens,
         caching: Caching,
+        why_no_device_tier: NoDeviceTier | None,
         clock: Callable[[], float],
     ) -> None:
         self._clock, self._history = clock, CounterHistory(clock)
@@ -60,6 +62,8 @@ class Telemetry(OptionalPart):
         self._parts = [part for part in (learner, advice, avoidable, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
+        self._settings["device_budget"] = residency.capacity["device"]
+        self._no_device_tier = {why_no_device_tier.value: 1} if why_no_device_tier else {}
         self._counts = {name: Counter(ZEROS.get(name, {})) for name in COUNTERS}
         self._seeded_version = -1
         self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
@@ -164,6 +168,7 @@ class Telemetry(OptionalPart):
         amounts["salted_tokens"] = dict(self._avoidable.salted)
         amounts["evictions"] = {tier: residency.evictions[tier] for tier in TIERS}
         amounts["setting"] = self._settings.copy()
+        amounts["no_device_tier"] = self._no_device_tier
         amounts["bytes"] = {tier: residency.slabs[tier].used for tier in TIERS}
         amounts["bytes"]["disk"] = census.bytes
         amounts["prompts"] = {"ready": census.ready, "stale": census.stale}

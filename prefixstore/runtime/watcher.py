@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
+from prefixstore.control.device_tier import EXPLANATIONS, NoDeviceTier
 from prefixstore.display import count, format_size, printable
 from prefixstore.errors import PrefixStoreError
 from prefixstore.log import log
@@ -36,8 +37,10 @@ class Watcher:
         fingerprint: Fingerprint,
         capacity: dict[Tier, int],
         expects_keeper: bool = False,
+        why_no_device_tier: NoDeviceTier | None = None,
     ) -> None:
         self._store, self._fingerprint, self._capacity = store, fingerprint, capacity
+        self._why_no_device_tier = why_no_device_tier
         self.catalog = Catalog()
         self._position = Position(store.folder)
         self.renderer: str | None = None
@@ -166,6 +169,8 @@ class Watcher:
             line = f"{prompts} ready, {census.stale} stale"
         line += f"; block size {self._fingerprint.block_size}; "
         line += ", ".join(f"{tier} budget {format_size(self._capacity[tier])}" for tier in TIERS)
+        if self._why_no_device_tier is not None:
+            line += f". There is no device tier, as {EXPLANATIONS[self._why_no_device_tier]}"
         if census.other_renderer:
             line += f". {census.other_renderer} had another tokenizer or chat template when built"
         if not census.other_engines <= self._explained:

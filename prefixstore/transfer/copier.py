@@ -1,4 +1,4 @@
-"""Running a step's plan: one kernel launch on CUDA, bulk copies on CPU."""
+"""Running a step's plan: one kernel launch on CUDA, bulk copies on CPU or without pinned memory."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ Copier = Callable[[Sequence[PageCopy]], None]
 
 
 def make_copier(layout: CacheLayout, tiers: Tiers) -> Copier:
-    if layout.device.type == "cpu":
+    if not tiers.pins_memory:
         return BulkCopier(layout, tiers)
     from prefixstore.transfer.kernel import KernelCopier
 
@@ -28,6 +28,6 @@ class BulkCopier:
         for tier, offset, group, blocks in copies:
             page = self._slabs[tier][offset:]
             for bank in self._banks[group]:
-                source = bank.part(page)
+                source = bank.part(page).to(bank.memory.device)  # crosses the bus only once
                 for block in blocks:
                     bank.memory[block].copy_(source)

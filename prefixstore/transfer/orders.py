@@ -1,9 +1,11 @@
 """What the scheduler half and the workers tell each other. Plain records, with no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.control.tickets import Saved
 from prefixstore.store.records import Fingerprint
 
@@ -137,3 +139,9 @@ class Started:
     failed: list[Loaded] = field(default_factory=list)
     tokens_per_byte: float = 0
     """How many it computes in the time that a byte takes between host and device."""
+    why_no_device_tier: NoDeviceTier | None = None
+
+
+def why_no_device_tier(workers: Sequence[Started]) -> NoDeviceTier | None:
+    """An engine has a device tier only if each of its workers has one."""
+    return next(filter(None, (each.why_no_device_tier for each in workers)), None)

@@ -30,9 +30,10 @@ class Saver:
         layout: CacheLayout,
         rank: int,
         check: Callable[[], None] = lambda: None,
+        may_pin: bool = True,
     ) -> None:
         """`check` runs before each state is written."""
-        self._check = check
+        self._check, self._pins_memory = check, may_pin and layout.device.type == "cuda"
         self._folder, self._layout, self._rank = folder, layout, rank
         self._thread: Background[Captured] = Background("capture", layout.device)
         self.close = self._thread.close
@@ -41,7 +42,7 @@ class Saver:
     @cached_property
     def _staging(self) -> torch.Tensor:
         """Taken at the first build, since many servers never build."""
-        return _pinned(STAGING_BYTES if self._layout.device.type == "cuda" else 0)
+        return _pinned(STAGING_BYTES if self._pins_memory else 0)
 
     def finished(self, max_wait: float | None = 0) -> list[Captured]:
         """The saves that have ended, after waiting up to `max_wait` seconds for all of them."""

@@ -2,9 +2,9 @@
 
 import mmap
 
-import psutil
 import torch
 
+from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.display import format_size
 from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
@@ -12,12 +12,12 @@ from prefixstore.transfer.orders import Slot, Tier, footprint
 from prefixstore.transfer.pinning import pin, unpin
 
 _LEAST_PINNED_BYTES = 16 * 2**20
-_reserved: list[torch.Tensor] = []
+_reserved: list[tuple[torch.Tensor, NoDeviceTier | None]] = []
 
 
-def reserve(device: torch.device, size: int) -> None:
+def reserve(device: torch.device, size: int, why_none: NoDeviceTier | None = None) -> None:
     """Take device memory now, for this process's next `Tiers`."""
-    _reserved[:] = [_slab(device, size)]
+    _reserved[:] = [(_slab(device, size), why_none)]
 
 
 def is_reserved() -> bool:
@@ -32,15 +32,15 @@ class Tiers:
         host_bytes: int,
         learned_bytes: int = 0,
         may_shrink: bool = False,
+        may_pin: bool = True,
     ) -> None:
         """`may_shrink` lets the host's slabs be smaller, if that much cannot be pinned."""
         self.device, self._pinned = device, False
-        on_device = _reserved.pop() if _reserved else _slab_if_room(device, device_bytes)
-        if host_bytes + learned_bytes > psutil.virtual_memory().total:
-            raise UnsupportedError(
-                f"host_budget and learn_budget come to {format_size(host_bytes + learned_bytes)}, "
-                "more than this machine has. Lower them."
-            )
+        self.pins_memory = may_pin and device.type != "cpu"
+        """If so, the device can read the host's slabs where they lie."""
+        on_device, self.why_no_device_tier = (
+            _reserved.pop() if _reserved else _slab_if_room(device, device_bytes)
+        )
         while (address := self._allocate(footprint(host_bytes) + learned_bytes)) is None:
             size = format_size(len(self._host))
             if not may_shrink:
@@ -80,7 +80,7 @@ class Tiers:
 
     def _allocate(self, size: int) -> int | None:
         self._host = _slab(torch.device("cpu"), size)
-        if self.device.type == "cpu" or not size:
+        if not (self.pins_memory and size):
             return int(self._host.data_ptr())
         address = pin(self._host, self.device)
         self._pinned = address is not None
@@ -96,13 +96,13 @@ def _slab(device: torch.device, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _slab_if_room(device: torch.device, size: int) -> torch.Tensor:
+def _slab_if_room(device: torch.device, size: int) -> tuple[torch.Tensor, NoDeviceTier | None]:
     try:
-        return _slab(device, size)
+        return _slab(device, size), None
     except torch.OutOfMemoryError:
         log.warning(
             "prefixstore: no room for a device tier of %s, so states stay in host memory. Lower "
             "device_budget or --gpu-memory-utilization.",
             format_size(size),
         )
-        return _slab(device, 0)
+        return _slab(device, 0), NoDeviceTier.FAILED

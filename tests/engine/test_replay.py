@@ -208,8 +208,9 @@ def test_status_says_when_hits_spend_their_time_crossing_the_bus(on_device):
     engine = ModellessEngine(replace(PLAIN, device_budget=on_device * STATE))
     for number in range(2):
         engine.register(f"p{number}", tokens(470, number), is_loaded=True)
-    problems = replay.play(engine, classification(prompts=2), at_once=1).status.problems
-    assert any("--device-budget" in each for each in problems) == (on_device < 2)
+    status = replay.play(engine, classification(prompts=2), at_once=1).status
+    assert any("--device-budget" in each for each in status.problems) == (on_device < 2)
+    assert status.device_tier_bytes == on_device * STATE
     counted = engine.runtime.telemetry.amounts()["crossing_tokens"][""] * TOKEN_SECONDS
     assert counted == pytest.approx(engine.bytes_over_bus / BUS_BYTES_A_SECOND, rel=0.01)
 

@@ -115,3 +115,11 @@ def test_status_counts_builds_against_the_saving_and_says_when_nothing_builds(st
     engine.now += 121
     assert "Building has stalled" in status()["problems"][0]
     assert cli("status", "--minutes", 61, "--store", store.path).refused("60 minutes", code=2)
+
+
+def test_status_says_why_there_is_no_device_tier(store, cli):
+    Scripted(store)
+    assert "Give a lower --max-model-len" in " ".join(
+        cli("status", "--store", store.path).out.split()
+    )
+    assert cli("status", "--json", "--store", store.path).json()["device_tier_bytes"] == 0

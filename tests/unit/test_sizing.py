@@ -7,57 +7,18 @@ import torch
 from msgspec.structs import replace
 
 from prefixstore import identity
-from prefixstore.errors import UnsupportedError
+from prefixstore.control.device_tier import NoDeviceTier
+from prefixstore.errors import UnsupportedError, UsageError
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime import sizing
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.records import Fingerprint
 from prefixstore.transfer import tiers
+from prefixstore.transfer.copier import BulkCopier, make_copier
+from prefixstore.transfer.layout import CacheLayout, Layer
 from stores import engine, put
 
 GIB, STATE = 2**30, 70 * 2**20
-DEFAULT = ConnectorOptions(Path("none"))
-# total, weights and graphs, peak of activations, and the cache for one request of full length
-SETUPS = {
-    "4B on an H100": (79.6, 10, 2, 8),
-    "27B on an H100": (79.6, 53, 4, 8),
-    "4B on an L4": (22.0, 10, 1.5, 1),
-    "9B on an L4": (22.0, 18.5, 1.2, 0.5),
-}
-
-
-@pytest.mark.latest
-@pytest.mark.slow
-@pytest.mark.parametrize("setup", SETUPS)
-def test_vllms_cache_loses_the_tier_and_no_more_and_activations_lose_nothing(setup):
-    measure = pytest.importorskip("vllm.v1.worker.extensible_kv_cache").measure_kv_cache_bytes
-    total, used, peak, needed = (int(each * GIB) for each in SETUPS[setup])
-    start = total - GIB // 2
-
-    def cache(tier):
-        free = start - used - tier
-        size = measure(
-            init_free_memory=start,
-            free_memory=free,
-            committed_bytes=0,
-            requested_memory=total,
-            transient_peak_bytes=peak,
-        )
-        return size, free - size
-
-    (stock, left_free), estimate = cache(0), total - used - peak
-    assert stock >= needed
-    for states, learned in ((STATE, 0), (100 * STATE, 2 * GIB)):
-        share = sizing.device_share(DEFAULT, states, learned, estimate, needed, peak)
-        assert cache(share) == (stock - share, left_free)
-        assert stock - share >= needed
-        assert bool(share) == (setup != "9B on an L4")
-        if setup == "4B on an H100":
-            assert share == min(states, 2 * GIB) + learned
-
-    for longer in range(stock, 0, -GIB // 8):  # any --max-model-len that stock can start with
-        share = sizing.device_share(DEFAULT, 100 * STATE, 2 * GIB, estimate, longer, peak)
-        assert cache(share)[0] >= longer
 
 
 def test_the_tiers_are_sized_from_the_states(store):
@@ -84,6 +45,70 @@ def test_only_a_default_budget_shrinks_if_it_cannot_be_pinned(monkeypatch):
     assert (found.addresses["host"], found.addresses["learned"]) == (4096, 4096 + 2**26)
     with pytest.raises(UnsupportedError, match="Cannot pin"):
         tiers.Tiers(device, 0, 2**28)
+
+
+def test_nothing_is_pinned_where_vllm_has_turned_pinning_off(monkeypatch):
+    pinned, device = [], torch.device("meta")
+    monkeypatch.setattr(tiers, "pin", lambda memory, _: pinned.append(len(memory)) or 4096)
+    unpinned = tiers.Tiers(device, 0, 2**20, may_pin=False)
+    assert (pinned, unpinned.capacity["host"]) == ([], 2**20)
+    # The kernel reads host memory where it lies, which needs it pinned.
+    layout = CacheLayout([[Layer(torch.empty(4, 256, dtype=torch.uint8, device=device))]])
+    assert isinstance(make_copier(layout, unpinned), BulkCopier)
+    assert tiers.Tiers(device, 0, 2**20).pins_memory
+    assert pinned == [2**20]
+
+
+@pytest.mark.parametrize(
+    ("own_groups", "limit_file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/jobs/7/step", "jobs/7/memory.max"),
+        ("4:memory:/docker/ab\n3:cpu:/other", "memory/docker/ab/memory.limit_in_bytes"),
+    ],
+)
+def test_host_budgets_must_fit_the_container(store, tmp_path, monkeypatch, own_groups, limit_file):
+    (tmp_path / "own").write_text(own_groups)
+    (limit := tmp_path / limit_file).parent.mkdir(parents=True, exist_ok=True)
+    monkeypatch.setattr(sizing, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(sizing, "_OWN_CGROUPS", tmp_path / "own")
+    options = ConnectorOptions(store.path, host_budget=GIB // 2, learn=True, learn_budget=GIB // 4)
+
+    def budgets(workers):
+        return sizing.host_budgets(options, sizing.host_memory(workers), lambda _: STATE)
+
+    limit.write_text("max\n")
+    assert budgets(workers=2) == (GIB // 2, GIB // 4)
+    limit.write_text(f"{GIB}\n")
+    assert budgets(workers=1) == (GIB // 2, GIB // 4)
+    with pytest.raises(UsageError, match=r"container has 512\.0 MiB for each"):
+        budgets(workers=2)
+
+
+def test_the_start_up_line_says_why_there_is_no_device_tier(store):
+    put(store, "p", "text")
+    watcher = Watcher(store, engine(), {"device": 0, "host": GIB}, False, NoDeviceTier.MAX_NUM_SEQS)
+    line = watcher._status(watcher.catalog.census, is_building=False)
+    assert "device budget 0 B" in line and "lower --max-num-seqs" in line
+
+
+def test_weights_are_read_once_though_their_digest_cannot_be_saved(tmp_path, monkeypatch):
+    (tmp_path / "not a folder").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "not a folder"))
+    (snapshot := tmp_path / "snapshots" / ("1" * 40)).mkdir(parents=True)
+    (weights := snapshot / "model.safetensors").write_text("w")
+    opened, open_file = [], Path.open
+
+    def spy(path, *mode, **more):
+        opened.append(path)
+        return open_file(path, *mode, **more)
+
+    monkeypatch.setattr(Path, "open", spy)
+    first = identity.weights_identities(str(snapshot), None, 0)
+    assert identity.weights_identities(str(snapshot), None, 0) == first  # as for an MTP drafter
+    assert opened.count(weights) == 1
+    weights.write_text("other")
+    assert identity.weights_identities(str(snapshot), None, 0)[0] != first[0]
 
 
 def test_a_hub_model_is_the_same_online_offline_and_after_a_readme_commit(tmp_path, monkeypatch):
