@@ -24,9 +24,10 @@ _FIELDS = (
 )
 _TOWER_FIELDS = ("depth", "hidden_size", "intermediate_size", "num_heads")
 _VOCABULARY, _LENGTH = 248_320, 262_144
-# The tiny one has small blocks, for tests.
+# For tests: `tiny` has small blocks, and `small` runs on vLLM's CPU kernels.
 SHAPES = {
     "tiny": (128, 128, 2, 2, 2, 1, 64, 1, 1, 64, 32),
+    "small": (128, 128, 2, 2, 2, 1, 64, 1, 1, 128, 128),
     "0.8B": (1024, 3584, 24, 4, 8, 2, 256, 16, 16, 128, 128),
     "4B": (2560, 9216, 32, 4, 16, 4, 256, 16, 32, 128, 128),
 }
@@ -88,11 +89,11 @@ def make_model(shape: str, folder: Path, vision: bool = False) -> Path:
     from safetensors.torch import save_file
 
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = _tokenizer()
+    tokenizer, is_toy = _tokenizer(), shape in ("tiny", "small")
     fields = dict(zip(_FIELDS, SHAPES[shape], strict=True)) | {
-        "initializer_range": 0.1 if shape == "tiny" else 0.02,
-        "vocab_size": len(tokenizer) if shape == "tiny" else _VOCABULARY,
-        "max_position_embeddings": 32_768 if shape == "tiny" else _LENGTH,
+        "initializer_range": 0.1 if is_toy else 0.02,
+        "vocab_size": len(tokenizer) if is_toy else _VOCABULARY,
+        "max_position_embeddings": 32_768 if is_toy else _LENGTH,
         "mamba_ssm_dtype": "float32",
         "mtp_num_hidden_layers": 1,
         "rope_parameters": {
@@ -115,7 +116,7 @@ def make_model(shape: str, folder: Path, vision: bool = False) -> Path:
             weight.uniform_(-7, -3)
         elif name.endswith("self_attn.o_proj.weight"):
             weight *= 6
-        elif name == "lm_head.weight" and shape != "tiny":
+        elif name == "lm_head.weight" and not is_toy:
             weight *= 4  # or all tokens are so alike that no fault moves one far
             weight[len(tokenizer) :] = 0  # so that no answer is a token without text
     weights |= draft_head(weights, SHAPES[shape][3] - 1)

@@ -4,14 +4,13 @@ The control asks the same queries behind the system prompt with its words in rev
 the answer that a hit would give if it were served another prompt's state.
 """
 
-import re
 import secrets
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpu_servers import Body, cached_tokens
-from gpu_task import Query, chat
+from gpu_task import Query, Task, chat
 
 from prefixstore.diagnose.comparing import distance
 from prefixstore.errors import PrefixStoreError
@@ -36,11 +35,6 @@ class Answer:
         top = choice["logprobs"]["content"][0]["top_logprobs"]
         scores = {each["token"]: each["logprob"] for each in top}
         return cls(cached_tokens(response), choice["message"]["content"] or "", scores)
-
-    def names(self, label: str) -> bool:
-        """Whether the answer is the label, apart from case, spaces and punctuation."""
-        ours, right = (re.findall(r"[a-z0-9]+", each.lower()) for each in (self.text, label))
-        return ours == right
 
 
 @dataclass(frozen=True)
@@ -77,9 +71,12 @@ class Check:
         )
         return "\n".join([hits, "", *rows])
 
-    def accuracy(self) -> str:
+    def accuracy(self, task: Task) -> str:
         hit, cold = (
-            sum(each.names(query.label) for each, query in zip(answers, self.queries, strict=True))
+            sum(
+                task.label_in(answer.text) == query.label
+                for answer, query in zip(answers, self.queries, strict=True)
+            )
             for answers in (self.hits, self.colds)
         )
         count = len(self.queries)

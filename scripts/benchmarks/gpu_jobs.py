@@ -102,7 +102,7 @@ class Run:
         check = check_answers(server.ask, task.system, queries, self.setup.tolerance, is_real)
         self.report.add(check.summary())
         if is_real:
-            self.report.add(check.accuracy())
+            self.report.add(check.accuracy(task))
         self.problems += check.problems()
 
     def time(self, server: Server, more: Loads | None = None) -> Timing:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from prefixstore.launch.guardians import guarded_group
 PATIENCE_SECONDS = 1200
 _STOP_SECONDS = 30
 _CAUSE = re.compile(r"(Error|Exception|error): ")
-_CONSEQUENCE = re.compile(r"WARNING|See root cause|initialization failed")
+_CONSEQUENCE = re.compile(r"WARNING|root cause|initialization failed|EngineDeadError")
 
 
 def search_path() -> str:
@@ -61,7 +60,7 @@ def output_of(line: Sequence[str], env: Mapping[str, str], log: Path) -> str:
         with child(line, env, log, stdout) as process, suppress(subprocess.TimeoutExpired):
             process.wait(PATIENCE_SECONDS)
         if process.returncode:
-            raise PrefixStoreError(f"`{shlex.join(line[1:4])}` failed. {last_error(log)}")
+            raise PrefixStoreError(f"A command failed or hung. {last_error(log)}")
         stdout.seek(0)
         return stdout.read().decode(errors="replace").strip()
 

@@ -20,7 +20,7 @@ from gpu_jobs import JOBS, SUFFIX, WHOLE, Run, Setup
 from gpu_processes import output_of
 from gpu_report import NO_CARD, Report
 from gpu_servers import Load, Server, running
-from gpu_task import Query, banking77, example_task
+from gpu_task import Query, Task, banking77, example_task
 from gpu_timing import Pace, Timing, time_loads
 
 import gpu
@@ -30,6 +30,7 @@ from servers import is_alive
 
 SYSTEM = "Sort this message."
 QUERIES = [Query("one", "card_arrival"), Query("two", "refund"), Query("three", "refund")]
+TASK = Task("test", SYSTEM, ["card_arrival", "refund", "refund_late"], QUERIES)
 SCRIPTS = Path(shapes.__file__).parent
 
 
@@ -81,7 +82,18 @@ class TestAnswers:
             checked(cold_cached=9)
 
     def test_accuracy_is_counted_apart_for_hits_and_cold_answers(self):
-        assert "66.7% with hits (2 of 3), and 33.3% without (1 of 3)" in checked().accuracy()
+        assert "66.7% with hits (2 of 3), and 33.3% without (1 of 3)" in checked().accuracy(TASK)
+
+    @pytest.mark.parametrize(
+        ("answer", "label"),
+        [
+            ("The intent is **Refund**, not card_arrival.", "refund"),
+            ("refund_late", "refund_late"),
+            ("refunds", None),
+        ],
+    )
+    def test_an_answer_means_the_first_label_that_it_names(self, answer, label):
+        assert TASK.label_in(answer) == label
 
     def test_the_example_queries_have_their_labels(self):
         labels = {query.text: query.label for query in example_task().queries}
