@@ -17,10 +17,11 @@ def active_parameters(vllm_config: Any, model: torch.nn.Module) -> float:
     """Those of the stack of layers. A prompt's token meets no output layer or vision tower."""
     stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
     stack = next((each for each in stacks if holds_cache_layer(vllm_config, each)), model)
-    return max(sum(map(_own_parameters, stack.modules())), 1.0)
+    text = vllm_config.model_config.hf_text_config
+    return max(sum(_own_parameters(each, text) for each in stack.modules()), 1.0)
 
 
-def _own_parameters(module: Any) -> float:
+def _own_parameters(module: Any, text_config: Any) -> float:
     if isinstance(module, LinearBase):
         inputs = getattr(module, "input_size_per_partition", module.input_size)
         outputs = getattr(module, "output_partition_sizes", [module.output_size])
@@ -29,7 +30,10 @@ def _own_parameters(module: Any) -> float:
         return _routed_parameters(module.moe_config)
     if isinstance(module, torch.nn.Linear):  # as in a model that runs on Transformers' own code
         return float(module.in_features * module.out_features)
-    return 0
+    # Some models have expert layers of their own, where a weight with three axes holds all experts.
+    chosen = getattr(text_config, "num_experts_per_tok", None) or 1
+    stacked = (each for each in module.parameters(recurse=False) if each.ndim == 3)
+    return float(sum(each.numel() * chosen / len(each) for each in stacked))
 
 
 def _routed_parameters(experts: Any) -> float:

@@ -6,7 +6,7 @@ more. An extensible cache is settled after warm-up, and any other after profilin
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,10 +17,14 @@ from prefixstore.compat import config as settings
 from prefixstore.compat.lookup import offered
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.control.device_tier import NoDeviceTier
+from prefixstore.errors import UsageError
 from prefixstore.log import log
 from prefixstore.runtime import sizing
 from prefixstore.transfer import tiers
 from prefixstore.versions import is_tested
+
+SharingRule = Callable[[int], sizing.DeviceShare]
+"""From the bytes that vLLM has for its cache, to those that the tier takes."""
 
 _USUAL = {
     "cpu": ("vllm.v1.worker.cpu_worker", "CPUWorker"),
@@ -37,23 +41,29 @@ def __getattr__(name: str) -> type:
 @functools.cache
 def _worker_class(usual: Any) -> type:
     class Worker(usual):
+        _share_of: SharingRule | None = None
+
         def determine_available_memory(self, *args: Any, **kwargs: Any) -> int:
             # Asked first, because a startup plan sets the same field. A plan's size leaves no room
             # for the tier, just as a measured one does not.
             has_fixed_size = settings.has_fixed_cache_size(self.vllm_config)
             available: int = super().determine_available_memory(*args, **kwargs)
-            if _may_reserve(self) and not (has_fixed_size or _is_extensible(self)):
+            if _may_reserve(self) and not has_fixed_size:
                 with _or_no_tier(self.device):
-                    share = _share(self, available)
-                    tiers.reserve(self.device, *share)
-                    return available - share.size
+                    # Now, as vLLM changes its block size once it has planned the cache.
+                    self._share_of = _sharing_rule(self)
+                    if not _is_extensible(self):
+                        share = self._share_of(available)
+                        tiers.reserve(self.device, *share)
+                        return available - share.size
             return available
 
         def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
             result = super().compile_or_warm_up_model(*args, **kwargs)
-            if _may_reserve(self) and _is_extensible(self):
+            if self._share_of is not None and _is_extensible(self):
                 with _or_no_tier(self.device):
-                    return result._replace(num_kv_blocks=_take_blocks(self, result.num_kv_blocks))
+                    left = _take_blocks(self, result.num_kv_blocks, self._share_of)
+                    return result._replace(num_kv_blocks=left)
             return result
 
     return Worker
@@ -71,17 +81,19 @@ def _is_extensible(worker: Any) -> bool:
 def _or_no_tier(device: torch.device) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, TypeError, ValueError, torch.OutOfMemoryError) as error:
+    except UsageError:
+        raise
+    except Exception as error:  # an engine can do without it
         log.warning("prefixstore: the device tier could not be reserved: %s", error)
         tiers.reserve(device, 0, NoDeviceTier.FAILED)
 
 
-def _take_blocks(worker: Any, blocks: int) -> int:
+def _take_blocks(worker: Any, blocks: int, share_of: SharingRule) -> int:
     """Take the tier from an extensible cache that has room for `blocks`. Returns those left."""
     cache = worker.model_runner.extensible_kv_cache
     mapped = cache.physical_bytes_for(blocks)
-    # vLLM rounds its mappings up, by at most as much as it maps for a single block.
-    share = _share(worker, mapped - cache.physical_bytes_for(1))
+    most_rounding = cache.physical_bytes_for(1)  # vLLM maps memory in whole granules
+    share = share_of(mapped - most_rounding)
     left = cache.blocks_within(mapped - share.size)
     # vLLM has just limited torch to what activations need. The tier comes on top of that.
     limit = cache.torch_memory_limit
@@ -94,14 +106,14 @@ def _take_blocks(worker: Any, blocks: int) -> int:
     return int(left)
 
 
-def _share(worker: Any, cache_bytes: int) -> sizing.DeviceShare:
+def _sharing_rule(worker: Any) -> SharingRule:
     from prefixstore.compat.cache_needs import cache_layers, cache_needs, state_bytes
 
     config, layers = worker.vllm_config, cache_layers(worker)
     options = settings.connector_options(config)
     assert options is not None
     size = functools.partial(state_bytes, layers)
-    wanted = sizing.WantedBytes(stored=0, learned=0, one_state=size(1))
+    wanted = sizing.WantedBytes(stored=0, learned=0, one_state=size(sizing.TYPICAL_TOKENS))
     if worker.device.type != "cpu":  # where the host tier is as near
         host_memory = sizing.host_memory(settings.workers_here(config))
         wanted = wanted._replace(
@@ -109,4 +121,4 @@ def _share(worker: Any, cache_bytes: int) -> sizing.DeviceShare:
             learned=sizing.learn_budget(options, host_memory),
         )
     needs = cache_needs(config, layers, is_before_capture=not _is_extensible(worker))
-    return sizing.device_share(options, wanted, cache_bytes, needs)
+    return lambda cache_bytes: sizing.device_share(options, wanted, cache_bytes, needs)

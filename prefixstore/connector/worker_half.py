@@ -83,7 +83,7 @@ class WorkerHalf:
             resident,
             [*failed.values()],
             crossing,
-            why_no_device_tier(config, options, self._tiers),
+            _reason_for_no_device_tier(config, options, self._tiers),
         )
         self.handshake = Handshake(started, str(self._weights.alarm))
 
@@ -160,7 +160,9 @@ def _tiers(
     return Tiers(layout.device, device, host, learned, may_shrink, settings.may_pin_memory())
 
 
-def why_no_device_tier(config: Any, options: ConnectorOptions, tiers: Tiers) -> NoDeviceTier | None:
+def _reason_for_no_device_tier(
+    config: Any, options: ConnectorOptions, tiers: Tiers
+) -> NoDeviceTier | None:
     if tiers.capacity["device"]:
         return None
     if tiers.device.type == "cpu":

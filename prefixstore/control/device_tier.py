@@ -29,5 +29,5 @@ EXPLANATIONS = {
     "Give a lower --max-num-seqs",
     NoDeviceTier.SMALL_CACHE: "a tenth of vLLM's cache would not hold one state. Set "
     "--device-budget to take more",
-    NoDeviceTier.FAILED: "it could not be allocated. The server's log says why",
+    NoDeviceTier.FAILED: "it could not be sized or allocated. The server's log says why",
 }

@@ -18,7 +18,7 @@ MAX_DEFAULT_DEVICE_BYTES = 2 * 2**30
 MAX_DEFAULT_HOST_BYTES = 4 * 2**30
 _SHARE_OF_CACHE = 0.1
 _SAMPLED_PROMPTS = 512
-_TYPICAL_TOKENS, _CHARACTERS_PER_TOKEN = 500, 3
+TYPICAL_TOKENS, _CHARACTERS_PER_TOKEN = 500, 3
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -38,7 +38,7 @@ class WantedBytes(NamedTuple):
     stored: int
     learned: int
     one_state: int
-    """A tier of less would be of no use."""
+    """Of a typical length. A tier of less would be of no use."""
 
 
 class DeviceShare(NamedTuple):
@@ -50,30 +50,37 @@ def device_share(
     options: ConnectorOptions, wanted: WantedBytes, cache: int, needs: CacheNeeds
 ) -> DeviceShare:
     """Out of `cache` bytes. A default never stops vLLM's start, nor shortens its requests."""
+    if options.device_budget is not None:
+        _check_device_budget(options.device_budget, cache, needs)
+        return DeviceShare(options.device_budget)
     limits = {
         NoDeviceTier.MAX_MODEL_LEN: cache - needs.longest_request,
         NoDeviceTier.MAX_NUM_SEQS: cache - needs.sequences,
         NoDeviceTier.SMALL_CACHE: int(cache * _SHARE_OF_CACHE),
     }
     tightest = min(limits, key=lambda reason: limits[reason])
-    spare = limits[tightest] if limits[tightest] >= wanted.one_state else 0
-    stored = options.device_budget
-    if stored is None:
-        stored = min(wanted.stored, MAX_DEFAULT_DEVICE_BYTES, spare)
-    elif stored > (most := max(0, cache - max(needs.required_request, needs.sequences))):
+    if limits[tightest] < wanted.one_state:
+        return DeviceShare(0, tightest)
+    useful = min(wanted.stored, MAX_DEFAULT_DEVICE_BYTES) + wanted.learned
+    if not useful:
+        return DeviceShare(0, NoDeviceTier.ZERO_BUDGET)
+    return DeviceShare(min(useful, limits[tightest]))
+
+
+def _check_device_budget(budget: int, cache: int, needs: CacheNeeds) -> None:
+    most = max(0, cache - max(needs.required_request, needs.sequences))
+    if budget > most:
         raise UsageError(
-            f"The device budget of {format_size(stored)} leaves vLLM too little of its "
-            f"{format_size(cache)} of cache. Lower --device-budget to {format_size(most)} or less."
+            f"The device budget of {format_size(budget)} leaves vLLM too little of its "
+            f"{format_size(cache)} of cache. Lower --device-budget to {most // 2**20}MiB or less."
         )
-    size = max(stored, min(stored + wanted.learned, spare))
-    return DeviceShare(size, None if size else tightest)
 
 
 def wanted_bytes(options: ConnectorOptions, size: Callable[[int], int]) -> int:
     """For the store's states, given the `size` of one of some length, and for one more prompt."""
     lengths = list(_lengths(Store(options.store)))
     if lengths or options.follow or not options.learn:
-        lengths += [_TYPICAL_TOKENS] * 2
+        lengths += [TYPICAL_TOKENS] * 2
     return sum(footprint(size(each)) for each in lengths)
 
 

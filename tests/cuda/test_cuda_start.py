@@ -8,10 +8,12 @@ from cards import GIB, SHAPES, engine_config, layers_of, meta_model, one_rank, s
 
 from prefixstore.compat.parameters import active_parameters
 from prefixstore.control.device_tier import NoDeviceTier
+from prefixstore.display import parse_size
 from prefixstore.errors import UsageError
 from prefixstore.launch.target import connector_arguments
 from prefixstore.launch.vllm_flags import worker_arguments
 from prefixstore.options import ConnectorOptions
+from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime import sizing
 
 CARDS = (16, 24, 40, 80)
@@ -46,12 +48,15 @@ def loaded_config(tmp_path, shape, words, loaded_cache, card=24):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_what_starts_on_stock_starts_with_us(tmp_path, cli, shape):
+def test_what_starts_on_stock_starts_with_us(tmp_path, store, cli, shape):
     # With its default of 1,024 sequences, even stock vLLM cannot start the 27B on one card.
     sequences = ["--max-num-seqs", "128"] if shape == "27B" else []
     layers, weights, loaded = load(tmp_path, shape)
-    printed = cli("config", "--args", "--learn", "--store", tmp_path / "store").out
-    launchers = (serve_arguments(tmp_path / "store", learn=True), shlex.split(printed))
+    with store.write() as txn:  # more than any default tier holds
+        for number in range(100):
+            txn.put_prompt(Prompt(f"prompt {number}", f"text {number} " * 200))
+    printed = cli("config", "--args", "--store", store.path).out
+    launchers = (serve_arguments(tmp_path / "empty", learn=True), shlex.split(printed))
     outcomes = Counter()
     for card in (each for each in CARDS if each * GIB > weights + OVERHEAD):
         most = card * GIB - weights - OVERHEAD
@@ -77,7 +82,7 @@ def test_what_starts_on_stock_starts_with_us(tmp_path, cli, shape):
 def assert_costs_only_the_tier(ours, stock):
     assert ours.max_model_len == stock.max_model_len
     assert ours.for_activations == stock.for_activations
-    assert ours.tier <= stock.cache_bytes / 10 + GIB // 100
+    assert ours.tier <= min(stock.cache_bytes / 10 + GIB // 100, 2 * GIB)
     assert stock.cache_bytes - ours.cache_bytes == pytest.approx(ours.tier, abs=GIB // 8)
     assert bool(ours.tier) != bool(ours.why_none)
 
@@ -103,8 +108,11 @@ def test_the_cases_that_a_24_gb_card_meets_with_qwen_4b(tmp_path):
     asked_for = started(8 * GIB, *LENGTHS["fitted"], device_budget=GIB)
     assert asked_for.tier == GIB
     assert 0 < asked_for.max_model_len < fitted.max_model_len
-    with pytest.raises(UsageError, match="Lower --device-budget to"):
+    assert started(whole_card, device_budget=0).tier == 0
+    with pytest.raises(UsageError, match="Lower --device-budget to") as refusal:
         started(whole_card, device_budget=8 * GIB)
+    advised = parse_size(str(refusal.value).split()[-3], "The budget")
+    assert started(whole_card, device_budget=advised).tier == advised > 0
 
 
 def _packed(bits):
