@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from miniatures import miniature
 from prefixstore import PrefixStore
+from prefixstore.compat.chat_template import find_user_header
 from prefixstore.control.tickets import cold_salt
 from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
@@ -216,13 +217,20 @@ class Engine:
         return ours._scheduler.runtime.learner
 
     def learn(self, prefix, salt=None):
-        """Send new continuations until the whole prefix is learned, and return its state."""
-        for _ in range(40):
+        """Send new continuations until the prefix is learned, and return its state. It must end
+        on a multiple of 16 tokens, or where a user's turn begins."""
+        for _ in range(10):
             self.submit([*prefix, 100 + next(_ids) % 9000], salt, max_tokens=1)
             self.finish()
             if (state := self.learned(prefix, salt)) is not None:
                 return state
         raise AssertionError("It was not learned.")
+
+    def chat_prefix(self, length, seed):
+        """So many tokens, which end where a user's turn begins."""
+        header = find_user_header(self.steps.vllm_config.model_config)
+        assert header
+        return tokens(length - len(header), seed) + header
 
     def learned(self, prefix, salt=None):
         wanted, states = (pack_tokens(prefix), salt or ""), self.learner.states.by_id.values()

@@ -65,7 +65,17 @@ class Client:
 
 class ModelEngine:
     def __init__(
-        self, seed=0, ranks=1, device=0, host=4 * ONE_STATE, lag=0, chaos=0.0, learned=0, bus=0
+        self,
+        seed=0,
+        ranks=1,
+        device=0,
+        host=4 * ONE_STATE,
+        lag=0,
+        chaos=0.0,
+        learned=0,
+        bus=0,
+        user_header=(),
+        adapters_leak=False,
     ):
         self.rng, self.lag, self.chaos = random.Random(seed), lag, chaos
         self.now, self.stalled, self.damaged = 0.0, False, set()
@@ -78,14 +88,16 @@ class ModelEngine:
         self.runtime = Scheduler(
             self.catalog,
             EngineFacts(fingerprint, 100, 100),
-            [Started(fingerprint, self.capacity, tokens_per_byte=bus)] * ranks,
+            [Started(fingerprint, self.capacity, tokens_per_byte=bus, adapters_leak=adapters_leak)]
+            * ranks,
             [BLOCK, BLOCK],
             TIMEOUT,
             self.prefills,
             lambda: self.now,
+            user_header=pack_tokens(user_header),
         )
         self.waiting, self.served, self.in_flight = [], [], deque()
-        self.saving, self.flushes = set(), 0
+        self.saving, self.flushes, self.expected_off = set(), 0, []
         self._numbers = itertools.count(1)
 
     def put(self, name, tokens, pin=False):
@@ -152,7 +164,7 @@ class ModelEngine:
             self.learned.append(teacher.computed)
         ended = [each for each in self.running if each.computed == len(each.tokens)]
         self.running = [each for each in self.running if each.computed < len(each.tokens)]
-        report = Report()
+        report = Report(weights_checked=orders.check_weights * len(self.workers))
         for rank, worker in enumerate(self.workers):
             self._obey(rank, worker, orders, admitted)
             report = report.merged(self._work(rank, worker))
@@ -163,6 +175,7 @@ class ModelEngine:
                 self._finish(client)
             self.runtime.report(report)
         assert self.runtime.awaits_workers or not self.saving
+        assert self.runtime.telemetry.parts_off() == self.expected_off
 
     def _is_aborted(self, client):
         if is_aborted := self._unlucky():
@@ -171,7 +184,11 @@ class ModelEngine:
 
     def _chunk(self, client):
         request, start, end = self.runtime.requests[client.id], client.computed, len(client.tokens)
-        return (self.prefills.cut(request, start, end, end) if request.pause else end) - start
+        return (
+            self.prefills.cut(request, start, end, end, client in self.running)
+            if request.pause
+            else end
+        ) - start
 
     def _schedule(self, scheduled):
         admitted = []

@@ -31,7 +31,7 @@ from prefixstore.prompts.prompt import Prompt
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 
-_TEACHING_REQUESTS = 40
+_TEACHING_REQUESTS = 4
 
 
 @dataclass(frozen=True)
@@ -172,8 +172,6 @@ class _Trial:
             for suffix in itertools.islice(self._case.suffixes, _TEACHING_REQUESTS):
                 taught = send(server, [self._case.prefix + suffix], self._salt, 1, 1)
                 self._firsts["learned"] = self._firsts["learned"] or taught.first_token_seconds
-                if taught.cached_tokens >= len(self._case.prefix) - 1:
-                    break
         work = self._work
         burst = send(
             server, self._as_sent(prompts[2:]), self._salt, work.concurrency, work.output_tokens

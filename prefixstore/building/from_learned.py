@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from prefixstore.building import service
 from prefixstore.control.channel import Address
-from prefixstore.control.learned_prefixes import learned_states, list_learned
+from prefixstore.control.learned_prefixes import list_learned, states_by_id
 from prefixstore.control.messages import GetStatus, LearnedState, Status
 from prefixstore.display import count, printable
 from prefixstore.errors import PrefixStoreError, UsageError
 from prefixstore.frontends.frontend import Frontend
 from prefixstore.learning.choosing import MIN_TOKENS
-from prefixstore.learning.partings import GRID
+from prefixstore.learning.places import GRID
 from prefixstore.progress import Progress
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
 from prefixstore.prompts.user_turns import UserTurns
@@ -30,7 +30,7 @@ class _Prefix(NamedTuple):
     adapter: str
 
     def is_short_of(self, other: "_Prefix") -> bool:
-        """Whether it is the same text, which has yet to reach its exact token."""
+        """Whether it is the same text, cut off at a multiple of 16 tokens."""
         length = len(self.tokens)
         is_within_a_step = length % GRID == 0 and 0 < len(other.tokens) - length < GRID
         is_its_start = other.adapter == self.adapter and other.tokens[:length] == self.tokens
@@ -45,7 +45,7 @@ class FromLearned(NamedTuple):
     progress: Progress
 
     def these(self, ids: Sequence[str]) -> list[Registered]:
-        states = {state.id: state for state in learned_states(self.engines)}
+        states = states_by_id(self.engines)
         for wanted in ids:
             if wanted not in states:
                 raise PrefixStoreError(
@@ -61,7 +61,7 @@ class FromLearned(NamedTuple):
 
     def before_users(self, frontend: Frontend) -> list[Registered]:
         """Of every learned prefix, the text that comes before any user's turn."""
-        states = {state.id: state for state in learned_states(self.engines)}
+        states = states_by_id(self.engines)
         allowed = [_whole(each) for each in states.values() if self.common or not each.salt]
         if salted := len(states) - len(allowed):
             self.progress.warn(
@@ -136,7 +136,7 @@ class FromLearned(NamedTuple):
 
 
 def _whole(state: LearnedState) -> _Prefix:
-    return _Prefix(state.id, unpack_tokens(state.tokens), state.adapter)
+    return _Prefix(state.id, unpack_tokens(state.shared_tokens), state.adapter)
 
 
 def _has_keeper(engine: Address) -> bool:

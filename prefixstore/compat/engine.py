@@ -139,7 +139,13 @@ def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut:
         checkpoint_alignment=math.lcm(*alignments) if alignments else 0,
         chunk_alignment=chunk_alignment(groups),
         can_run_on=can_cut and notes_block_ends and vllm_config.speculative_config is None,
+        lookahead=getattr(vllm_config, "num_prefill_lookahead_tokens", 0) if alignments else 0,
     )
+
+
+def hashes_lag(vllm_config: Any) -> bool:
+    """Whether a request can lack the hash of a whole block, for want of the tokens after it."""
+    return int(getattr(vllm_config, "num_hash_lookahead_tokens", 0)) > 1
 
 
 def _withheld(vllm_config: Any, block: int) -> int:

@@ -3,7 +3,7 @@
 vLLM admits a request if all of it fits in the free blocks, but gives it only those of its first
 chunk. On stock, the first chunk is nearly always the whole prompt, or fills the step. After a short
 chunk of ours, the next request would be promised the same free blocks, and one would be preempted.
-A request that overtakes a waiting sibling would take that one's blocks, too.
+A request that overtakes one that we make wait would take that one's blocks, too.
 
 So we raise vLLM's watermark, the blocks that a new request must leave free, for the rest of the
 step. vLLM ignores it for running requests, and when none runs.
@@ -19,19 +19,21 @@ class Headroom:
     def __init__(self, scheduler: Any, prefills: Prefills) -> None:
         """Raises `AttributeError` or `TypeError` if vLLM has changed what this needs."""
         self._prefills, self._manager = prefills, scheduler.kv_cache_manager
-        self._requests, self._block = scheduler.requests, scheduler.block_size
+        self._requests = scheduler.requests
+        self._threshold = scheduler.scheduler_config.long_prefill_token_threshold
         self._usual = self._manager.watermark_blocks
         self._free_blocks = self._manager.block_pool.get_num_free_blocks
         self._remaining_blocks = scheduler._request_remaining_blocks
         inspect.signature(self._remaining_blocks).bind("request")
         self._last_cut: Any = None
         """The request that we cut last. Its other blocks are counted once it has its chunk's."""
+        self._last_start = self._waiters_counted = 0
         self._kept_for_others = 0
         """The watermark that it met, before its own extra blocks."""
 
     def begin_step(self) -> None:
         request, self._last_cut = self._last_cut, None
-        self._manager.watermark_blocks = self._usual
+        self._manager.watermark_blocks, self._waiters_counted = self._usual, 0
         if request is None or request.status.name not in ("WAITING", "PREEMPTED"):
             return
         record = self._prefills.requests[request.request_id]
@@ -52,14 +54,22 @@ class Headroom:
             return
         if chunk.is_ours or chunk.request.delay:
             self._last_cut, self._kept_for_others = request, self._manager.watermark_blocks
+            self._last_start = chunk.start
             self._manager.watermark_blocks += self._prefills.extra_blocks(chunk)
 
     def before_chunk(self) -> None:
         """Count what earlier requests still need. The last of them now has its chunk's blocks."""
         if self._last_cut is not None:
-            self._manager.watermark_blocks += self._remaining_blocks(self._last_cut)
+            self._keep(self._last_cut, self._last_start)
             self._last_cut = None
-        while self._prefills.siblings:
-            name, shared = self._prefills.siblings.popitem()
-            its_own = self._remaining_blocks(self._requests[name]) - shared // self._block
-            self._manager.watermark_blocks += max(its_own, 0)
+        waiters = self._prefills.waiters
+        for record, shared in waiters[self._waiters_counted :]:
+            self._keep(self._requests[record.id], shared, shared)
+        self._waiters_counted = len(waiters)
+
+    def _keep(self, request: Any, start: int, shared: int = 0) -> None:
+        """The blocks that stock vLLM would give the request before it admitted another. Those are
+        all that it needs, unless the threshold ends its chunk from `start`."""
+        later = max(0, request.num_tokens - start - self._threshold) if self._threshold else 0
+        spared = sum(later // size + shared // size for size in self._prefills.attention_blocks)
+        self._manager.watermark_blocks += max(0, self._remaining_blocks(request) - spared)

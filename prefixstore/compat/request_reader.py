@@ -48,12 +48,12 @@ class RequestReader:
         )
         if (lora := source.lora_request) is not None:
             if isinstance(adapter := self._adapter(lora, request), Wait):
+                request.traits = replace(traits, adapter_name=lora.lora_name)
                 return adapter
             traits = replace(traits, adapter=adapter, adapter_name=lora.lora_name)
         if source.mm_features:
-            first = min(source.mm_features, key=lambda each: each.mm_position.offset)
-            token, identifier = first.mm_position.offset, first.identifier
-            traits = replace(traits, first_media_token=token, first_media=identifier)
+            first = min(each.mm_position.offset for each in source.mm_features)
+            traits = replace(traits, first_media_token=first)
             if not self._chunks_media:  # vLLM will then not schedule part of the request
                 request.can_pause = False
         # On CPU, vLLM's engine dies if a request that samples with a seed is cut short.

@@ -7,10 +7,12 @@ import functools
 import inspect
 import logging
 import pkgutil
+import time
 from contextlib import suppress
 from typing import Any, get_args
 
 from prefixstore.compat.headroom import Headroom
+from prefixstore.compat.lookup import offered
 from prefixstore.compat.neighbours import children
 from prefixstore.log import log
 from prefixstore.runtime.prefills import Prefills
@@ -56,6 +58,8 @@ def __getattr__(name: str) -> type:
 
     class PausingScheduler(base):
         need_mamba_block_aligned_split: bool
+        _prefills = Prefills()
+        """Ours takes its place once vLLM has made the connector."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
@@ -66,11 +70,18 @@ def __getattr__(name: str) -> type:
             )
             connectors = (self.connector, *children(self.connector))
             self._ours = next((each for each in connectors if hasattr(each, "prefills")), None)
-            self._prefills: Prefills = self._ours.prefills if self._ours else Prefills()
+            self._prefills = self._ours.prefills if self._ours else Prefills()
             self._vllm_splits = getattr(self, "need_mamba_block_aligned_split", False)
             self._headroom: Headroom | None = None
-            with suppress(AttributeError, TypeError):
+            try:
                 self._headroom = Headroom(self, self._prefills)
+            except (AttributeError, TypeError) as error:
+                self._prefills.lacks_headroom = True
+                log.warning(
+                    "prefixstore: on this vLLM it cannot keep cache blocks free (%s). When the "
+                    "cache is full, hits can get requests preempted.",
+                    error,
+                )
             with suppress(AttributeError):
                 cache = self.cache_config
                 self._prefills.switch_on(
@@ -83,17 +94,30 @@ def __getattr__(name: str) -> type:
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
             if self._headroom is not None:
                 self._headroom.begin_step()
+            while self._prefills.stuck:
+                request = self.requests.get(self._prefills.stuck.pop().id)
+                if request in self.running:
+                    self.running.remove(request)
+                    self._preempt_request(request, time.monotonic())
             return super().schedule(*args, **kwargs)
+
+        def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.scheduler_config.policy == "priority":
+                evict_unwritten_blocks(self.kv_cache_manager, request)
+            return super()._preempt_request(request, *args, **kwargs)
 
         def _get_local_prefix_cache_hit(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             """vLLM asks whether to share attention blocks, but does not say for which request."""
+            manager = self.kv_cache_manager
+            whole_blocks = (request.num_tokens - 1) // self.hash_block_size
+            if len(request.block_hashes) < whole_blocks:  # a drafter reads past the last of them
+                return *manager.get_computed_blocks(request, *args, **kwargs), False
             found = super()._get_local_prefix_cache_hit(request, *args, **kwargs)
             blocks, attention, _, lacks_recurrent_state = found
             if not (lacks_recurrent_state and self._ours):
                 return found
             if (shared := self._ours.tokens_to_share(request, attention)) == attention:
                 return found
-            manager = self.kv_cache_manager
             *as_on_stock, boundary = manager.get_computed_blocks(request, *args, **kwargs)
             if shared:
                 return manager.truncate_computed_blocks(blocks, shared), shared, boundary, True
@@ -121,9 +145,10 @@ def __getattr__(name: str) -> type:
                 if external and not prefills.caching.checkpoint_alignment:
                     tokens = prefills.within_block(start, tokens)
             record = prefills.requests.get(request.request_id)
-            if record is None or (start + tokens >= record.prompt_length and not record.pause):
+            if record is None or (start + tokens >= record.length and not record.pause):
                 return tokens
-            end = prefills.cut(record, start, start + tokens, start + num_new_tokens)
+            is_running = request.status.name == "RUNNING"
+            end = prefills.cut(record, start, start + tokens, start + num_new_tokens, is_running)
             if self._headroom is not None:
                 self._headroom.keep_for(request)
             return end - start
@@ -143,4 +168,32 @@ def __getattr__(name: str) -> type:
                 request.request_id += "-refused"
             super().add_request(request)
 
+    setattr(PausingScheduler, _slot_limit(), property(_slots_on_offer, _set_slots))
     return PausingScheduler
+
+
+def _slot_limit() -> str:
+    """The attribute at which vLLM stops admitting requests."""
+    has_own_limit = hasattr(offered("vllm.config", "SchedulerConfig"), "max_num_active_seqs")
+    return "max_num_active_reqs" if has_own_limit else "max_num_running_reqs"
+
+
+def _slots_on_offer(scheduler: Any) -> int:
+    """vLLM passes over a request that waits, and would give its slot to a later one."""
+    return int(scheduler._all_slots) - len(scheduler._prefills.waiters)
+
+
+def _set_slots(scheduler: Any, slots: int) -> None:
+    scheduler._all_slots = slots
+
+
+def evict_unwritten_blocks(manager: Any, request: Any) -> None:
+    """vLLM caches a block when it schedules it. Under priorities it may preempt the request later
+    in that same step, and the block is then never written. Our cuts give it more such chances."""
+    groups = manager.coordinator.single_type_managers
+    unwritten = {
+        block
+        for group, table in zip(groups, manager.get_block_ids(request.request_id), strict=True)
+        for block in table[request.num_computed_tokens // group.block_size :]
+    }
+    manager.block_pool.evict_blocks(unwritten)

@@ -303,7 +303,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: True)
     def reset_cache(self) -> bool:
-        self.deciding.runtime.doubt_weights()
+        self.deciding.runtime.reset()
         return True
 
     @_or_else(lambda self: Stats({"disabled": {"interface": 1, "unproved": 0}}))

@@ -77,6 +77,7 @@ class MultiConnector(interfaces.MultiBase):
             return ours, False
         if theirs and record and others_start_earlier:
             record.stop_sharing()
+            self._ours.prefills.keep_place(record, start)
             return _WAIT
         return theirs, is_async
 

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
+from prefixstore.compat.chat_template import find_user_header
 from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.request_reader import RequestReader
 from prefixstore.connector.envelopes import Handshake
@@ -55,6 +57,7 @@ class SchedulerHalf:
         own = compat.caching(config, groups, fingerprint.block_size, prefills.is_on)
         prefills.caching = own
         prefills.recurrent_groups = sum(group.kind == "recurrent" for group in groups)
+        prefills.attention_blocks = [each.block_size for each in groups if each.kind == "attention"]
         facts = settings.engine_facts(config, fingerprint, max(capacity.values()), own)
         self.runtime = Scheduler(
             self._watcher.catalog,
@@ -63,7 +66,9 @@ class SchedulerHalf:
             [group.block_size for group in groups],
             options.load_timeout,
             prefills,
+            monotonic,
             secret=settings.server_id(config),
+            user_header=pack_tokens(find_user_header(config.model_config) if options.learn else []),
         )
         self._reader = RequestReader(config, cache, self.runtime.needs_adapter)
         if not is_tested(vllm_version()):
@@ -77,6 +82,8 @@ class SchedulerHalf:
         # rest. With several, each may reach a different depth, and we would not be told.
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self.can_share = kinds == ["attention"] and fingerprint.recurrent
+        # vLLM's lookup by group would read past such hashes, unless our scheduler class guards it.
+        self.can_share &= prefills.is_on or not compat.hashes_lag(config)
         self._block = fingerprint.block_size
         self._allocated: dict[str, Any] = {}
         self._running: dict[str, Any] = {}
@@ -88,6 +95,8 @@ class SchedulerHalf:
         Returns how many of those tokens the request keeps. Only a longer state can hit."""
         record = self.runtime.requests[request.request_id]
         if not record.may_share or self._reader.read(request, record) is not None:
+            return 0
+        if self.runtime.doubts_cache(record):
             return 0
         state = self.runtime.likely_hit(record, attention)
         if state is None:
@@ -118,6 +127,12 @@ class SchedulerHalf:
     def match(self, request: Any, local: int, elsewhere: int) -> int | None:
         """Tokens on offer beyond the `local` that vLLM holds, or None if the request must wait.
         Another connector offers a prefix of `elsewhere` tokens."""
+        offer = self._offer(request, local, elsewhere)
+        if offer is None:
+            self.runtime.prefills.keep_place(self.runtime.requests[request.request_id], local)
+        return offer
+
+    def _offer(self, request: Any, local: int, elsewhere: int) -> int | None:
         runtime = self.runtime
         if not runtime.step_begun and any(os.access(alarm, os.F_OK) for alarm in self._alarms):
             runtime.stop_hits()

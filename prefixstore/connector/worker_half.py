@@ -7,6 +7,7 @@ from typing import Any
 
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
+from prefixstore.compat.adapter_fault import adapters_leak
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
 from prefixstore.compat.parameters import active_parameters
 from prefixstore.compat.plugging import vllm_version
@@ -84,6 +85,7 @@ class WorkerHalf:
             [*failed.values()],
             crossing,
             _reason_for_no_device_tier(config, options, self._tiers),
+            adapters_leak(config, self._layout.device),
         )
         self.handshake = Handshake(started, str(self._weights.alarm))
 

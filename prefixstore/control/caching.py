@@ -21,12 +21,14 @@ class Caching(NamedTuple):
     """Under VLLM_BATCH_INVARIANT, each chunk of a prefill must start on a multiple of this."""
     can_run_on: bool = False
     """Whether a hit may be spared vLLM's stop at its checkpoint. See `runs_on`."""
+    lookahead: int = 0
+    """A hybrid's drafter reads this many tokens ahead, so no chunk may leave it fewer."""
 
     @property
     def restricts_starts(self) -> bool:
         """Whether some tokens are better than others for a hit to start from. If not, there is no
         need to ask `can_resume` or `quicker_start`."""
-        return self.chunk_alignment > 1 or bool(self.unit)
+        return self.chunk_alignment > 1 or self.lookahead > 1 or bool(self.unit)
 
     def whole_blocks(self, tokens: int) -> int:
         """How many of a shared prefix's tokens vLLM's blocks can supply."""
@@ -37,14 +39,22 @@ class Caching(NamedTuple):
     def can_resume(self, start: int, length: int) -> bool:
         """Whether vLLM can schedule the rest of a request of `length` tokens after a hit.
 
-        Under an alignment it never leaves one token for a last chunk. So it cannot pause at a
-        block's end one token short of the request's, as a hit inside that block would need.
+        A chunk that starts inside a block must end with that block, and vLLM may refuse to end one
+        there. Under an alignment, it also takes no last chunk of one token.
         """
-        if self.chunk_alignment == 1:
+        if self.chunk_alignment > 1 and start == length - 1:
+            return False
+        if not self.block or start % self.block == 0:
             return True
-        last = length - 1
-        must_pause_at_last = self.block and last % self.block == 0 and last - start < self.block
-        return start < last and not must_pause_at_last
+        return not self._is_too_near_the_end(start - start % self.block + self.block, length)
+
+    def can_pause_at(self, token: int, length: int) -> bool:
+        """Whether vLLM can end a chunk there, and then schedule the rest."""
+        return not self._is_too_near_the_end(token, length) and self.can_resume(token, length)
+
+    def _is_too_near_the_end(self, chunk_end: int, length: int) -> bool:
+        shortest_last_chunk = max(self.lookahead, 2 if self.chunk_alignment > 1 else 1)
+        return 0 < length - chunk_end < shortest_last_chunk
 
     def checkpoint(self, length: int) -> int:
         """Where vLLM keeps a recurrent state in a request of `length` tokens, if it caches."""

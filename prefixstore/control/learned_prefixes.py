@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from prefixstore.control.channel import Address
 from prefixstore.control.messages import Forget, LearnedState, ListLearned
 from prefixstore.errors import PrefixStoreError
 from prefixstore.prompts.prompt import normal_name
+from prefixstore.prompts.starts import shared_start
 from prefixstore.store import summary
-from prefixstore.store.records import unpack_tokens
+from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 
 _START_TOKENS, _END_TOKENS = 64, 16
@@ -39,6 +42,17 @@ def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
             "--learn`, or name one with --store or --url."
         )
     return [state for each in answers for state in each or ()]
+
+
+def states_by_id(engines: Sequence[Address]) -> dict[str, LearnedState]:
+    """Of one that several engines hold, `shared_tokens` are those that all their requests share."""
+    found: dict[str, LearnedState] = {}
+    for state in sorted(learned_states(engines), key=lambda each: -each.hits):
+        first = found.setdefault(state.id, state)
+        if state.hits:
+            both = [unpack_tokens(each.shared_tokens) for each in (first, state)]
+            found[state.id] = replace(first, shared_tokens=pack_tokens(shared_start(both)))
+    return found
 
 
 def list_learned(
@@ -72,7 +86,7 @@ def list_learned(
 def show(store: Store, engines: Sequence[Address], name: str) -> summary.Shown:
     if (state := _learned_among(store, engines, [name]).get(name)) is None:
         return summary.show(store, name)
-    tokens, adapter = unpack_tokens(state.tokens), state.adapter or None
+    tokens, adapter = unpack_tokens(state.shared_tokens), state.adapter or None
     info = summary.PromptInfo(
         name, len(tokens), state.stock_tokens, state.size, False, False, adapter
     )
@@ -97,5 +111,5 @@ def _learned_among(
         with store.read() as txn:
             others = {name for name in names if txn.prompt(normal_name(name)) is None}
         if others:
-            return {each.id: each for each in learned_states(engines) if each.id in others}
+            return {name: each for name, each in states_by_id(engines).items() if name in others}
     return {}

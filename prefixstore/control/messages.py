@@ -156,6 +156,8 @@ class LearnedState(msgspec.Struct, frozen=True):
     stock_tokens: int = 0
     """Those that it leaves to vLLM's own blocks."""
     seconds_since_hit: float | None = None
+    shared_tokens: bytes = b""
+    """With the few after `tokens` that all its requests have had too."""
 
 
 class Forget(_Message, frozen=True):

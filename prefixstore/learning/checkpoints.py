@@ -8,7 +8,7 @@ from collections import deque
 
 from prefixstore.control.caching import Caching
 from prefixstore.learning.branches import Node
-from prefixstore.learning.partings import GRID
+from prefixstore.learning.places import GRID
 from prefixstore.store.records import TOKEN_BYTES
 
 _FIRST_GUESS, _LONGEST_TAIL = 128, 1024

@@ -10,6 +10,7 @@ from prefixstore.learning.usage import Usage
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.index import PrefixIndex
 from prefixstore.runtime.residency import Residency
+from prefixstore.store.records import TOKEN_BYTES
 from prefixstore.transfer.orders import Slot, Tier
 
 NAME = "(learned)"
@@ -36,9 +37,11 @@ class Learned:
     already: int
     """What its requests would have without it."""
     usage: Usage
+    following: bytes = b""
+    """The few tokens after it that all its requests have had in common. Only `show` and `keep` use
+    them, as no client may learn of them."""
     stock_checkpoint: int = 0
     """Under the match unit, the furthest checkpoint within it that stock vLLM would have."""
-    is_exact: bool = False
     is_unwanted: bool = False
     """It serves nobody, and goes before the next step."""
     hits: int = 0
@@ -53,7 +56,19 @@ class Learned:
             self.stock_checkpoint = token
 
     def serves(self, sighting: Sighting) -> bool:
-        return self.scope is sighting.scope and sighting.tokens.startswith(self.entry.tokens)
+        tokens = self.entry.tokens
+        has_its_tokens = self.scope is sighting.scope and sighting.tokens.startswith(tokens)
+        return has_its_tokens and sighting.places.has(len(tokens))
+
+    def note_following(self, tokens: bytes) -> None:
+        """Of a request that it serves."""
+        while not tokens.startswith(self.following, len(self.entry.tokens)):
+            self.following = self.following[:-TOKEN_BYTES]
+
+    @property
+    def shared_tokens(self) -> bytes:
+        """All that its requests share. Before a hit, only one request has been read."""
+        return self.entry.tokens + (self.following if self.hits else b"")
 
     def starts_with(self, other: "Learned") -> bool:
         return self.scope is other.scope and self.entry.tokens.startswith(other.entry.tokens)
@@ -116,6 +131,10 @@ class LearnedStates:
             self.drop(state)
             # The node's own counts still show the burst, so it would be learned again at once.
             state.node.inherit(state.usage)
+
+    def forget_crowded_out(self) -> None:
+        self._crowded_out.clear()
+        self._crowded_out_bytes = 0
 
     def crowded_out(self, path: list[Node]) -> int:
         """The end of the last of these nodes where a larger budget would hold a state, or 0."""

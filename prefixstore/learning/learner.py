@@ -11,7 +11,6 @@ from prefixstore.control.caching import Caching
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS
 from prefixstore.learning.learned import NAME, Learned, LearnedStates
 from prefixstore.learning.lessons import Lessons
-from prefixstore.learning.partings import GRID
 from prefixstore.learning.recent import Recent, Sighting
 from prefixstore.learning.usage import Outlook
 from prefixstore.learning.wanted import WantedStates
@@ -70,14 +69,12 @@ class Learner(OptionalPart):
             return why_not if best is None else best.entry
         if request.pause:  # it is chosen anew at each lookup
             self.lessons.end(request)
-        request.is_tainted = False
         already = registered if best is None else best.entry.length
-        # The request is recorded only if it could teach something: it has room for a longer state
-        # on the grid, or the state that serves it is still new or has yet to reach its exact token.
-        last_step = len(sighting.tokens) // TOKEN_BYTES // GRID * GRID
-        is_settled = best is None or (best.is_exact and best.hits >= Outlook.MOST)
-        if last_step >= already + MIN_DEEPER or not is_settled:
-            teacher = self._wanted.teacher_for(request, sighting, best, already)
+        # The request is recorded only if it could teach something: it has room for a longer state,
+        # or the state that serves it is still new.
+        is_new = best is not None and best.hits < Outlook.MOST
+        if sighting.last_place >= already + MIN_DEEPER or is_new:
+            teacher = self._wanted.teacher_for(request, sighting, already)
             if teacher and teacher is not request and self.lessons.waits_for(teacher, request):
                 return Wait.LESSON
         return why_not if best is None else best.entry
@@ -101,8 +98,9 @@ class Learner(OptionalPart):
             state.last_hit = time.monotonic()
             state.tokens_saved += sum(each.supplied for each in requests)
             state.usage.count(state.scope.now, self._recent.step, len(requests))
-            if self._caching.unit:
-                for each in requests:
+            for each in requests:
+                state.note_following(each.tokens)
+                if self._caching.unit:
                     state.note_stock_checkpoint(self._caching.checkpoint(each.length))
             self._hit_in_this_step.append(state)
 
@@ -121,14 +119,18 @@ class Learner(OptionalPart):
         self._has_unwanted = True
 
     def forget_all(self) -> None:
-        """A stored state has new bytes. Any learned state, and any running request's cache, may
-        have been computed from the old ones."""
+        """With what running requests would go on to teach."""
         for state in self.states.by_id.values():
             state.is_unwanted = self._has_unwanted = True
         for request in self._requests.values():
-            request.is_tainted = True
-        for teacher in list(self.lessons.by_teacher):
-            self.lessons.end(teacher)
+            self.distrust(request)
+        self.states.forget_crowded_out()
+
+    def distrust(self, request: Request) -> None:
+        """Take no state from what it has computed."""
+        request.is_tainted = True
+        if request in self.lessons.by_teacher:
+            self.lessons.end(request)
 
     @optional
     def drop_unwanted(self) -> None:
@@ -162,9 +164,11 @@ class Learner(OptionalPart):
         best, why_not, already = None, None, registered
         for state in reversed(index.matches(sighting.tokens)):
             length = state.entry.length
-            if length == registered:  # it has been kept
+            has_been_kept = length <= registered <= len(state.shared_tokens) // TOKEN_BYTES
+            if has_been_kept:
                 state.is_unwanted = self._has_unwanted = True
-            if state.is_unwanted or length < registered:
+            is_at_a_place = sighting.places.has(length * TOKEN_BYTES)
+            if state.is_unwanted or length < registered or not is_at_a_place:
                 continue
             if self._restricts_starts and (obstacle := self._obstacle(length, request)):
                 why_not = obstacle

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from prefixstore.learning.lag import Lag
 from prefixstore.learning.learned import Learned, LearnedStates
 from prefixstore.learning.recent import Sighting
-from prefixstore.runtime.prefills import MOST_DELAY, Prefills, wait_for
+from prefixstore.runtime.prefills import MOST_DELAY, Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.transfer.orders import Orders
 from prefixstore.transfer.plan import CopyPlanner, Step
@@ -34,6 +34,8 @@ class Lessons:
         # Another connector's load may yet fail, and leave it with a wrong state.
         is_sound = not (request.is_tainted or request.elsewhere)
         if request.pause or request.is_own or not (request.can_pause and is_sound):
+            return False
+        if not self._prefills.caching.can_pause_at(pause, request.length):
             return False
         # It loses a step at each stop: the pause, our checkpoint, and the end of any block that it
         # has to start inside.
@@ -62,7 +64,7 @@ class Lessons:
         """The hit that follows may cost one more step, at the end of its block."""
         if request.delay >= MOST_DELAY - 1:
             return False
-        wait_for(self._prefills.chunks[teacher.id], request)
+        self._prefills.wait_for(self._prefills.chunks[teacher.id], request, teacher.pause)
         return True
 
     def order(self, step: Step, orders: Orders) -> None:
@@ -79,7 +81,6 @@ class Lessons:
             if reached == length and state.entry.revision not in self._states.by_id:
                 pages = self._planner.capture(length, step.tables(teacher.id), state.start)
             if pages is not None:
-                self._make_way(state)
                 place = self._states.place_for(state, uses)
             if pages is None or place is None:
                 self.counts["failed"] += 1
@@ -92,16 +93,3 @@ class Lessons:
         chunk = self._prefills.chunks.get(teacher.id)
         is_before_pause = chunk is not None and chunk.end <= teacher.pause
         return is_before_pause and self.by_teacher[teacher].state.serves(sighting)
-
-    def _make_way(self, state: Learned) -> None:
-        """An exact state replaces the others of its step that it could stand in for."""
-        if not state.is_exact:
-            return
-        state.node.weight = 0
-        for other in [each for each in self._states.by_id.values() if each.node is state.node]:
-            if state.starts_with(other) or other.starts_with(state):
-                state.hits += other.hits
-                state.last_hit = max(state.last_hit, other.last_hit)
-                state.tokens_saved += other.tokens_saved
-                state.cost += other.cost
-                self._states.drop(other)

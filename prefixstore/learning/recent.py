@@ -11,7 +11,7 @@ import msgspec
 
 from prefixstore.learning.branches import Tree, Visit
 from prefixstore.learning.checkpoints import Checkpoints
-from prefixstore.learning.partings import GRID, Partings, Revealed
+from prefixstore.learning.places import ON_GRID, Places, places_in
 from prefixstore.learning.usage import Outlook, Usage
 from prefixstore.runtime.eligibility import Traits
 from prefixstore.store.records import TOKEN_BYTES
@@ -21,7 +21,6 @@ RECORD_BYTES, SMALL_RECORD_BYTES = 48 * 2**20, 8 * 2**20
 MAX_TOKENS = 2**16
 SCOPE_BYTES = 2500
 _ONE_SCOPES_SHARE, _LARGE_SHARE = 2 / 3, 1 / 8
-_STEP_BYTES = GRID * TOKEN_BYTES
 
 ScopeKey = tuple[str, str, str]
 """A salt, and an adapter's name and digest."""
@@ -41,6 +40,8 @@ class Sighting(msgspec.Struct, gc=False):
     scope: Scope
     tokens: bytes
     """Those that a state may hold."""
+    places: Places
+    """Where in them a state may end."""
     is_recorded: bool = False
     shared: int = 0
     """Tokens that an earlier request began with too."""
@@ -51,12 +52,18 @@ class Sighting(msgspec.Struct, gc=False):
     crowded_out: int = 0
     """The longest prefix that it would hit if learned states had more room."""
 
+    @property
+    def last_place(self) -> int:
+        """In tokens."""
+        return self.places.up_to(len(self.tokens)) // TOKEN_BYTES
+
 
 class Recent:
-    def __init__(self, learns: bool) -> None:
+    def __init__(self, learns: bool, user_header: bytes = b"") -> None:
+        """`user_header` is what the chat template writes before a user's words."""
+        self._user_header = user_header
         self._max_bytes = RECORD_BYTES if learns else SMALL_RECORD_BYTES
         self.bytes = self.now = self.step = 0
-        self._revealed: Revealed = OrderedDict()
         self._recorded: OrderedDict[ScopeKey, Scope] = OrderedDict()
         self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
         """A scope outlives its record for as long as it has a state or a request."""
@@ -72,9 +79,11 @@ class Recent:
             scope.count(self.now)
         # One token is always left to compute, and an image's tokens do not say which image it is.
         tokens = tokens[:-TOKEN_BYTES][: MAX_TOKENS * TOKEN_BYTES]
-        if traits.first_media_token is not None:
-            tokens = tokens[: traits.first_media_token * TOKEN_BYTES]
-        return Sighting(scope, tokens)
+        image = traits.first_media_token
+        if image is not None:
+            tokens = tokens[: image * TOKEN_BYTES]
+        ends_at_image = image == len(tokens) // TOKEN_BYTES
+        return Sighting(scope, tokens, places_in(tokens, self._user_header, ends_at_image))
 
     def record(self, sighting: Sighting, served: int = 0) -> Visit:
         """The request has `served` tokens without any new state."""
@@ -83,11 +92,10 @@ class Recent:
             self._forget(scope)
         before = _cost(scope) if self._recorded.pop(scope.key, None) else 0
         self._recorded[scope.key] = scope
-        whole_steps = tokens[: len(tokens) - len(tokens) % _STEP_BYTES]
-        visit = scope.tree.add(whole_steps, served * TOKEN_BYTES, scope.now, self.step)
-        if (fork := visit.fork).edge and fork.ways > 2 and fork.partings is None:
-            scope_and_prefix = ascii(scope.key).encode() + tokens[: fork.end]
-            scope.tree.attach_partings(fork, Partings(scope_and_prefix, self._revealed))
+        whole_pieces = tokens[: sighting.last_place * TOKEN_BYTES]
+        visit = scope.tree.add(
+            whole_pieces, sighting.places, served * TOKEN_BYTES, scope.now, self.step
+        )
         self.bytes += _cost(scope) - before
         sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
         sighting.shared = visit.fork.end // TOKEN_BYTES
@@ -102,8 +110,12 @@ class Recent:
             self.bytes -= _cost(scope)
         scope.tree = self._new_tree()
 
+    def clear_all(self) -> None:
+        for scope in list(self._recorded.values()):
+            self.clear(scope)
+
     def _new_tree(self) -> Tree:
-        return Tree(_STEP_BYTES, int(self._max_bytes * _ONE_SCOPES_SHARE), stub=0)
+        return Tree(ON_GRID.step, int(self._max_bytes * _ONE_SCOPES_SHARE), stub=0)
 
     def _forget(self, newcomer: Scope) -> None:
         """From the least recent scope, unless the one that needs room is both large and larger."""

@@ -89,8 +89,12 @@ class Captures:
             self._answer(shard.request)
 
     def finish(self, request: str) -> None:
+        self.interrupt(request, "The request ended before its prefill.")
+
+    def interrupt(self, request: str, why: str) -> None:
+        """If the request is a build whose prefill is not over, its builder is to try again."""
         if (job := self._jobs.get(request)) is not None and not job.is_ordered:
-            self._spoil(request, "The request ended before its prefill.", retry=True)
+            self._spoil(request, why, retry=True)
 
     def refuse_all(self, why: str) -> None:
         for request in list(self._jobs):

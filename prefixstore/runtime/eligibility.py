@@ -67,7 +67,8 @@ ADVICE = {
     "the latter hit.",
     Miss.UNSCHEDULABLE: "vLLM could not schedule the rest of the request after the hit. Under "
     "VLLM_BATCH_INVARIANT, that is so if the request ends one token past the state, or one token "
-    "past the state's block. On any vLLM, an offer is withdrawn if it is passed over for a second, "
+    "past the state's block. With several MTP modules, it is so if the request ends a few tokens "
+    "past that block. On any vLLM, an offer is withdrawn if it is passed over for a second, "
     "or if vLLM's cache is so full that the request fits only without it.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
     Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
@@ -111,8 +112,6 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     skips_cache: bool = False
     adapter_name: str = ""
     is_remote_prefill: bool = False
-    first_media: str = ""
-    """What vLLM knows that image, audio or video by."""
 
     @property
     def adapter_digest(self) -> str:

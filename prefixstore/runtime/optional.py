@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from prefixstore.log import log, to_report
 
-PARTS = ("learning", "advice", "metrics")
+PARTS = ("learning", "advice", "metrics", "headroom")
 
 
 class OptionalPart:

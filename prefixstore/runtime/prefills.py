@@ -32,6 +32,14 @@ class Chunk(NamedTuple):
     """Whether we may have made it short: by a hit, a pause or a checkpoint. That costs a step."""
     fills_step: bool
     """If so, a later request would have to wait on stock too."""
+    is_running: bool
+    """Whether vLLM admitted the request in an earlier step."""
+
+
+class Waiter(NamedTuple):
+    request: Request
+    shared: int
+    """The tokens for which it will need no blocks of its own."""
 
 
 class Prefills:
@@ -39,13 +47,18 @@ class Prefills:
         self.is_on = False
         """Whether the engine has our scheduler class. Without it, nothing pauses or waits."""
         self.caching, self.recurrent_groups = NO_CACHING, 0
+        self.attention_blocks: list[int] = []
+        """The block size of each group of full attention."""
         self.requests = Requests()
         self.chunks: dict[str, Chunk] = {}
         """Those of this step, the earliest request first."""
         self.by_next_hash: dict[Hashable, Chunk] = {}
         """The same, by the first block that each leaves for a later step."""
-        self.siblings: dict[str, int] = {}
-        """The requests that wait for one of them, with the tokens that each shares with it."""
+        self.waiters: list[Waiter] = []
+        """The requests that we make wait in this step. Each keeps its slot and its blocks."""
+        self.stuck: list[Request] = []
+        """Running requests that are to start again, as on stock."""
+        self.lacks_headroom = False
         self._block = self._hashed = 0
         self._is_throttled = False
 
@@ -55,7 +68,7 @@ class Prefills:
         self.is_on = True
         self._block, self._hashed, self._is_throttled = block, hashed, is_throttled
 
-    def cut(self, request: Request, start: int, end: int, limit: int) -> int:
+    def cut(self, request: Request, start: int, end: int, limit: int, is_running: bool) -> int:
         """Where a chunk is to end, which vLLM would end at `end`. The step has room to `limit`."""
         if not self.is_on:
             return end
@@ -67,7 +80,9 @@ class Prefills:
             request.paused_at = end
         is_cut_by_budget = limit < request.length and not self._is_throttled
         fills_step = is_cut_by_budget and limit - end < max(self._block, 1)
-        chunk = self.chunks[request.id] = Chunk(request, start, end, is_ours, fills_step)
+        chunk = self.chunks[request.id] = Chunk(
+            request, start, end, is_ours, fills_step, is_running
+        )
         if self._hashed and end // self._hashed < len(request.hashes):
             self.by_next_hash[request.hashes[end // self._hashed]] = chunk
         return end
@@ -110,10 +125,30 @@ class Prefills:
         # It waits if we shortened that chunk, if the chunk fills the step, or if we have delayed
         # that request more than this one.
         if chunk and (chunk.is_ours or chunk.fills_step or chunk.request.delay > request.delay):
-            wait_for(chunk, request)
-            self.siblings[request.id] = _shared_hashes(request, chunk.request) * self._hashed
+            self.wait_for(chunk, request, _shared_hashes(request, chunk.request) * self._hashed)
             return True
         return False
+
+    def wait_for(self, chunk: Chunk, request: Request, shared: int) -> None:
+        """The request is to wait for this chunk, and then have `shared` tokens."""
+        if chunk.fills_step and not chunk.is_ours:  # it would have waited on stock too
+            request.delay = max(request.delay, chunk.request.delay)
+        else:
+            request.delay += 1
+        self.keep_place(request, shared)
+
+    def keep_place(self, request: Request, shared: int) -> None:
+        """For the request that was looked up last, which is to wait."""
+        if not self._is_last_waiter(request):
+            self.waiters.append(Waiter(request, shared))
+
+    def note_admission(self, request: Request) -> None:
+        """vLLM admits a request that skips caches, even if it was told to wait."""
+        if self._is_last_waiter(request):
+            self.waiters.pop()
+
+    def _is_last_waiter(self, request: Request) -> bool:
+        return bool(self.waiters) and self.waiters[-1].request is request
 
     def reached(self, request: str, step: Step) -> int | None:
         """For a request with a pause, the token that this step really takes it to."""
@@ -132,15 +167,7 @@ class Prefills:
                 request.left_out = (request.left_out + 1) % (_TRIES + 1)
         self.chunks.clear()
         self.by_next_hash.clear()
-        self.siblings.clear()
-
-
-def wait_for(chunk: Chunk, request: Request) -> None:
-    """Note what it costs the request to wait for this chunk."""
-    if chunk.fills_step and not chunk.is_ours:  # it would have waited on stock too
-        request.delay = max(request.delay, chunk.request.delay)
-    else:
-        request.delay += 1
+        self.waiters.clear()
 
 
 def _shared_hashes(a: Request, b: Request) -> int:

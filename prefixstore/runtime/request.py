@@ -70,7 +70,7 @@ class Request(msgspec.Struct, eq=False, gc=False):
     checkpoint: int = 0
     """Where vLLM is to keep a recurrent state, or 0."""
     is_tainted: bool = False
-    """Its cache may come from a stored state whose bytes have since been replaced."""
+    """Whether what it has computed may be wrong or out of date, so that it must teach nothing."""
     sighting: Sighting | None = None
 
     def stop_sharing(self) -> None:

@@ -19,6 +19,8 @@ from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog, Entry, schedulable
 from prefixstore.runtime.eligibility import ADVICE, Miss, Wait, bar
 from prefixstore.runtime.loads import Loads
+from prefixstore.runtime.mixed_steps import WHY as WHY_MIXED
+from prefixstore.runtime.mixed_steps import MixedSteps
 from prefixstore.runtime.prefills import CANNOT_PAUSE, MOST_DELAY, Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.runtime.stalls import Stalls
@@ -46,8 +48,10 @@ class Scheduler:
         prefills: Prefills,
         clock: Callable[[], float] = time.monotonic,
         secret: str = "",
+        user_header: bytes = b"",
     ) -> None:
-        """The learner runs if the workers have memory for it. `secret` goes into its ids."""
+        """The learner runs if the workers have memory for it. `secret` goes into its ids, and
+        `user_header` is what the chat template writes before a user's words."""
         self._catalog, self._ranks = catalog, len(workers)
         self._caching = caching = engine.caching
         self._restricts_starts = caching.restricts_starts
@@ -66,7 +70,8 @@ class Scheduler:
         self._split_block = caching.block if fingerprint.recurrent else 0
         wants_to_learn = self.residency.capacity["learned"] > 0
         learns = wants_to_learn and prefills.is_on
-        recent = Recent(learns)
+        recent = self._recent = Recent(learns, user_header)
+        self._mixed_steps = MixedSteps() if workers[0].adapters_leak else None
         self.learner: Learner | None = None
         if learns:
             self.learner = Learner(
@@ -84,6 +89,7 @@ class Scheduler:
             self.advice,
             self.avoidable,
             caching,
+            prefills,
             why_no_device_tier(workers),
             clock,
         )
@@ -118,6 +124,10 @@ class Scheduler:
         self.requests[name].is_own = True
         self.tickets.arrive(name, salt, tokens, is_text)
 
+    def doubts_cache(self, request: Request) -> bool:
+        """Whether the blocks that vLLM's cache has for this request may be wrong."""
+        return self._mixed_steps is not None and self._mixed_steps.doubts_cache(request)
+
     def likely_hit(self, request: Request, attention: int) -> Entry | None:
         """The state that `match` would most likely offer, if vLLM holds so many tokens of the
         request's attention. Nothing is claimed or loaded."""
@@ -141,6 +151,7 @@ class Scheduler:
             self._between_steps()
         if self._stalls.last_offer is not None:
             self._stalls.pass_over()
+        request.is_tainted = request.local > 0 and self.doubts_cache(request)
         verdict = self._without_looking(request) or bar(request.traits) or self._look_up(request)
         request.verdict = verdict
         if isinstance(verdict, Entry):
@@ -157,6 +168,7 @@ class Scheduler:
             isinstance(verdict, Entry) and verdict.length == request.local + external
         ):
             raise RuntimeError("vLLM took part of a state, which is valid only as a whole.")
+        self.prefills.note_admission(request)
         if request.is_own:
             self._captures.admit(name)
         if self._stalls.last_offer is request:
@@ -171,6 +183,9 @@ class Scheduler:
         if copies:
             self._count_crossings(orders)
         self._stalls.end_step(orders.idle)
+        self._restart(self._stalls.stuck_among(self.prefills.chunks.values(), step))
+        if self._mixed_steps is not None:
+            self._distrust(self._mixed_steps.wronged(self.requests[name] for name in step.tokens))
         self._captures.order(step, orders)
         self.trials.order(step)
         if self.learner is not None:
@@ -205,15 +220,32 @@ class Scheduler:
         elif request.pause and self.learner is not None:
             self.learner.lessons.end(request)
 
-    def doubt_weights(self) -> None:
-        """Callers reset caches after changing weights, but also to sleep. So look, then go on."""
+    def reset(self) -> None:
+        """Forget all that came from clients' requests. Callers reset caches after changing weights,
+        but also to sleep, so stored states hit again once the weights have been looked at."""
         self._weights_in_doubt = True
+        self._recent.clear_all()
+        if self.learner is not None:
+            self.learner.forget_all()
 
     def stop_hits(self) -> None:
         if not self._weights_changed:
             log.warning("prefixstore: no more hits. %s", ADVICE[Miss.WEIGHTS_CHANGED])
         self._weights_changed = True
         self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
+
+    def _restart(self, stuck: list[Request]) -> None:
+        self.prefills.stuck = stuck
+        for request in stuck:
+            if self.learner is not None:
+                self.learner.distrust(request)
+            request.checkpoint = 0
+
+    def _distrust(self, wronged: list[Request]) -> None:
+        for request in wronged:
+            self._captures.interrupt(request.id, WHY_MIXED)
+            if self.learner is not None:
+                self.learner.distrust(request)
 
     def _is_split(self, start: int, length: int) -> bool:
         """Whether a hit must pause at the end of the block that it starts in."""

@@ -168,4 +168,5 @@ def _described(state: Learned) -> messages.LearnedState:
         state.cost,
         state.start,
         time.monotonic() - state.last_hit if state.last_hit else None,
+        state.shared_tokens,
     )

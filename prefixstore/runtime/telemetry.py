@@ -16,6 +16,7 @@ from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.counter_history import CounterHistory, increases
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
@@ -52,13 +53,14 @@ class Telemetry(OptionalPart):
         advice: OptionalPart,
         avoidable: AvoidableTokens,
         caching: Caching,
+        prefills: Prefills,
         why_no_device_tier: NoDeviceTier | None,
         clock: Callable[[], float],
     ) -> None:
         self._clock, self._history = clock, CounterHistory(clock)
         self._keeper_heard_at: float | None = None
         self._catalog, self._residency, self._learner = catalog, residency, learner
-        self._trust, self._avoidable = trust, avoidable
+        self._trust, self._avoidable, self._prefills = trust, avoidable, prefills
         self._parts = [part for part in (learner, advice, avoidable, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
@@ -77,6 +79,11 @@ class Telemetry(OptionalPart):
         """vLLM takes news only after a step, so on an idle engine they wait."""
         now = self.amounts()
         return any(now.get(name) != self._reported.get(name) for name in ("prompts", "disabled"))
+
+    def parts_off(self) -> list[str]:
+        """Those that an error has switched off."""
+        off = [each.part for each in self._parts if each.is_off]
+        return [*off, "headroom"] if self._prefills.lacks_headroom else off
 
     def hear_keeper(self) -> None:
         self._keeper_heard_at = self._clock()
@@ -133,8 +140,7 @@ class Telemetry(OptionalPart):
         amounts = self._amounts() or {}
         if minutes:
             amounts = self._history.in_last(minutes, amounts)
-        disabled = dict.fromkeys((*REASONS, *PARTS), 0)
-        disabled |= {each.part: 1 for each in self._parts if each.is_off}
+        disabled = dict.fromkeys((*REASONS, *PARTS), 0) | dict.fromkeys(self.parts_off(), 1)
         wants_to_learn = self._residency.capacity["learned"] > 0
         disabled["scheduler"] = int(wants_to_learn and self._learner is None)
         if self._trust.doubt:

@@ -41,7 +41,8 @@ class Trials:
             if trial.may_hit:
                 adapter = trial.proof or job.traits.adapter
                 request.traits = replace(job.traits, salt=trial.salt, adapter=adapter)
-            request.pause = trial.pause if request.can_pause else 0
+            can_pause_there = self._prefills.caching.can_pause_at(trial.pause, request.length)
+            request.pause = trial.pause if request.can_pause and can_pause_there else 0
 
     def admit(self, request: Request) -> None:
         if (job := self._jobs.get(request.id)) is not None:

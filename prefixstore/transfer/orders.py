@@ -140,6 +140,8 @@ class Started:
     tokens_per_byte: float = 0
     """How many it computes in the time that a byte takes between host and device."""
     why_no_device_tier: NoDeviceTier | None = None
+    adapters_leak: bool = False
+    """Whether its kernels give a base-model request the adapter of another in the same step."""
 
 
 def why_no_device_tier(workers: Sequence[Started]) -> NoDeviceTier | None:

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from modelless import ModellessEngine, Setup
+from modelless import Cost, ModellessEngine, Setup
 
 BLOCK = Setup.block
 PLAIN = Setup(connector=True)
@@ -27,6 +27,7 @@ class Case(NamedTuple):
     """So many of the text's first tokens."""
     in_bursts: bool = False
     """Whether the engine is idle when requests come. Otherwise some come in most steps."""
+    longest_reply: int = 30
 
 
 CASES = {
@@ -37,13 +38,9 @@ CASES = {
     "Registered, 1,100 tokens": Case(PLAIN, 1100),
     "`--learn`, unit": Case(replace(LEARNING, unit=64)),
     "`--learn`, random priorities": Case(replace(LEARNING, policy="priority")),
+    "`--learn`, 8 slots, long replies": Case(replace(LEARNING, slots=8), longest_reply=300),
+    "`--learn`, 32 slots, long replies": Case(replace(LEARNING, slots=32), longest_reply=300),
 }
-
-
-class Cost(NamedTuple):
-    tokens: int = 0
-    steps: int = 0
-    """Until its first token."""
 
 
 class Comparison(NamedTuple):
@@ -57,33 +54,28 @@ class Comparison(NamedTuple):
 
 def play(case: Case, seed: int) -> tuple[dict[str, Cost], float]:
     """Each request's cost, and the modelled time of them all."""
-    rng, costs = random.Random(seed), dict[str, Cost]()
+    rng = random.Random(seed)
 
     def tokens(length: int) -> list[int]:
         return rng.choices(range(100, 30_000), k=length)
 
-    def watch(step: Any) -> None:
-        for name, count in step.num_scheduled_tokens.items():
-            if not (live := engine.live[name]).request.num_output_tokens:
-                so_far = costs.get(name, Cost()).tokens
-                costs[name] = Cost(so_far + count, engine.steps - live.first_step)
-
     text = tokens(BLOCK * rng.choice([2, 3, 6, 20]))
     with closing(ModellessEngine(case.setup)) as engine:
-        engine.watch = watch
         if case.registered and case.setup.connector:
             engine.register("prompt", text[: case.registered], is_loaded=True)
         for _ in range(5 if case.in_bursts else 40):
             for _ in range(rng.choice([1, 2, 6, 12] if case.in_bursts else [0, 0, 1, 1, 2, 6])):
                 shared = rng.randrange(30, len(text)) if rng.random() < 0.8 else len(text)
                 prompt = text[:shared] + tokens(rng.choice([10, 40, 100, BLOCK + 100]))
-                engine.add(prompt, [0] * rng.choice([1, 1, 30]), priority=rng.randrange(3))
+                engine.add(
+                    prompt, [0] * rng.choice([1, 1, case.longest_reply]), priority=rng.randrange(3)
+                )
             if case.in_bursts:
                 engine.run()
             else:
                 engine.step()
         engine.run()
-    return costs, engine.modelled_seconds
+    return engine.costs, engine.modelled_seconds
 
 
 def compare(case: Case, seeds: Iterable[int]) -> Comparison:
@@ -91,7 +83,7 @@ def compare(case: Case, seeds: Iterable[int]) -> Comparison:
     more_tokens, more_steps, ratios = [], [], []
     for seed in seeds:
         (ours, our_time), (stock, stock_time) = play(case, seed), play(on_stock, seed)
-        more_tokens += [ours[name].tokens - stock[name].tokens for name in stock]
+        more_tokens += [ours[name].computed - stock[name].computed for name in stock]
         more_steps += [ours[name].steps - stock[name].steps for name in stock]
         ratios.append(our_time / stock_time)
     return Comparison(

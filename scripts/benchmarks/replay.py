@@ -135,6 +135,7 @@ def run(options: argparse.Namespace) -> None:
         if options.pages < (needed := longest // block + SPARE_PAGES):
             raise PrefixStoreError(f"The longest request does not fit. Give --pages {needed}.")
         stock = Setup(block, is_async=options.async_scheduling, pages=options.pages)
+        stock = replace(stock, tokenizer=options.tokenizer)
         if options.no_device_tier:
             stock = replace(stock, device_budget=0)
         for arm, flags, found in measure(
@@ -163,6 +164,9 @@ def main() -> int:
     parser.add_argument("--pages", type=int, default=PAGES, help="Of the cache. Default: 3300.")
     parser.add_argument("--async-scheduling", action="store_true")
     parser.add_argument("--no-device-tier", action="store_true", help="As the connector alone.")
+    parser.add_argument(
+        "--tokenizer", metavar="MODEL", help="The trace's, so that users' turns can be found."
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if any(block % 16 or not 128 <= block <= 8192 for block in options.block or ()):

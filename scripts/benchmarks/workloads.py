@@ -50,6 +50,11 @@ def _message(role: str, text: str) -> list[int]:
     return _opening(role) + _encode(text) + _encode("<|im_end|>\n")
 
 
+def user_header() -> list[int]:
+    """What `TOKENIZER`'s template writes between any turn and a user's words."""
+    return _encode("<|im_end|>\n") + _opening("user")
+
+
 def documents(count: int = 200) -> Iterator[Line]:
     """Made up: six short questions on each document."""
     for number in range(count):

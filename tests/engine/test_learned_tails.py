@@ -43,14 +43,24 @@ class TestWithPrefixCaching:
         check_interruptions(engine, 48, rest=engine.block)
 
     @pytest.mark.parametrize("length", [49, 63])
-    def test_a_popular_prefix_reaches_its_exact_token(self, engine, length):
-        prefix = tokens(length, length)
-        state = engine.learn(prefix)
-        assert engine.learned(prefix[:48]) is None
+    def test_a_prefix_that_ends_where_a_users_turn_begins_is_exact_at_once(self, engine, length):
+        prefix = engine.chat_prefix(length, length)
+        assert [engine.ask([*prefix, n]).cached for n in range(100, 103)] == [0, 0, length]
+        state = engine.learned(prefix)
         hit, cold = engine.ask([*prefix, 7, 8]), engine.cold([*prefix, 7, 8])
         assert (hit.cached, hit.distance(cold) < ROUNDING) == (length, True)
         engine.zero_learned(state)
         assert engine.ask([*prefix, 7, 8]).distance(cold) > FAULT
+
+    def test_a_reset_of_connectors_forgets_learned_prefixes_and_no_registered_one(self, engine):
+        learned, registered = tokens(48, "learned"), tokens(50, "registered")
+        engine.learn(learned)
+        engine.register("p", registered)
+        engine.forget()
+        assert engine.ask([*learned, 7]).cached == 48
+        assert engine.llm.reset_prefix_cache(reset_connector=True)
+        assert engine.ask([*registered, 7]).cached == 50
+        assert [engine.ask([*learned, n]).cached for n in range(3)] == [0, 0, 48]
 
     def test_a_seeded_request_on_cpu_hits_and_never_pauses(self, engine):
         prefix = tokens(48, "seeded")

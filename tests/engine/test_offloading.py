@@ -10,7 +10,7 @@ from engines import tokens, vllm_is_before
 if vllm_is_before(36):
     pytest.skip("needs vLLM 0.36 or later", allow_module_level=True)
 
-from modelless import RECURRENT_GROUPS, ModellessEngine, Setup
+from modelless import ModellessEngine, Setup
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import (
     MultiKVConnectorWorkerMetadata,
 )
@@ -103,7 +103,9 @@ def test_the_offloader_serves_what_it_would_without_us(policy):
 
     computed, loads = resume(Offloading(OURS, beside(policy)))
     assert computed == resume(Offloading(replace(OURS, connector=False), OFFLOADER))[0] < B
-    assert loads == [len(CONVERSATION) // B + RECURRENT_GROUPS]  # as it is told of no shared block
+    assert loads == [
+        len(CONVERSATION) // B + Setup.recurrent_groups
+    ]  # as it is told of no shared block
 
 
 def test_a_request_that_the_offloader_serves_past_our_state_loses_no_step():
@@ -118,7 +120,7 @@ def test_a_request_that_the_offloader_serves_past_our_state_loses_no_step():
             pool = engine.scheduler.kv_cache_manager.block_pool
             cached = (block for block in pool.blocks if block.block_hash is not None)
             recurrent = (
-                each for each in cached if get_group_id(each.block_hash) < RECURRENT_GROUPS
+                each for each in cached if get_group_id(each.block_hash) < Setup.recurrent_groups
             )
             pool.evict_blocks({block.block_id for block in recurrent})
             assert engine.computes([*document, 5]) == 10

@@ -2,13 +2,12 @@
 
 import itertools
 import json
-import random
 import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -19,13 +18,11 @@ if vllm_is_before(35):
 
 import replay
 from fairness import CASES, Case, compare
-from modelless import BUS_BYTES_A_SECOND, PAGE_BYTES, TOKEN_SECONDS, ModellessEngine, Setup
+from modelless import PAGE_BYTES, TOKEN_SECONDS, ModellessEngine, Setup
 from traces import least_possible, turn
 from traffic_shapes import SHAPES, shape
 
 from prefixstore.learning.learned import Learned, LearnedStates
-from prefixstore.store.records import pack_tokens
-from prefixstore.transfer.pages import pages
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 STOCK = Setup()
@@ -34,11 +31,6 @@ LEARNING = replace(PLAIN, learn=True)
 ALONE = replace(LEARNING, device_budget=0)
 STATE = 4 * PAGE_BYTES
 needs_0_36 = pytest.mark.skipif(vllm_is_before(36), reason="vLLM 0.35 cuts more prefills")
-
-
-@pytest.fixture(autouse=True)
-def same_secret(monkeypatch):
-    monkeypatch.setattr("prefixstore.learning.partings._KEY", b"so that each run is alike")
 
 
 def classification(length=470, prompts=1, salt=None):
@@ -72,7 +64,7 @@ def play(setup, traffic, registered=(), common=False):
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("unit", [None, 64])
-@pytest.mark.parametrize("make", [classification, documents, conversations])
+@pytest.mark.parametrize("make", [partial(classification, 464), documents, conversations])
 def test_learning_never_computes_more_than_stock_and_status_counts_it(make, unit, is_async):
     traffic, flags = make(), {"unit": unit, "is_async": is_async}
     stock, ours = (play(replace(each, **flags), traffic) for each in (STOCK, LEARNING))
@@ -212,116 +204,12 @@ def test_status_says_when_hits_spend_their_time_crossing_the_bus(on_device):
     assert any("--device-budget" in each for each in status.problems) == (on_device < 2)
     assert status.device_tier_bytes == on_device * STATE
     counted = engine.runtime.telemetry.amounts()["crossing_tokens"][""] * TOKEN_SECONDS
-    assert counted == pytest.approx(engine.bytes_over_bus / BUS_BYTES_A_SECOND, rel=0.01)
+    assert counted == pytest.approx(engine.bytes_over_bus / PLAIN.bus_bytes_a_second, rel=0.01)
 
 
 def test_traffic_that_shares_nothing_gets_no_advice():
     found = play(PLAIN, [[turn(tokens(700, n), None)] for n in range(200)]).status
     assert (found.advice, found.avoidable) == ([], None)
-
-
-class SlotChecker:
-    """Follows which tokens each page of each slab holds, and checks every copy against them."""
-
-    def __init__(self, engine):
-        self.engine, self.held, self.hits = engine, {}, 0
-
-    def __call__(self, scheduled):
-        orders, runtime = scheduled.kv_connector_metadata.orders, self.engine.runtime
-        for slot in orders.load:
-            self.write(slot, (None, runtime._catalog.entry(slot.revision).tokens))
-        for source, target in orders.promote:
-            for at in range(0, source.size, PAGE_BYTES):
-                self.held[target.tier, target.offset + at] = self.held[
-                    source.tier, source.offset + at
-                ]
-        self.check(scheduled, orders.inject)
-        for captured, slot in orders.learn:
-            name, _ = self.places(scheduled)[captured[-1]]
-            request = self.engine.live[name].request
-            prefix = request.prompt_token_ids[: request.num_computed_tokens]
-            self.write(slot, (request.cache_salt, pack_tokens(prefix)))
-
-    def write(self, slot, content):
-        for page in pages(self.engine.fingerprint.groups, len(content[1]) // 4, 0, slot.start):
-            self.held[slot.tier, slot.offset + page.offset] = (*content, page.group, page.block)
-
-    def places(self, scheduled):
-        manager, places = self.engine.scheduler.kv_cache_manager, {}
-        for name in reversed(scheduled.num_scheduled_tokens):  # a block is its first request's
-            for group, table in enumerate(manager.get_block_ids(name)):
-                places |= {(group, block): (name, place) for place, block in enumerate(table)}
-        return places
-
-    def check(self, scheduled, copies):
-        places = self.places(scheduled)
-        for copy in copies:
-            salt, prefix, group, block = self.held[copy.tier, copy.offset]
-            for name, place in (places[copy.group, each] for each in copy.blocks):
-                request = self.engine.live[name].request
-                start = request.num_computed_tokens - scheduled.num_scheduled_tokens[name]
-                assert pack_tokens(request.prompt_token_ids[:start]) == prefix
-                assert (salt, group) == (request.cache_salt, copy.group)
-                assert place == block or self.engine.fingerprint.groups[group].kind == "recurrent"
-                self.hits += 1
-
-
-def churn(seed, **options):
-    """Tenants come, edit their prompts and leave, on an engine with too little of everything."""
-    small = {"block": 128, "pages": 90, "learn_budget": 3 * STATE, "device_budget": 3 * STATE}
-    with mock.patch("modelless.BUS_BYTES_A_SECOND", 1e12):  # so that small states go to the host
-        rng, engine = random.Random(seed), ModellessEngine(replace(LEARNING, **small | options))
-    engine.watch = checker = SlotChecker(engine)
-    engine.register("stored", tokens(50, "stored"))
-    requests = []
-    try:
-        for step in range(2500):
-            for _ in range(min(14 - len(engine.live), rng.randrange(4))):
-                tenant = step // 200 + rng.randrange(3)
-                prompt = tokens(50, "unstored" if tenant // 2 % 2 else "stored")
-                prompt += tokens(100 + 70 * (tenant // 2 % 5), tenant // 2)
-                prompt += tokens(rng.choice([0, 90]), (tenant, step // 60))
-                prompt += tokens(rng.randrange(1, 60), ("query", len(requests)))
-                salt = f"tenant {tenant}" if tenant % 3 else None
-                reply = [0] * rng.choice([1, 1, 1, 90])
-                requests.append(engine.add(prompt, reply, salt, priority=rng.randrange(3)))
-            if step % 250 == 249:  # which leaves nothing else in vLLM's cache
-                requests.append(engine.add(tokens(70 * 128, step)))
-            if engine.live and rng.random() < 0.05:
-                engine.abort(rng.choice(list(engine.live)))
-            engine.step()
-        for _ in range(2000):
-            engine.step()
-        assert not engine.live, "A request waits for good."
-    finally:
-        engine.close()
-    return engine, checker, requests
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"is_async": True, "lookahead": 1},
-        {"unit": 64, "is_async": True, "policy": "priority"},
-        {"threshold": 100},
-    ],
-)
-def test_every_offer_is_what_its_slot_holds_under_churn_aborts_and_preemption(options):
-    engine, checker, requests = churn(0, **options)
-    runtime, amounts = engine.runtime, engine.runtime.telemetry.amounts()
-    assert checker.hits > 500
-    assert sum(each.num_preemptions for each in requests) > 10
-    assert min(amounts["evictions"]["learned"], amounts["evictions"]["device"]) > 5
-    assert amounts["misses"]["blocks_evicted"] > 0
-    assert not any(amounts["disabled"].values())
-    assert not (runtime.requests or runtime.learner.lessons.by_teacher or runtime.loads._claims)
-
-
-def test_the_checker_sees_a_state_that_is_offered_to_another_tenant(monkeypatch):
-    monkeypatch.setattr("prefixstore.learning.recent.scope_of", lambda request: ("", "", ""))
-    with pytest.raises(AssertionError):
-        churn(0)
 
 
 def test_the_command_reads_a_trace_and_prints_json(tmp_path):

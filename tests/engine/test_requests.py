@@ -6,7 +6,17 @@ import pytest
 import torch
 from PIL import Image
 
-from engines import FAULT, ROUNDING, Answer, Engine, make_adapter, sampling, tokens, zeroed
+from engines import (
+    FAULT,
+    ROUNDING,
+    Answer,
+    Engine,
+    make_adapter,
+    sampling,
+    tokens,
+    vllm_is_before,
+    zeroed,
+)
 
 pytestmark = pytest.mark.engine
 PREFIX = tokens(100, "prefix")
@@ -144,6 +154,37 @@ def test_a_state_serves_only_the_adapter_whose_content_it_was_made_with(tmp_path
         make_adapter(two, 1)  # the files now match the state, but the loaded weights do not
         with engine.missing("adapter_changed"):
             assert engine.ask(REQUEST, lora=second).cached == 0
+
+
+@pytest.mark.latest
+def test_no_wrong_state_comes_from_a_step_that_also_runs_an_adapter(tmp_path):
+    """Before 0.36, vLLM's CPU kernels give the base model's requests that adapter too."""
+    from vllm.lora.request import LoRARequest
+
+    lora = LoRARequest("one", 1, str(make_adapter(tmp_path / "one", 1)))
+    options = {"enable_lora": True, "max_lora_rank": 8, "learn": True}
+    prefix, has_fault = tokens(48, "beside"), vllm_is_before(36)
+    with Engine("qwen3.5-small", tmp_path / "store", **options) as engine:
+        request = [*prefix, 7]
+        right = engine.cold(request, max_tokens=1)
+        neighbour = engine.submit(tokens(9, "neighbour"), lora=lora, max_tokens=1000)
+        while not engine.scheduler.running:
+            engine.step()
+
+        def beside_it(prompt):
+            name = engine.submit(prompt, max_tokens=1)
+            while name not in (answers := engine.step()):
+                pass
+            return answers[name]
+
+        assert (beside_it(request).distance(right) > FAULT) == has_fault
+        found = [beside_it([*prefix, n]).cached for n in range(100, 103)]
+        assert found == ([0, 0, 0] if has_fault else [0, 48, 48])
+        engine.steps.abort_request([neighbour])
+
+        engine.learn(prefix)
+        hit = engine.ask(request, max_tokens=1)
+        assert (hit.cached, hit.distance(right) < ROUNDING) == (48, True)
 
 
 @pytest.mark.parametrize("pooling", ["LAST", "MEAN", "CLS"])

@@ -56,7 +56,7 @@ def test_a_preempted_request_resumes_from_the_state(tmp_path):
             assert answer.distance(engine.cold(prompt, max_tokens=12)) < ROUNDING
         assert run(lambda: engine.api.remove("p"))[1] > 120  # the negative control
 
-        prefix[0] += 1
+        prefix = engine.chat_prefix(len(prefix), "learned")
         prompts = [prefix + tokens(4, seed) for seed in range(3)]
         engine.learn(prefix)
         answers, recomputed = run()

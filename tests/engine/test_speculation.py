@@ -1,6 +1,8 @@
 """Speculative decoding."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +56,41 @@ def test_mtp_with_prefix_caching(tmp_path):
     if not HAS_TRITON:
         pytest.skip("needs Triton: runs on the latest lane")
     check("qwen3.5-small", tmp_path, 4, speculative_config=MTP)
+
+
+def with_three_mtp_modules(folder):
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(miniature("qwen3.5-small"), folder)
+    weights = load_file(folder / "model.safetensors")
+    first = {name: each for name, each in weights.items() if name.startswith("mtp.layers.0.")}
+    for module in ("1", "2"):
+        weights |= {name.replace("0", module, 1): each.clone() for name, each in first.items()}
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"mtp_num_hidden_layers": 3}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.latest
+@pytest.mark.skipif(vllm_is_before(35), reason="needs vLLM 0.35 or later")
+def test_with_several_mtp_modules_requests_just_past_a_block_are_answered(tmp_path):
+    model, drafter = with_three_mtp_modules(tmp_path / "model"), MTP | {"num_speculative_tokens": 3}
+    with Engine(model, tmp_path / "store", speculative_config=drafter) as engine:
+        assert engine.scheduler.num_prefill_lookahead == 3
+        block, text = engine.block, tokens(engine.block + 40, "text")
+        engine.register("short", text[: block - 20])
+        engine.register("long", tokens(block + 20, "long"))  # so that blocks are shared
+
+        def cached(prompt):
+            engine.forget()
+            name = engine.submit(prompt, max_tokens=1)
+            answers = [engine.step() for _ in range(10)]
+            return next(each[name] for each in answers if each).cached
+
+        assert cached(text[: block + 1]) == 0
+        assert cached(text[: block + 3]) == block - 20
+        assert cached(tokens(block + 2, "unrelated")) == 0
 
 
 @pytest.mark.parametrize("method", DRAFTS)

@@ -45,7 +45,7 @@ def rehearsed(monkeypatch):
 
 def test_a_learned_hit_and_a_kept_one_come_from_the_device(model, tmp_path, rehearsed):
     budgets, changes = rehearsed
-    length, wrong_by = (32, ROUNDING) if IS_REHEARSAL else (455, FAULT)
+    length, wrong_by = (32, ROUNDING) if IS_REHEARSAL else (448, FAULT)
     request, worker = tokens(length + 1, "serving"), "prefixstore.compat.worker.Worker"
     store, options = tmp_path / "store", ARGS | changes
     with Engine(model, store, budgets, learn=True, worker_cls=worker, **options) as engine:

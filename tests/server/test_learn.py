@@ -47,14 +47,17 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
     words = [*SERVE, miniature(MODEL), "--store", store.path, *VLLM_ARGS]
     env = {"PREFIXSTORE_ADMIN_KEY": "k"}
     with Server([*words, "--learn", "--learn-budget", "64MiB"], tmp_path / "log", env) as server:
-        boundaries = {}
+        boundaries, hits = {}, {}
         for name, make in APPLICATIONS.items():
             seen = [send(server, make(query)) for query in QUERIES + VARIED]
             boundaries[name] = len(shared_start([each for _, each in seen]))
-            assert seen[3][0] == boundaries[name] // 16 * 16
-            assert seen[-1][0] == boundaries[name] > 50
+            hits[name] = seen[-1][0]
+            assert seen[3][0] == hits[name] > max(50, boundaries[name] - 16)
+        for name in ("a system text", "an agent"):  # which end where a user's turn begins
+            assert hits[name] == boundaries[name]
+        assert hits["a template"] % 16 == 0 < boundaries["a template"] % 16
         listed = run("learned", "--json").json()
-        assert sorted(each["tokens"] for each in listed) == sorted(boundaries.values())
+        assert sorted(each["tokens"] for each in listed) == sorted(hits.values())
         assert (
             run("explain", json.dumps(chat(SHOP)), "--json").json()["tokens_saved"]
             == boundaries["a system text"]
@@ -91,6 +94,8 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
         (shop,) = (each["id"] for each in listed if "bicycle" in each["start"])
         assert run("keep", shop, "--name", "shop", "--json").json()[0]["built"]
         assert SHOP[:60] in run("show", "shop").out
+        (template,) = (each["id"] for each in listed if "Translate" in each["start"])
+        assert run("keep", template, "--json").json()[0]["tokens"] == boundaries["a template"]
         monkeypatch.setenv("PREFIXSTORE_ADMIN_KEY", "k")
         remote = ["--url", server.url, "--store", tmp_path / "none", "--json"]
         (agent,) = (each for each in cli("learned", *remote).json() if "Tools" in each["start"])
@@ -100,7 +105,7 @@ def test_four_applications_converge_and_a_kept_one_outlasts_a_restart(
 
     with Server(words, tmp_path / "log") as server:
         for name, make in APPLICATIONS.items():
-            kept = name in ("a system text", "an agent")
+            kept = name != "few shots"
             assert send(server, make("First!"))[0] == boundaries[name] * kept
 
 

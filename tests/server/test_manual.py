@@ -32,7 +32,7 @@ PAGES = [
 
 def new_server(folder):
     words = [*SERVE, miniature("qwen3.5"), "--store", folder / "store", *VLLM_ARGS, "--learn"]
-    return Server(words, folder / "log", {"LANE_FIXED_SECRET": "1"})
+    return Server(words, folder / "log")
 
 
 @pytest.fixture(scope="module")

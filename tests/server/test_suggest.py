@@ -162,6 +162,7 @@ def test_no_customers_message_gets_into_a_suggestion(suggest, tmp_path):
                 bodies.append({"messages": list(history)})
             history += [turn("assistant", query(rng) * 9)]
     _, prompts = suggest(bodies[:64])
+    assert prompts
     assert all(each["messages"][0] == turn("system", RULES) for each in prompts)
     assert not any("assistant" in json.dumps(each) for each in prompts)
     assert suggest(bodies[64:69], "--output", tmp_path / "alone")[1] == [

@@ -7,21 +7,29 @@ import pytest
 from engines import tokens
 from model_engine import GROUPS, ModelEngine
 from prefixstore.diagnose.savings import savings
-from prefixstore.learning import partings, recent
+from prefixstore.learning import recent
 from prefixstore.learning.branches import Tree
 from prefixstore.learning.learned import NAME
+from prefixstore.learning.places import GRID, places_in
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Traits
+from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.transfer.orders import footprint
 from prefixstore.transfer.pages import shard_bytes
 
 P, COARSE = 101, 96
 STATE = footprint(shard_bytes(GROUPS, P))
 RNG = random.Random(0)
+HEADER = [1, 2, 3]
 
 
 def prompt(name, length=P):
     return tokens(length, name)
+
+
+def chat(name):
+    """A system text, and the header of a user's turn, which ends at token `P`."""
+    return prompt(name, P - len(HEADER)) + HEADER
 
 
 def query(length=12):
@@ -29,7 +37,7 @@ def query(length=12):
 
 
 def engine(states=8, **options):
-    return ModelEngine(learned=states * STATE, host=4 * STATE, **options)
+    return ModelEngine(learned=states * STATE, host=4 * STATE, user_header=HEADER, **options)
 
 
 def length_of(client):
@@ -76,86 +84,115 @@ def test_a_client_learns_only_in_steps_of_16_where_it_leaves_anothers_request(re
     assert told(98) == told(99) == told(100) == told(101) != told(95)
 
 
-def test_the_exact_token_takes_a_secret_number_of_continuations_and_replaces_the_step():
-    def continuations(name):
-        model = engine()
-        found = [cached(model, prompt(name)) for _ in range(30)]
-        assert (set(found[2:]), held(model)) == ({COARSE, P}, [P])
-        return found.count(COARSE)
-
-    needed = [continuations(name) for name in range(300)]
-    assert set(needed) == set(range(partings.FEWEST, partings.MOST + 1))
-    assert needed[:20] == [continuations(name) for name in range(20)]
-
-
-def test_the_secret_number_under_one_salt_says_nothing_of_anothers():
-    def continuations(salt):
-        model = engine()
-        return [cached(model, prompt("a"), salt=salt) for _ in range(30)].count(COARSE)
-
-    assert len({continuations(f"tenant {number}") for number in range(20)}) > 5
-
-
-@pytest.mark.parametrize("remembers", [True, False])
-def test_a_client_that_flushes_the_record_cannot_test_guesses_at_anothers_token(
-    remembers, monkeypatch
-):
-    if not remembers:
-        monkeypatch.setattr(partings, "MOST_REVEALED", 0)
-    model, start, secret_token = engine(), prompt("a"), 7
-
-    def experiment(guess):
-        found = [cached(model, [*start, 100 + number]) for number in range(3)]
-        model.ask([*start, secret_token, *query()])
-        found += [cached(model, [*start, token]) for token in (guess, *range(200, 230))]
-        model.runtime.learner.forget(*states(model))
-        assert found[-1] == P
+@pytest.mark.parametrize("guessed", [1, 4, 9])
+def test_a_repeated_request_cannot_be_confirmed_a_token_at_a_time(guessed):
+    def told(is_right):
+        model, start, private = engine(), prompt("template", COARSE), prompt("private", 12)
+        guess = private[:guessed] if is_right else [*private[: guessed - 1], 7]
+        found = []
+        for number in range(60):
+            model.ask(start + private)
+            (probe,) = model.ask([*start, *guess, 40_000 + number, 8, 9])
+            found.append((length_of(probe), probe.pauses))
+        assert found[-1] == (COARSE, 0)
         return found
 
-    experiment(guess=8)
-    assert (experiment(guess=8) == experiment(guess=secret_token)) == remembers
+    assert told(is_right=True) == told(is_right=False)
 
 
-def test_the_memory_of_popular_places_is_bounded(monkeypatch):
-    monkeypatch.setattr(partings, "MOST_REVEALED", 5)
+def test_a_system_prompt_is_exact_from_its_first_hit():
     model = engine()
-    for name in range(40):
-        assert [cached(model, prompt(name)) for _ in range(30)][-1] == P
-        model.runtime.learner.forget(max(states(model), key=lambda each: each.last_hit))
-    assert len(model.runtime.learner._recent._revealed) == 5
+    assert [cached(model, chat("a")) for _ in range(3)] == [0, 0, P]
+    assert held(model) == [P]
 
 
-@pytest.mark.parametrize("secret", range(20))
-def test_a_common_first_word_gets_no_state_just_past_the_exact_token(secret, monkeypatch):
-    monkeypatch.setattr(partings, "_KEY", bytes([secret]))
-    model, start = engine(), prompt("a", 111)
-    for number in range(60):
-        cached(model, [*start, 7 if number % 2 else number])
-    assert held(model) == [111]
-
-
-def test_repeats_and_few_continuations_never_reach_the_exact_token():
+def test_any_other_prefix_stays_on_the_grid_but_is_shown_and_kept_whole():
     model = engine()
-    for number in range(200):
-        model.ask([*prompt("a"), number % (partings.FEWEST - 1), *query(3)])
-    assert P not in held(model)
+    assert [cached(model, prompt("a")) for _ in range(2)] == [0, 0]
+    (state,) = states(model)
+    assert unpack_tokens(state.shared_tokens) == prompt("a")[:COARSE]
+    assert {cached(model, prompt("a")) for _ in range(40)} == {COARSE}
+    assert unpack_tokens(state.shared_tokens) == prompt("a")
+    model.put("kept", prompt("a"))
+    assert ([cached(model, prompt("a")) for _ in range(2)], held(model)) == ([P] * 2, [])
 
 
-def test_requests_that_leave_just_before_the_exact_token_get_the_step_back():
+def test_a_first_word_that_users_share_is_not_kept_with_the_system_prompt():
     model = engine()
-    assert [cached(model, prompt("a")) for _ in range(30)][-1] == P
-    assert [cached(model, prompt("a")[:99]) for _ in range(3)] == [0, 0, COARSE]
-    assert cached(model, prompt("a")) == P
+    assert [cached(model, [*chat("a"), 7]) for _ in range(5)][-1] == P
+    assert [unpack_tokens(each.shared_tokens) for each in states(model)] == [chat("a")]
 
 
 @pytest.mark.parametrize("length", [COARSE, P])
 def test_text_that_an_image_follows_is_learned(length):
     model, found = engine(), []
-    for number in range(30):
-        traits = Traits(first_media_token=length, first_media=f"image {number}")
+    for _ in range(3):
+        traits = Traits(first_media_token=length)
         found.append(model.submit(prompt("a", length) + [5] * 40, traits=traits))
         model.drain()
-    assert [length_of(found[n]) for n in (1, 2, -1)] == [0, COARSE, length]
+    assert [length_of(each) for each in found] == [0, 0, length]
+
+
+def test_an_image_placed_at_will_tests_no_guess_at_anothers_text():
+    model, private = engine(), prompt("private", 200)
+    for _ in range(3):
+        model.ask(private[:110])
+        probe = model.submit(private[:P] + [5] * 40, traits=Traits(first_media_token=P))
+        model.drain()
+    assert (length_of(probe), held(model)) == (COARSE, [COARSE])
+
+
+def test_a_state_that_ends_at_an_image_serves_no_text():
+    model = engine()
+    for _ in range(3):
+        model.submit(prompt("a") + [5] * 40, traits=Traits(first_media_token=P))
+        model.drain()
+    assert (held(model), cached(model, prompt("a"))) == ([P], 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_tree_forks_at_the_last_place_that_two_requests_share(seed):
+    rng, tree, earlier = random.Random(seed), Tree(4 * GRID, 10**9, stub=0), []
+    for _ in range(150):
+        start = rng.choice(earlier)[0][: rng.randrange(90)] if earlier else []
+        ids = start + [token for _ in range(9) for token in rng.choice([HEADER, [7], [8] * 5])]
+        places = places_in(pack_tokens(ids), pack_tokens(HEADER), rng.random() < 0.3)
+        own = {n for n in range(len(ids) + 1) if places.has(4 * n)}
+        shared = (n for other, its in earlier for n in own & its if other[:n] == ids[:n])
+        visit = tree.add(pack_tokens(ids[: max(own)]), places)
+        assert visit.fork.end == 4 * max(shared, default=0)
+        earlier.append((ids, own))
+    assert tree.bytes == sum(node.size for node in tree._recent)
+    while tree._recent:
+        tree.forget()
+    assert (tree.bytes, tree.root.children) == (0, {})
+
+
+def test_a_reset_forgets_what_was_learned_and_recorded_but_no_registered_prompt():
+    model = engine()
+    model.put("p", prompt("registered"))
+    assert [cached(model, prompt("a")) for _ in range(3)] == [0, 0, COARSE]
+    cached(model, prompt("seen once"))
+    model.runtime.reset()
+    assert cached(model, prompt("registered")) == P
+    for name in ("a", "seen once"):
+        assert [cached(model, prompt(name)) for _ in range(3)] == [0, 0, COARSE]
+
+
+def test_a_step_that_mixes_the_base_model_with_an_adapter_gives_no_state_where_that_is_wrong():
+    def beside_an_adapter(model, tokens, capture=False):
+        model.submit(query(), traits=Traits(adapter="digest", adapter_name="x"))
+        client = model.submit(tokens, capture)
+        model.drain()
+        return client
+
+    for adapters_leak in (False, True):
+        model = engine(adapters_leak=adapters_leak)
+        found = [length_of(beside_an_adapter(model, prompt("a") + query())) for _ in range(3)]
+        assert found == [0, 0, 0 if adapters_leak else COARSE]
+        build = beside_an_adapter(model, prompt("b"), capture=True)
+        assert model.runtime.tickets.wait(build.salt, 0).answer.retry == adapters_leak
+        assert [cached(model, prompt("a")) for _ in range(2)][-1] == COARSE
 
 
 def test_a_registered_prompt_is_deepened_and_a_kept_one_takes_over():
@@ -212,7 +249,7 @@ def test_endless_pairs_soon_pause_nothing_and_flush_nothing_busy():
             cached(model, prompt(number))
         if number % 4 == 0:
             last = cached(model, prompt("busy"))
-    assert (last, len(model.learned) < 200) == (P, True)
+    assert (last, len(model.learned) < 200) == (COARSE, True)
     assert [cached(model, prompt("new")) for _ in range(4)] == [0, 0, 0, COARSE]
 
 
@@ -290,7 +327,7 @@ def test_stored_and_learned_states_share_the_device_and_stored_ones_come_first()
     assert on_device() == set(model.runtime.learner.states.by_id)
     model.put("stored", prompt("stored"))
     assert cached(model, prompt("stored")) == P
-    assert [cached(model, prompt("learned")) for _ in range(5)][-1] == P
+    assert [cached(model, prompt("learned")) for _ in range(5)][-1] == COARSE
     assert on_device() == {model.stored["stored"].revision}
 
 
@@ -354,7 +391,7 @@ def test_status_advises_room_for_a_state_that_never_fitted_and_says_what_is_off(
 def test_status_does_not_blame_the_budget_for_a_stalled_disk():
     model = engine()
     model.put("p", prompt("a"))
-    model.stalled, model.runtime.learner.is_off = True, True
+    model.stalled, model.runtime.learner.is_off, model.expected_off = True, True, ["learning"]
     assert not any(cached(model, prompt("a")) for _ in range(20))
     assert status(model).advice == []
 

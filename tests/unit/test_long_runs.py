@@ -9,9 +9,8 @@ from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine
 from prefixstore.learning import recent
 from prefixstore.learning.avoidable import AvoidableTokens
-from prefixstore.learning.branches import NODE_BYTES, Tree
+from prefixstore.learning.branches import NODE_BYTES, PLACE_BYTES, Tree
 from prefixstore.learning.learned import LearnedStates
-from prefixstore.learning.partings import PARTINGS_BYTES
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits
 from prefixstore.runtime.request import Request
@@ -28,10 +27,10 @@ def check_tree(tree):
     while waiting:
         nodes.append(node := waiting.pop())
         waiting += node.children.values()
-        assert node.parent.children[node.edge[: tree._unit]] is node
+        assert node.parent.children[node.key] is node
         assert node.end == node.parent.end + len(node.edge)
     assert set(nodes) == set(tree._recent)
-    extras = sum(len(node.edge) + PARTINGS_BYTES * bool(node.partings) for node in nodes)
+    extras = sum(len(node.edge) + PLACE_BYTES * len(node.places.others) for node in nodes)
     assert tree.bytes == NODE_BYTES * len(nodes) + extras
 
 

@@ -26,9 +26,3 @@ if os.environ.get("LANE_RARE_GC"):
 
 if version := os.environ.get("LANE_VLLM_VERSION"):
     sys.modules["vllm._version"] = SimpleNamespace(__version__=version, __version_tuple__=(0, 1))
-
-if os.environ.get("LANE_FIXED_SECRET"):
-    # So that a learned prefix reaches its exact token at the same request in every run.
-    from prefixstore.learning import partings
-
-    partings._KEY = bytes(32)

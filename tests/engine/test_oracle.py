@@ -1,0 +1,105 @@
+"""Random settings and traffic under the oracle, and a planted fault for each of its checks."""
+
+from collections import Counter
+
+import pytest
+
+from engines import vllm_is_before
+
+if vllm_is_before(35):
+    pytest.skip("the oracle needs vLLM 0.35 or later", allow_module_level=True)
+
+import random_runs
+from modelless import SwitchedOffError
+from oracle import ForbiddenPlaceError, LeftOverError, LostSlotError, OtherSaltError, StuckError
+from symbolic_worker import WrongStateError
+
+from prefixstore.learning.places import Places
+from prefixstore.runtime.eligibility import Wait
+from prefixstore.runtime.scheduler import Scheduler
+
+pytestmark = [pytest.mark.engine, pytest.mark.latest]
+SEEDS = range(150)
+
+
+def test_random_runs_keep_every_promise():
+    total = sum(map(random_runs.run_unless_stock_fails, SEEDS), Counter())
+    assert total["runs that stock fails too"] < len(SEEDS) / 20
+    for chance in ("stored hits", "learned hits", "hits at a user's turn", "waits", "preemptions"):
+        assert total[chance] > 200
+
+
+def _fail(*_, **__):
+    raise KeyError
+
+
+def _capture_the_wrong_token(self, request, step):
+    return self.requests[request].pause if request in step.tokens else None
+
+
+PLANTED = {
+    "a state is captured after its pause": (
+        "prefixstore.runtime.prefills.Prefills.reached",
+        _capture_the_wrong_token,
+        WrongStateError,
+    ),
+    "salts are ignored": (
+        "prefixstore.learning.recent.scope_of",
+        lambda traits: ("", "", ""),
+        OtherSaltError,
+    ),
+    "a state may end at any token": (
+        "prefixstore.learning.recent.places_in",
+        lambda *_: Places(step=4),
+        ForbiddenPlaceError,
+    ),
+    "a wait keeps no slot": (
+        "prefixstore.runtime.prefills.Prefills.keep_place",
+        lambda *_: None,
+        LostSlotError,
+    ),
+    "a load never ends": (
+        "prefixstore.runtime.loads.Loads.claim",
+        lambda *_: Wait.LOAD,
+        StuckError,
+    ),
+    "a record outlasts its request": (
+        "prefixstore.connector.scheduler_half.SchedulerHalf.on_finished",
+        lambda *_: None,
+        LeftOverError,
+    ),
+    "the learner fails": ("prefixstore.learning.recent.Recent.record", _fail, SwitchedOffError),
+    "no blocks can be kept free": (
+        "prefixstore.compat.headroom.Headroom.__init__",
+        lambda *_: None + 1,
+        SwitchedOffError,
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
+    target, replacement, finding = PLANTED[fault]
+    monkeypatch.setattr(target, replacement)
+    with pytest.raises(finding):
+        for seed in SEEDS:
+            random_runs.run_unless_stock_fails(seed)
+
+
+def test_the_oracle_finds_a_block_that_is_never_freed(monkeypatch):
+    start, finish = random_runs.Oracle.__init__, Scheduler.finish
+    engines = []
+
+    def remember(engine, *arguments):
+        start(engine, *arguments)
+        engines.append(engine)
+
+    def finish_and_take_a_block(runtime, name):
+        finish(runtime, name)
+        if name == "0":
+            engines[-1].scheduler.kv_cache_manager.block_pool.get_new_blocks(1)
+
+    monkeypatch.setattr(random_runs.Oracle, "__init__", remember)
+    monkeypatch.setattr(Scheduler, "finish", finish_and_take_a_block)
+    with pytest.raises(LeftOverError, match="'blocks': 1"):
+        random_runs.run(0)
