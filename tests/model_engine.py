@@ -82,7 +82,7 @@ class ModelEngine:
         self.catalog, self.stored = Catalog(), {}
         self.capacity = {"device": device, "host": host, "learned": learned}
         self.prefills, self.running, self.learned = Prefills(), [], []
-        self.prefills.switch_on(0, 0, is_throttled=False)
+        self.prefills.switch_on(0, 0)
         self.workers = [Worker() for _ in range(ranks)]
         fingerprint = Fingerprint({}, GROUPS, ranks, BLOCK)
         self.runtime = Scheduler(
@@ -118,7 +118,6 @@ class ModelEngine:
             client.salt, client.traits = ticket.salt, Traits(ticket.salt)
             self.runtime.tickets.file(ticket)
             self.runtime.take_as_own(client.id, client.salt, ticket.tokens, True)
-        self.runtime.arrive(client.id)
         self.waiting.append(client)
         return client
 
@@ -185,9 +184,7 @@ class ModelEngine:
     def _chunk(self, client):
         request, start, end = self.runtime.requests[client.id], client.computed, len(client.tokens)
         return (
-            self.prefills.cut(request, start, end, end, client in self.running)
-            if request.pause
-            else end
+            self.prefills.cut(request, start, end, client in self.running) if request.pause else end
         ) - start
 
     def _schedule(self, scheduled):

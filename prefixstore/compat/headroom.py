@@ -38,11 +38,7 @@ class Headroom:
             return
         record = self._prefills.requests[request.request_id]
         spare = self._free_blocks() - self._remaining_blocks(request)
-        # The last step had no room for it. If it would have fitted on stock, it lost that step to
-        # us. If it would even have fitted beside what we kept for others, its own hit or pause is
-        # to blame.
-        if spare >= self._usual:
-            record.delay += 1
+        # It would have fitted beside what we kept for others, so its own hit or pause is to blame.
         if spare >= self._kept_for_others:
             record.kept_out += 1
 
@@ -52,7 +48,7 @@ class Headroom:
         chunk = self._prefills.chunks.get(request.request_id)
         if chunk is None or chunk.end == chunk.start:  # the step may have too few tokens left
             return
-        if chunk.is_ours or chunk.request.delay:
+        if chunk.is_ours or chunk.request.is_delayed:
             self._last_cut, self._kept_for_others = request, self._manager.watermark_blocks
             self._last_start = chunk.start
             self._manager.watermark_blocks += self._prefills.extra_blocks(chunk)

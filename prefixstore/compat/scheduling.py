@@ -87,7 +87,6 @@ def __getattr__(name: str) -> type:
                 self._prefills.switch_on(
                     cache.block_size if self.need_mamba_block_aligned_split else 0,
                     self.hash_block_size if cache.enable_prefix_caching else 0,
-                    self.scheduler_config.long_prefill_token_threshold > 0,
                 )
                 self.need_mamba_block_aligned_split = True  # or the method below is not called
 
@@ -148,7 +147,7 @@ def __getattr__(name: str) -> type:
             if record is None or (start + tokens >= record.length and not record.pause):
                 return tokens
             is_running = request.status.name == "RUNNING"
-            end = prefills.cut(record, start, start + tokens, start + num_new_tokens, is_running)
+            end = prefills.cut(record, start, start + tokens, is_running)
             if self._headroom is not None:
                 self._headroom.keep_for(request)
             return end - start

@@ -119,7 +119,6 @@ class SchedulerHalf:
 
     def on_new_request(self, request: Any) -> None:
         name, salt = request.request_id, request.cache_salt
-        self.runtime.arrive(name)
         if is_our_salt(salt):
             tokens, is_text = request.prompt_token_ids or (), self._reader.is_plain(request)
             self.runtime.take_as_own(name, salt, pack_tokens(tokens), is_text)

@@ -50,10 +50,6 @@ class Learner(OptionalPart):
         self._hit_in_this_step: list[Learned] = []
 
     @optional
-    def arrive(self, request: Request) -> None:
-        self.lessons.lag.arrive(request)
-
-    @optional
     def match(
         self, request: Request, registered: int
     ) -> Entry | Literal[Wait.LESSON] | Miss | None:

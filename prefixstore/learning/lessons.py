@@ -7,13 +7,15 @@ hits from the next step on.
 from collections import Counter
 from typing import NamedTuple
 
-from prefixstore.learning.lag import Lag
 from prefixstore.learning.learned import Learned, LearnedStates
 from prefixstore.learning.recent import Sighting
-from prefixstore.runtime.prefills import MOST_DELAY, Prefills
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.transfer.orders import Orders
 from prefixstore.transfer.plan import CopyPlanner, Step
+
+# Or nested prefixes would make a request wait for one lesson after another.
+MOST_WAITS = 2
 
 
 class Lesson(NamedTuple):
@@ -26,26 +28,13 @@ class Lessons:
         self._prefills, self._states, self._planner = prefills, states, planner
         self.by_teacher: dict[Request, Lesson] = {}
         self.counts: Counter[str] = Counter()
-        self.lag = Lag()
 
-    def may_teach(self, request: Request, start: int, pause: int, is_cut: bool = False) -> bool:
-        """Whether it can go on from `start` to that pause. `is_cut` says that we have shortened
-        the chunk that takes it to `start`."""
+    def may_teach(self, request: Request, pause: int) -> bool:
         # Another connector's load may yet fail, and leave it with a wrong state.
         is_sound = not (request.is_tainted or request.elsewhere)
         if request.pause or request.is_own or not (request.can_pause and is_sound):
             return False
-        if not self._prefills.caching.can_pause_at(pause, request.length):
-            return False
-        # It loses a step at each stop: the pause, our checkpoint, and the end of any block that it
-        # has to start inside.
-        block_ends = [token + self._prefills.to_block_end(token) for token in (start, pause)]
-        stops = {pause}
-        for token in (*block_ends, request.checkpoint):
-            if start < token < request.length:
-                stops.add(token)
-        steps_to_lose = len(stops) + is_cut
-        return self.lag.of(request) + steps_to_lose <= MOST_DELAY
+        return self._prefills.caching.can_pause_at(pause, request.length)
 
     def begin(self, teacher: Request, lesson: Lesson) -> None:
         self.by_teacher[teacher] = lesson
@@ -61,15 +50,14 @@ class Lessons:
         return max(teachers, key=lambda each: each.pause, default=None)
 
     def waits_for(self, teacher: Request, request: Request) -> bool:
-        """The hit that follows may cost one more step, at the end of its block."""
-        if request.delay >= MOST_DELAY - 1:
+        if request.lesson_waits >= MOST_WAITS:
             return False
-        self._prefills.wait_for(self._prefills.chunks[teacher.id], request, teacher.pause)
+        request.lesson_waits += 1
+        self._prefills.wait(request, teacher.pause)
         return True
 
     def order(self, step: Step, orders: Orders) -> None:
         """Call after the step's injections are planned. They read what a capture may displace."""
-        self.lag.end_step(self._prefills.chunks.values())
         for teacher, (state, uses) in list(self.by_teacher.items()):
             if (reached := self._prefills.reached(teacher.id, step)) is None:
                 continue

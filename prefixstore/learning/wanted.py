@@ -10,7 +10,7 @@ from prefixstore.learning.lessons import Lesson, Lessons
 from prefixstore.learning.recent import Recent, Sighting
 from prefixstore.learning.usage import Usage
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.prefills import MOST_DELAY, Prefills
+from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 from prefixstore.transfer.pages import shard_bytes
@@ -38,8 +38,6 @@ class WantedStates:
             path = sighting.scope.tree.find(sighting.tokens, sighting.places)
         else:
             path = self._record(request, sighting, served)
-        if request.delay >= MOST_DELAY - 1:  # its hit may take the last step
-            request.checkpoint = 0
         if sighting.shared < MIN_TOKENS:
             return None
         teacher = self._lessons.upcoming(sighting)
@@ -48,7 +46,7 @@ class WantedStates:
             if suits_request:
                 return teacher
         state = self._best_new_state(request, sighting, path, served, already)
-        return None if state is None else self._teach(state, request, already)
+        return None if state is None else self._teach(state, request)
 
     def _record(self, request: Request, sighting: Sighting, served: int) -> list[Node]:
         visit = self._recent.record(sighting, served)
@@ -114,11 +112,10 @@ class WantedStates:
         following = sighting.tokens[len(tokens) : most_shared]
         return Learned(sighting.scope, node, entry, start, already, usage, following)
 
-    def _teach(self, state: Learned, request: Request, already: int) -> Request | None:
+    def _teach(self, state: Learned, request: Request) -> Request | None:
         """Have the earliest request that has not passed the state's end pause there."""
         teacher = self._running_teacher(state)
-        start = max(already, request.local)
-        if teacher is None and self._lessons.may_teach(request, start, state.entry.length):
+        if teacher is None and self._lessons.may_teach(request, state.entry.length):
             teacher = request
         if teacher is None or state.entry.revision in self._states.by_id:
             return None
@@ -141,6 +138,6 @@ class WantedStates:
             # which later requests may need. A hit skips that token, so the teacher must leave one.
             near_its_end = self._caching.whole_blocks(len(other.sighting.tokens) // TOKEN_BYTES)
             leaves_one = state.start in (0, near_its_end, other.checkpoint)
-            if leaves_one and self._lessons.may_teach(other, chunk.end, pause, chunk.is_ours):
+            if leaves_one and self._lessons.may_teach(other, pause):
                 return other
         return None

@@ -62,9 +62,8 @@ ADVICE = {
     Miss.OTHER_CONNECTOR: "Another connector offers more, or has the request's remote prefill.",
     Miss.BLOCKS_EVICTED: "A learned state needs vLLM's own cache to hold the prefix's first "
     "blocks, and vLLM has evicted them. `prefixstore keep` stores the whole state.",
-    Miss.EXTRA_PASS: "The hit would cost a forward pass, and save less than a block of a long "
-    "request that has waited already, or less than one --prefix-match-unit. Without the unit, "
-    "the latter hit.",
+    Miss.EXTRA_PASS: "The hit would cost a forward pass, and save less than one "
+    "--prefix-match-unit. Without that flag, the request hits.",
     Miss.UNSCHEDULABLE: "vLLM could not schedule the rest of the request after the hit. Under "
     "VLLM_BATCH_INVARIANT, that is so if the request ends one token past the state, or one token "
     "past the state's block. With several MTP modules, it is so if the request ends a few tokens "

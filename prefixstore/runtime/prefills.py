@@ -19,9 +19,6 @@ CANNOT_PAUSE = (
 # vLLM may leave a request out of a step because of its pause. After this many such steps in a row,
 # the request is offered once without the pause.
 _TRIES = 2
-# The steps that we try to keep a request's delay within. Near that, it does without lessons and
-# small hits. It still waits for a sibling.
-MOST_DELAY = 3
 
 
 class Chunk(NamedTuple):
@@ -30,8 +27,6 @@ class Chunk(NamedTuple):
     end: int
     is_ours: bool
     """Whether we may have made it short: by a hit, a pause or a checkpoint. That costs a step."""
-    fills_step: bool
-    """If so, a later request would have to wait on stock too."""
     is_running: bool
     """Whether vLLM admitted the request in an earlier step."""
 
@@ -60,16 +55,15 @@ class Prefills:
         """Running requests that are to start again, as on stock."""
         self.lacks_headroom = False
         self._block = self._hashed = 0
-        self._is_throttled = False
 
-    def switch_on(self, block: int, hashed: int, is_throttled: bool) -> None:
+    def switch_on(self, block: int, hashed: int) -> None:
         """vLLM caches a recurrent state at the end of each `block`, and hashes each `hashed`
-        tokens. Either is 0 if it does not. `is_throttled` says that it limits every chunk."""
+        tokens. Either is 0 if it does not."""
         self.is_on = True
-        self._block, self._hashed, self._is_throttled = block, hashed, is_throttled
+        self._block, self._hashed = block, hashed
 
-    def cut(self, request: Request, start: int, end: int, limit: int, is_running: bool) -> int:
-        """Where a chunk is to end, which vLLM would end at `end`. The step has room to `limit`."""
+    def cut(self, request: Request, start: int, end: int, is_running: bool) -> int:
+        """Where a chunk is to end, which vLLM would end at `end`."""
         if not self.is_on:
             return end
         is_ours = self._resumes_inside_block(request, start)
@@ -78,11 +72,7 @@ class Prefills:
         is_ours |= end in (request.pause, request.checkpoint)
         if end == request.pause:
             request.paused_at = end
-        is_cut_by_budget = limit < request.length and not self._is_throttled
-        fills_step = is_cut_by_budget and limit - end < max(self._block, 1)
-        chunk = self.chunks[request.id] = Chunk(
-            request, start, end, is_ours, fills_step, is_running
-        )
+        chunk = self.chunks[request.id] = Chunk(request, start, end, is_ours, is_running)
         if self._hashed and end // self._hashed < len(request.hashes):
             self.by_next_hash[request.hashes[end // self._hashed]] = chunk
         return end
@@ -122,19 +112,14 @@ class Prefills:
         """Whether an earlier request is about to compute a block that this one needs too."""
         to_compute = request.hashes[served // self._hashed : (request.length - 1) // self._hashed]
         chunk = next(filter(None, map(self.by_next_hash.get, to_compute)), None)
-        # It waits if we shortened that chunk, if the chunk fills the step, or if we have delayed
-        # that request more than this one.
-        if chunk and (chunk.is_ours or chunk.fills_step or chunk.request.delay > request.delay):
-            self.wait_for(chunk, request, _shared_hashes(request, chunk.request) * self._hashed)
+        if chunk and (chunk.is_ours or chunk.request.is_delayed):
+            self.wait(request, _shared_hashes(request, chunk.request) * self._hashed)
             return True
         return False
 
-    def wait_for(self, chunk: Chunk, request: Request, shared: int) -> None:
-        """The request is to wait for this chunk, and then have `shared` tokens."""
-        if chunk.fills_step and not chunk.is_ours:  # it would have waited on stock too
-            request.delay = max(request.delay, chunk.request.delay)
-        else:
-            request.delay += 1
+    def wait(self, request: Request, shared: int) -> None:
+        """The request is to wait for another, and then have `shared` tokens."""
+        request.is_delayed = True
         self.keep_place(request, shared)
 
     def keep_place(self, request: Request, shared: int) -> None:
@@ -161,7 +146,7 @@ class Prefills:
         for name, chunk in self.chunks.items():
             request = chunk.request
             if name in step.tokens:
-                request.delay += chunk.is_ours
+                request.is_delayed |= chunk.is_ours
                 request.left_out = 0
             elif request.pause:
                 request.left_out = (request.left_out + 1) % (_TRIES + 1)

@@ -63,10 +63,9 @@ class Request(msgspec.Struct, eq=False, gc=False):
     """Where it last paused."""
     left_out: int = 0
     """In how many steps in a row it was cut at that pause, and then not scheduled."""
-    arrived: int = 0
-    """How many steps the engine had taken when it arrived."""
-    delay: int = 0
-    """The steps that it has lost to us, by waiting or in chunks that we made short."""
+    is_delayed: bool = False
+    """Whether we have made it wait, or cut it short."""
+    lesson_waits: int = 0
     checkpoint: int = 0
     """Where vLLM is to keep a recurrent state, or 0."""
     is_tainted: bool = False
@@ -76,12 +75,12 @@ class Request(msgspec.Struct, eq=False, gc=False):
     def stop_sharing(self) -> None:
         """It waits a step, and is then looked up without the blocks of `shared_attention`."""
         self.may_share = False
-        self.delay += 1
+        self.is_delayed = True
 
     def stop_waiting(self) -> None:
         """So that after a preemption it waits afresh."""
         self.load_deadline, self.passed_over, self.kept_out = None, 0, 0
-        self.is_offer_withdrawn, self.may_share = False, True
+        self.is_offer_withdrawn, self.may_share, self.lesson_waits = False, True, 0
 
 
 class Requests(dict[str, Request]):

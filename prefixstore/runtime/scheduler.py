@@ -21,7 +21,7 @@ from prefixstore.runtime.eligibility import ADVICE, Miss, Wait, bar
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.mixed_steps import WHY as WHY_MIXED
 from prefixstore.runtime.mixed_steps import MixedSteps
-from prefixstore.runtime.prefills import CANNOT_PAUSE, MOST_DELAY, Prefills
+from prefixstore.runtime.prefills import CANNOT_PAUSE, Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.runtime.stalls import Stalls
 from prefixstore.runtime.telemetry import Telemetry
@@ -35,6 +35,7 @@ from prefixstore.transfer.plan import CopyPlanner, Injection, Step
 _UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
 # A hit that leaves fewer has little more to gain, so no time is spent on advice for it.
 _FEW_TOKENS = 48
+_MOST_KEPT_OUT = 3
 
 
 class Scheduler:
@@ -114,10 +115,6 @@ class Scheduler:
     def needs_adapter(self, request: Request) -> bool:
         """Whether it is worth finding the digest of this request's adapter."""
         return request.is_own or self._catalog.has_adapters or self.learner is not None
-
-    def arrive(self, name: str) -> None:
-        if self.learner is not None:
-            self.learner.arrive(self.requests[name])
 
     def take_as_own(self, name: str, salt: str, tokens: bytes, is_text: bool) -> None:
         """For a request with one of our salts."""
@@ -354,19 +351,13 @@ class Scheduler:
             if isinstance(found := schedulable(entries, request.length, self._caching), Miss):
                 return found
             entries = found
-        if request.kept_out >= MOST_DELAY:
+        if request.kept_out >= _MOST_KEPT_OUT:
             return Miss.UNSCHEDULABLE
-        if request.delay >= MOST_DELAY and self._costs_a_step_for_little(request, entries[0]):
-            return Miss.EXTRA_PASS
         if request.elsewhere and not (
             entries := [each for each in entries if each.length >= request.elsewhere]
         ):
             return Miss.OTHER_CONNECTOR
         return self.loads.claim(request, entries)
-
-    def _costs_a_step_for_little(self, request: Request, entry: Entry) -> bool:
-        is_split = self._is_split(entry.length, request.length)
-        return is_split and 0 < entry.length - request.reach() < self._block
 
     def _must_flush(self, entries: Sequence[Entry]) -> bool:
         """Whether one of these has new bytes. Learned states may come from the old ones too."""

@@ -8,8 +8,9 @@ each could teach, wait for another, or need a state that another leaves in vLLM'
 
 import logging
 import random
+import statistics
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from modelless import Cost, ModellessEngine, Setup
 
 BLOCK = Setup.block
+TICK_SECONDS = 0.02
 PLAIN = Setup(connector=True)
 LEARNING = replace(PLAIN, learn=True)
 
@@ -26,7 +28,7 @@ class Case(NamedTuple):
     registered: int = 0
     """So many of the text's first tokens."""
     in_bursts: bool = False
-    """Whether the engine is idle when requests come. Otherwise some come in most steps."""
+    """Whether the engine is idle when requests come. Otherwise some come at most ticks."""
     longest_reply: int = 30
 
 
@@ -40,20 +42,28 @@ CASES = {
     "`--learn`, random priorities": Case(replace(LEARNING, policy="priority")),
     "`--learn`, 8 slots, long replies": Case(replace(LEARNING, slots=8), longest_reply=300),
     "`--learn`, 32 slots, long replies": Case(replace(LEARNING, slots=32), longest_reply=300),
+    "`--learn`, a full cache of 60 pages": Case(replace(LEARNING, pages=60)),
 }
+
+
+class FirstTokens(NamedTuple):
+    """Modelled milliseconds."""
+
+    mean: float
+    p99: float
 
 
 class Comparison(NamedTuple):
     requests: int
-    computed_more: int
-    over_3_steps_later: int
+    stock: FirstTokens
+    ours: FirstTokens
+    most_ms_later: float
     most_steps_later: int
-    worst_run: float
-    """The highest ratio of one run's modelled time to stock's."""
+    computed_more: int
 
 
-def play(case: Case, seed: int) -> tuple[dict[str, Cost], float]:
-    """Each request's cost, and the modelled time of them all."""
+def play(case: Case, seed: int) -> list[Cost]:
+    """Each request's, in the order of their arrival."""
     rng = random.Random(seed)
 
     def tokens(length: int) -> list[int]:
@@ -63,39 +73,46 @@ def play(case: Case, seed: int) -> tuple[dict[str, Cost], float]:
     with closing(ModellessEngine(case.setup)) as engine:
         if case.registered and case.setup.connector:
             engine.register("prompt", text[: case.registered], is_loaded=True)
-        for _ in range(5 if case.in_bursts else 40):
+        for tick in range(5 if case.in_bursts else 40):
+            due = engine.now if case.in_bursts else tick * TICK_SECONDS
+            engine.run_until(due)
             for _ in range(rng.choice([1, 2, 6, 12] if case.in_bursts else [0, 0, 1, 1, 2, 6])):
                 shared = rng.randrange(30, len(text)) if rng.random() < 0.8 else len(text)
                 prompt = text[:shared] + tokens(rng.choice([10, 40, 100, BLOCK + 100]))
-                engine.add(
-                    prompt, [0] * rng.choice([1, 1, case.longest_reply]), priority=rng.randrange(3)
-                )
+                reply = [0] * rng.choice([1, 1, case.longest_reply])
+                request = engine.add(prompt, reply, priority=rng.randrange(3))
+                engine.live[request.request_id].arrived = due  # which may be during a step
             if case.in_bursts:
                 engine.run()
-            else:
-                engine.step()
         engine.run()
-    return engine.costs, engine.modelled_seconds
+    return list(engine.costs.values())
 
 
-def compare(case: Case, seeds: Iterable[int]) -> Comparison:
+def compare(case: Case, seeds: Sequence[int]) -> Comparison:
     on_stock = case._replace(setup=replace(case.setup, connector=False, learn=False))
-    more_tokens, more_steps, ratios = [], [], []
-    for seed in seeds:
-        (ours, our_time), (stock, stock_time) = play(case, seed), play(on_stock, seed)
-        more_tokens += [ours[name].computed - stock[name].computed for name in stock]
-        more_steps += [ours[name].steps - stock[name].steps for name in stock]
-        ratios.append(our_time / stock_time)
+    stock, ours = ([cost for seed in seeds for cost in play(c, seed)] for c in (on_stock, case))
+    pairs = list(zip(ours, stock, strict=True))
     return Comparison(
-        len(more_tokens),
-        sum(each > 0 for each in more_tokens),
-        sum(each > 3 for each in more_steps),
-        max(more_steps),
-        max(ratios),
+        requests=len(pairs),
+        stock=_first_tokens(stock),
+        ours=_first_tokens(ours),
+        most_ms_later=1000 * max(a.seconds - b.seconds for a, b in pairs),
+        most_steps_later=max(a.steps - b.steps for a, b in pairs),
+        computed_more=sum(a.computed > b.computed for a, b in pairs),
     )
+
+
+def _first_tokens(costs: list[Cost]) -> FirstTokens:
+    times = [1000 * each.seconds for each in costs]
+    return FirstTokens(statistics.mean(times), statistics.quantiles(times, n=100)[-1])
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     for name, case in CASES.items():
-        print(f"{name}: {compare(case, range(int(sys.argv[1]) if sys.argv[1:] else 100))}")
+        found = compare(case, range(int(sys.argv[1]) if sys.argv[1:] else 100))
+        figures = (
+            *(found.requests, found.stock.mean, found.ours.mean, found.stock.p99, found.ours.p99),
+            *(found.most_ms_later, found.most_steps_later, found.computed_more),
+        )
+        print("|", " | ".join([name, *(f"{each:,.0f}" for each in figures)]), "|", flush=True)

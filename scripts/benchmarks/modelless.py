@@ -178,6 +178,12 @@ class ModellessEngine:
         while not self.is_idle:
             self.step()
 
+    def run_until(self, moment: float) -> None:
+        """In modelled time. The last step may end later."""
+        while self.now < moment and not self.is_idle:
+            self.step()
+        self.now = max(self.now, moment)
+
     def step(self) -> None:
         """Under asynchronous scheduling, a step is scheduled while the one before it runs."""
         if self.live:

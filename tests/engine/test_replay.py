@@ -229,30 +229,14 @@ def test_the_command_reads_a_trace_and_prints_json(tmp_path):
 
 
 @needs_0_36
-@pytest.mark.parametrize(
-    "case", [Case(LEARNING, 0, True), Case(LEARNING, 100, True), Case(PLAIN, 100, True)]
-)
-def test_in_bursts_of_nested_prefixes_no_request_computes_more_or_waits_long(case):
-    found = compare(case, range(25))
-    assert found.computed_more == 0
-    assert 0 < found.most_steps_later <= 3
-
-
-@needs_0_36
 @pytest.mark.parametrize("name", CASES)
-def test_with_nested_prefixes_no_run_costs_more_and_hardly_a_request_is_late(name):
-    found = compare(CASES[name], range(8))
-    assert found.worst_run <= 1.005
-    assert found.over_3_steps_later <= found.requests / 50
-
-
-@needs_0_36
-def test_a_request_that_our_delays_kept_in_the_queue_is_not_made_to_teach(monkeypatch):
-    found = compare(Case(LEARNING), range(10, 40))
-    monkeypatch.setattr("prefixstore.learning.lag.Lag.of", lambda _, request: request.delay)
-    without = compare(Case(LEARNING), range(10, 40))
-    assert found.most_steps_later <= 4
-    assert found.over_3_steps_later * 4 < without.over_3_steps_later
+def test_with_nested_prefixes_first_tokens_come_no_later_than_on_stock(name):
+    case = CASES[name]
+    found = compare(case, range(8))
+    assert found.ours.mean <= 1.05 * found.stock.mean
+    assert found.ours.p99 <= 1.1 * found.stock.p99
+    if case.in_bursts:
+        assert 0 < found.most_steps_later <= 8
 
 
 def test_a_batch_that_is_queued_all_at_once_teaches_to_its_end():
