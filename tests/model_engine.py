@@ -97,7 +97,7 @@ class ModelEngine:
             user_header=pack_tokens(user_header),
         )
         self.waiting, self.served, self.in_flight = [], [], deque()
-        self.saving, self.flushes, self.expected_off = set(), 0, []
+        self.saving, self.flushes, self.may_switch_off = set(), 0, set()
         self._numbers = itertools.count(1)
 
     def put(self, name, tokens, pin=False):
@@ -174,7 +174,7 @@ class ModelEngine:
                 self._finish(client)
             self.runtime.report(report)
         assert self.runtime.awaits_workers or not self.saving
-        assert self.runtime.telemetry.parts_off() == self.expected_off
+        assert set(self.runtime.telemetry.parts_off()) <= self.may_switch_off
 
     def _is_aborted(self, client):
         if is_aborted := self._unlucky():

@@ -19,7 +19,7 @@ class Headroom:
     def __init__(self, scheduler: Any, prefills: Prefills) -> None:
         """Raises `AttributeError` or `TypeError` if vLLM has changed what this needs."""
         self._prefills, self._manager = prefills, scheduler.kv_cache_manager
-        self._requests = scheduler.requests
+        self._requests, self._scheduler = scheduler.requests, scheduler
         self._threshold = scheduler.scheduler_config.long_prefill_token_threshold
         self._usual = self._manager.watermark_blocks
         self._free_blocks = self._manager.block_pool.get_num_free_blocks
@@ -62,6 +62,27 @@ class Headroom:
         for record, shared in waiters[self._waiters_counted :]:
             self._keep(self._requests[record.id], shared, shared)
         self._waiters_counted = len(waiters)
+
+    def crowds_out_a_waiter(self, request: Any, chunk_end: int) -> bool:
+        """Whether this new request would take something that one which we make wait needs next,
+        and which the watermark does not guard."""
+        if not self._prefills.waiters:
+            return False
+        scheduler = self._scheduler
+        # A running request comes before any waiting one, so a long rest would fill the next steps.
+        rest = 0 if self._threshold else request.num_tokens - chunk_end
+        if rest >= scheduler.max_num_scheduled_tokens:
+            return True
+        if not scheduler.running:  # vLLM then ignores its watermark
+            spare = self._free_blocks() - self._manager.watermark_blocks
+            if self._remaining_blocks(request) > spare:
+                return True
+        if request.lora_request is None:
+            return False
+        waiters = (self._requests[each.request.id] for each in self._prefills.waiters)
+        needing = (each.lora_request for each in (*scheduler.running, *waiters, request))
+        adapters = {each.lora_int_id for each in needing if each is not None}
+        return bool(len(adapters) > scheduler.lora_config.max_loras)
 
     def _keep(self, request: Any, start: int, shared: int = 0) -> None:
         """The blocks that stock vLLM would give the request before it admitted another. Those are

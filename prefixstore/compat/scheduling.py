@@ -143,10 +143,13 @@ def __getattr__(name: str) -> type:
                 # run on here, since `engine.caching` treats it as having none.
                 if external and not prefills.caching.checkpoint_alignment:
                     tokens = prefills.within_block(start, tokens)
+            is_running = request.status.name == "RUNNING"
+            headroom = None if is_running else self._headroom
+            if headroom and headroom.crowds_out_a_waiter(request, start + tokens):
+                return 0  # on which vLLM admits nothing more in this step
             record = prefills.requests.get(request.request_id)
             if record is None or (start + tokens >= record.length and not record.pause):
                 return tokens
-            is_running = request.status.name == "RUNNING"
             end = prefills.cut(record, start, start + tokens, is_running)
             if self._headroom is not None:
                 self._headroom.keep_for(request)

@@ -106,6 +106,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def _stand_down(self, error: Exception) -> None:
         self._fault = f"{type(error).__name__}: {error}"
         self.prefills.is_on = False
+        self.prefills.waiters.clear()
         log.error(
             "prefixstore: serving as stock vLLM would, with no hits. vLLM %s is untested (%s are), "
             "and gave %s",

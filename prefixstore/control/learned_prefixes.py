@@ -45,13 +45,12 @@ def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
 
 
 def states_by_id(engines: Sequence[Address]) -> dict[str, LearnedState]:
-    """Of one that several engines hold, `shared_tokens` are those that all their requests share."""
+    """Several engines may hold one prefix. Its shared tokens are then those that all agree on."""
     found: dict[str, LearnedState] = {}
-    for state in sorted(learned_states(engines), key=lambda each: -each.hits):
-        first = found.setdefault(state.id, state)
-        if state.hits:
-            both = [unpack_tokens(each.shared_tokens) for each in (first, state)]
-            found[state.id] = replace(first, shared_tokens=pack_tokens(shared_start(both)))
+    for state in learned_states(engines):
+        alike = (found.get(state.id, state), state)
+        shared = shared_start([unpack_tokens(each.shared_tokens) for each in alike])
+        found[state.id] = replace(state, shared_tokens=pack_tokens(shared))
     return found
 
 

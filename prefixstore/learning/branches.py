@@ -168,6 +168,8 @@ def _last_shared_place(node: Node, data: bytes, places: Places) -> int:
     others = sorted({*node.places.others} & {*places.others})
     last = node.start
     for candidates in (on_grid, others):
-        if shared := bisect_left(candidates, True, key=differs_before):
-            last = max(last, candidates[shared - 1])
+        # Once they differ before one place, they differ before all later ones.
+        first_differing = bisect_left(candidates, True, key=differs_before)
+        if first_differing:
+            last = max(last, candidates[first_differing - 1])
     return last

@@ -27,6 +27,24 @@ _BUSY_TENANT = 1 / 256
 _LARGER_BUDGET = 4
 
 
+class Continuation:
+    """The few tokens after a state that all its requests have had in common."""
+
+    def __init__(self, request_id: str, tokens: bytes) -> None:
+        self._first_request, self._tokens, self._is_compared = request_id, tokens, False
+
+    @property
+    def shared(self) -> bytes:
+        """Nothing while they are known from one request alone, whose own words they may be."""
+        return self._tokens if self._is_compared else b""
+
+    def compare(self, request_id: str, tokens: bytes, start: int) -> None:
+        """With the `tokens` of a request, from the offset at which the state ends."""
+        self._is_compared |= request_id != self._first_request
+        while not tokens.startswith(self._tokens, start):
+            self._tokens = self._tokens[:-TOKEN_BYTES]
+
+
 @dataclass(eq=False)
 class Learned:
     scope: Scope
@@ -37,9 +55,7 @@ class Learned:
     already: int
     """What its requests would have without it."""
     usage: Usage
-    following: bytes = b""
-    """The few tokens after it that all its requests have had in common. Only `show` and `keep` use
-    them, as no client may learn of them."""
+    continuation: Continuation
     stock_checkpoint: int = 0
     """Under the match unit, the furthest checkpoint within it that stock vLLM would have."""
     is_unwanted: bool = False
@@ -60,15 +76,10 @@ class Learned:
         has_its_tokens = self.scope is sighting.scope and sighting.tokens.startswith(tokens)
         return has_its_tokens and sighting.places.has(len(tokens))
 
-    def note_following(self, tokens: bytes) -> None:
-        """Of a request that it serves."""
-        while not tokens.startswith(self.following, len(self.entry.tokens)):
-            self.following = self.following[:-TOKEN_BYTES]
-
     @property
     def shared_tokens(self) -> bytes:
-        """All that its requests share. Before a hit, only one request has been read."""
-        return self.entry.tokens + (self.following if self.hits else b"")
+        """All that its requests share. Only `show` and `keep` use it: no client may learn of it."""
+        return self.entry.tokens + self.continuation.shared
 
     def starts_with(self, other: "Learned") -> bool:
         return self.scope is other.scope and self.entry.tokens.startswith(other.entry.tokens)

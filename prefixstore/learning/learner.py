@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Literal
 
 from prefixstore.control.caching import Caching
-from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS
+from prefixstore.learning.choosing import MIN_TOKENS
 from prefixstore.learning.learned import NAME, Learned, LearnedStates
 from prefixstore.learning.lessons import Lessons
 from prefixstore.learning.recent import Recent, Sighting
@@ -69,7 +69,7 @@ class Learner(OptionalPart):
         # The request is recorded only if it could teach something: it has room for a longer state,
         # or the state that serves it is still new.
         is_new = best is not None and best.hits < Outlook.MOST
-        if sighting.last_place >= already + MIN_DEEPER or is_new:
+        if sighting.has_room_after(already) or is_new:
             teacher = self._wanted.teacher_for(request, sighting, already)
             if teacher and teacher is not request and self.lessons.waits_for(teacher, request):
                 return Wait.LESSON
@@ -95,7 +95,7 @@ class Learner(OptionalPart):
             state.tokens_saved += sum(each.supplied for each in requests)
             state.usage.count(state.scope.now, self._recent.step, len(requests))
             for each in requests:
-                state.note_following(each.tokens)
+                state.continuation.compare(each.id, each.tokens, len(state.entry.tokens))
                 if self._caching.unit:
                     state.note_stock_checkpoint(self._caching.checkpoint(each.length))
             self._hit_in_this_step.append(state)
@@ -160,8 +160,7 @@ class Learner(OptionalPart):
         best, why_not, already = None, None, registered
         for state in reversed(index.matches(sighting.tokens)):
             length = state.entry.length
-            has_been_kept = length <= registered <= len(state.shared_tokens) // TOKEN_BYTES
-            if has_been_kept:
+            if length == registered:  # it has been kept
                 state.is_unwanted = self._has_unwanted = True
             is_at_a_place = sighting.places.has(length * TOKEN_BYTES)
             if state.is_unwanted or length < registered or not is_at_a_place:

@@ -73,6 +73,7 @@ class Lessons:
             if pages is None or place is None:
                 self.counts["failed"] += 1
                 continue
+            state.continuation.compare(teacher.id, teacher.tokens, len(state.entry.tokens))
             self._states.add(state, *place)
             orders.learn.append((pages, place[0]))
             self.counts.update(built=1, build_tokens=state.cost)

@@ -18,7 +18,7 @@ class Places(NamedTuple):
 
     step: int = GRID * TOKEN_BYTES
     others: tuple[int, ...] = ()
-    """Those that are no multiple of the step, in order."""
+    """Where a user's turn or an image begins, in order."""
 
     def has(self, offset: int) -> bool:
         return offset % self.step == 0 or offset in self.others
@@ -56,5 +56,4 @@ def places_in(tokens: bytes, user_header: bytes, ends_at_image: bool) -> Places:
         start = tokens.find(user_header, start + 1)
     if ends_at_image and len(tokens) not in found:
         found.append(len(tokens))
-    others = tuple(each for each in found if each % ON_GRID.step)
-    return Places(others=others) if others else ON_GRID
+    return Places(others=tuple(found)) if found else ON_GRID

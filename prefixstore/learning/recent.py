@@ -11,6 +11,7 @@ import msgspec
 
 from prefixstore.learning.branches import Tree, Visit
 from prefixstore.learning.checkpoints import Checkpoints
+from prefixstore.learning.choosing import MIN_DEEPER
 from prefixstore.learning.places import ON_GRID, Places, places_in
 from prefixstore.learning.usage import Outlook, Usage
 from prefixstore.runtime.eligibility import Traits
@@ -56,6 +57,11 @@ class Sighting(msgspec.Struct, gc=False):
     def last_place(self) -> int:
         """In tokens."""
         return self.places.up_to(len(self.tokens)) // TOKEN_BYTES
+
+    def has_room_after(self, tokens: int) -> bool:
+        """Whether it has a place for a state that is worth having beside one of so many tokens."""
+        last_turn = self.places.others[-1] // TOKEN_BYTES if self.places.others else 0
+        return last_turn > tokens or self.last_place >= tokens + MIN_DEEPER
 
 
 class Recent:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from prefixstore.control.caching import Caching
 from prefixstore.learning.branches import Node
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS, gain
-from prefixstore.learning.learned import NAME, Learned, LearnedStates
+from prefixstore.learning.learned import NAME, Continuation, Learned, LearnedStates
 from prefixstore.learning.lessons import Lesson, Lessons
+from prefixstore.learning.places import Places
 from prefixstore.learning.recent import Recent, Sighting
 from prefixstore.learning.usage import Usage
 from prefixstore.runtime.catalog import Entry
@@ -73,13 +74,12 @@ class WantedStates:
                 length = self._start_for(node.end // TOKEN_BYTES, request)
                 chance = min(scope.outlook.more(node), 1)
                 saving = chance * node.rate(scope.now) * gain(length, already, self._caching.block)
-                is_allowed = sighting.places.has(length * TOKEN_BYTES)
-                if saving > most and is_allowed and self._is_useful(length, served, request):
+                if saving > most and self._is_useful(length, served, request, sighting.places):
                     chosen, most = (node, length), saving
         if chosen is None:
             return None
         node, length = chosen
-        return self._state(sighting, node, length, already)
+        return self._state(request, sighting, node, length, already)
 
     def _start_for(self, tokens: int, request: Request) -> int:
         """The last token up to here from which vLLM can go on with the request at no cost."""
@@ -88,8 +88,10 @@ class WantedStates:
         length = length if earlier is None else earlier
         return length if self._caching.can_resume(length, request.length) else 0
 
-    def _is_useful(self, length: int, served: int, request: Request) -> bool:
-        if length < max(MIN_TOKENS, served + MIN_DEEPER):
+    def _is_useful(self, length: int, served: int, request: Request, places: Places) -> bool:
+        # A system prompt gets its exact state, however little that adds to a shorter one.
+        deeper = 1 if length * TOKEN_BYTES in places.others else MIN_DEEPER
+        if length < max(MIN_TOKENS, served + deeper) or not places.has(length * TOKEN_BYTES):
             return False
         # What vLLM has, or will have once this request has run.
         own = [self._fingerprint.stock_tokens(length) if self._caching.block else 0]
@@ -99,7 +101,9 @@ class WantedStates:
             own.append(checkpoint)
         return length - max(own) >= MIN_GAIN
 
-    def _state(self, sighting: Sighting, node: Node, length: int, already: int) -> Learned:
+    def _state(
+        self, request: Request, sighting: Sighting, node: Node, length: int, already: int
+    ) -> Learned:
         tokens = sighting.tokens[: length * TOKEN_BYTES]
         name = digest(ascii((self._secret, sighting.scope.key)).encode() + tokens)[:10]
         start = self._caching.whole_blocks(length - 1)
@@ -109,8 +113,8 @@ class WantedStates:
         # What requests share ends somewhere before the next place, unless a turn or image ends it.
         places = sighting.places
         most_shared = node.end if node.end in places.others else places.after(node.end)
-        following = sighting.tokens[len(tokens) : most_shared]
-        return Learned(sighting.scope, node, entry, start, already, usage, following)
+        continuation = Continuation(request.id, sighting.tokens[len(tokens) : most_shared])
+        return Learned(sighting.scope, node, entry, start, already, usage, continuation)
 
     def _teach(self, state: Learned, request: Request) -> Request | None:
         """Have the earliest request that has not passed the state's end pause there."""

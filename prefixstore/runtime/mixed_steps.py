@@ -10,6 +10,10 @@ WHY = (
     "in the same step, so no state is taken from such a step. Upgrade to vLLM 0.36, or build while "
     "no adapter is in use."
 )
+_UNTIL_RESTART = (
+    "vLLM's own cache may now hold wrong blocks, so until a restart the base model learns only "
+    "from requests that take nothing from that cache."
+)
 
 
 class MixedSteps:
@@ -24,7 +28,7 @@ class MixedSteps:
         if len(base) in (0, len(requests)):
             return []
         if not self.has_happened:
-            log.warning("prefixstore: %s", WHY)
+            log.warning("prefixstore: %s %s", WHY, _UNTIL_RESTART)
         self.has_happened = True
         return base
 

@@ -148,7 +148,7 @@ class Scheduler:
             self._between_steps()
         if self._stalls.last_offer is not None:
             self._stalls.pass_over()
-        request.is_tainted = request.local > 0 and self.doubts_cache(request)
+        request.is_tainted = self.doubts_cache(request) and request.reach() > 0
         verdict = self._without_looking(request) or bar(request.traits) or self._look_up(request)
         request.verdict = verdict
         if isinstance(verdict, Entry):

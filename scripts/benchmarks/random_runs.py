@@ -11,6 +11,7 @@ import itertools
 import logging
 import random
 import sys
+import traceback
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -229,9 +230,15 @@ def run_unless_stock_fails(seed: int) -> Counter[str]:
     except (StuckError, AssertionError, IndexError) as ours:
         try:
             run(seed, on_stock=True)
-        except type(ours):
-            return Counter({"runs that stock fails too": 1})
+        except type(ours) as theirs:
+            if _origin(theirs) == _origin(ours):
+                return Counter({"runs that stock fails too": 1})
         raise
+
+
+def _origin(error: BaseException) -> tuple[str, int | None]:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return frame.filename, frame.lineno
 
 
 def main() -> int:

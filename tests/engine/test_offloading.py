@@ -103,9 +103,8 @@ def test_the_offloader_serves_what_it_would_without_us(policy):
 
     computed, loads = resume(Offloading(OURS, beside(policy)))
     assert computed == resume(Offloading(replace(OURS, connector=False), OFFLOADER))[0] < B
-    assert loads == [
-        len(CONVERSATION) // B + Setup.recurrent_groups
-    ]  # as it is told of no shared block
+    # It is told of no shared block, and so loads them all.
+    assert loads == [len(CONVERSATION) // B + Setup.recurrent_groups]
 
 
 def test_a_request_that_the_offloader_serves_past_our_state_loses_no_step():

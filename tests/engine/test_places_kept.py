@@ -13,9 +13,13 @@ if vllm_is_before(35):
 from modelless import ModellessEngine, Setup
 from oracle import Oracle
 from symbolic_worker import WrongStateError
+from vllm.config import LoRAConfig
+from vllm.lora.request import LoRARequest
 
 from prefixstore.compat.headroom import Headroom
+from prefixstore.compat.request_reader import RequestReader
 from prefixstore.control.caching import Caching
+from prefixstore.runtime.eligibility import Wait
 from prefixstore.runtime.prefills import Prefills
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
@@ -163,3 +167,38 @@ def test_a_request_preempted_in_the_step_that_scheduled_it_leaves_no_empty_block
     monkeypatch.setattr("prefixstore.compat.scheduling.evict_unwritten_blocks", lambda *_: None)
     with pytest.raises(WrongStateError):
         run(ours(setup))
+
+
+def test_a_later_long_prompt_does_not_take_the_steps_of_those_who_wait(monkeypatch):
+    def steps():
+        with closing(ModellessEngine(ours(Setup(), learn=True))) as engine:
+            for number in range(4):
+                engine.add(PROMPT + tokens(300, number))
+            engine.add(tokens(200_000, "long"))
+            engine.run()
+        return max(engine.steps_taken[:4])
+
+    assert steps() <= 5
+    monkeypatch.setattr(Headroom, "crowds_out_a_waiter", lambda *_: False)
+    assert steps() > 20
+
+
+def test_on_an_idle_engine_a_later_request_does_not_take_the_blocks_of_one_that_waits():
+    with closing(Oracle(ours(Setup(pages=20, load_steps=1)))) as engine:
+        engine.register("p", PROMPT)
+        engine.add(PROMPT + tokens(1500, "first"))
+        engine.add(tokens(5000, "later"), [0] * 500)
+        engine.run()
+    assert (engine.costs["0"].cached, engine.costs["0"].steps <= 5) == (len(PROMPT), True)
+
+
+def test_a_later_request_does_not_take_the_adapter_slot_of_one_that_waits(monkeypatch):
+    read, waits = RequestReader.read, iter([Wait.ADAPTER])
+    monkeypatch.setattr(RequestReader, "read", lambda *given: next(waits, None) or read(*given))
+    with closing(ModellessEngine(ours(Setup()))) as engine:
+        engine.scheduler.lora_config = LoRAConfig(max_loras=1)
+        for number, reply in ((1, 1), (2, 500)):
+            request = engine.add(tokens(50, number), [0] * reply)
+            request.lora_request = LoRARequest(f"adapter {number}", number, "/none")
+        engine.run()
+    assert engine.costs["0"].steps == 2

@@ -113,8 +113,23 @@ def test_any_other_prefix_stays_on_the_grid_but_is_shown_and_kept_whole():
     assert unpack_tokens(state.shared_tokens) == prompt("a")[:COARSE]
     assert {cached(model, prompt("a")) for _ in range(40)} == {COARSE}
     assert unpack_tokens(state.shared_tokens) == prompt("a")
-    model.put("kept", prompt("a"))
-    assert ([cached(model, prompt("a")) for _ in range(2)], held(model)) == ([P] * 2, [])
+
+
+def test_one_requests_own_words_are_never_shown_or_kept():
+    model = engine()
+    cached(model, prompt("a"))
+    cached(model, prompt("a"))
+    (state,) = states(model)
+    state.continuation.compare(
+        model.served[-1].id, pack_tokens(model.served[-1].tokens), 4 * COARSE
+    )
+    assert unpack_tokens(state.shared_tokens) == prompt("a")[:COARSE]
+
+
+def test_a_system_prompt_becomes_exact_though_a_variant_of_it_left_a_shorter_state():
+    model = engine()
+    cached(model, chat("a")[: COARSE + 1])
+    assert [cached(model, chat("a")) for _ in range(6)][-1] == P
 
 
 def test_a_first_word_that_users_share_is_not_kept_with_the_system_prompt():
@@ -391,7 +406,7 @@ def test_status_advises_room_for_a_state_that_never_fitted_and_says_what_is_off(
 def test_status_does_not_blame_the_budget_for_a_stalled_disk():
     model = engine()
     model.put("p", prompt("a"))
-    model.stalled, model.runtime.learner.is_off, model.expected_off = True, True, ["learning"]
+    model.stalled, model.runtime.learner.is_off, model.may_switch_off = True, True, {"learning"}
     assert not any(cached(model, prompt("a")) for _ in range(20))
     assert status(model).advice == []
 

@@ -177,6 +177,7 @@ def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, mon
     model = learning_engine(host=2**16)
     model.put("registered", [7] * 5)
     model.ask([7] * 6)
+    model.may_switch_off = {part}
     monkeypatch.setattr(owner or model.runtime.telemetry, method, broken)
     with connector_log() as log:
         for number in range(5):
