@@ -56,7 +56,7 @@ def check_a_tail(engine, new_tokens):
     # It pauses at the block's end, as the oracle does, so vLLM's block has the oracle's bytes.
     engine.cold([*document, 1, 2], block, salt, **ONE)
     state = engine.learn(document, salt)
-    assert (state.cost, state.start) == (new_tokens, block)
+    assert (state.cost, state.entry.start) == (new_tokens, block)
     hit = ask(engine, request, salt)
     assert (hit.cached, hit.same(right)) == (length, True)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prefixstore.learning.branches import Node
 from prefixstore.learning.choosing import gain
-from prefixstore.learning.recent import Recent, Scope, Sighting
+from prefixstore.learning.recent import Recent, Scope, ScopeKey, Sighting
 from prefixstore.learning.usage import Usage
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.index import PrefixIndex
@@ -50,8 +50,6 @@ class Learned:
     scope: Scope
     node: Node
     entry: Entry
-    start: int
-    """It leaves this many first tokens to vLLM's own blocks."""
     already: int
     """What its requests would have without it."""
     usage: Usage
@@ -93,13 +91,18 @@ class LearnedStates:
         self._recent, self._residency = recent, residency
         self._block, self._tokens_per_byte = block, tokens_per_byte
         self.by_id: dict[str, Learned] = {}
-        self.by_scope: dict[Scope, PrefixIndex[Learned]] = {}
+        self.by_scope: dict[ScopeKey, PrefixIndex[Learned]] = {}
         self.longest = 0
         """The length of the longest state that it has ever had."""
         self._crowded_out: OrderedDict[Node, int] = OrderedDict()
         """The size of each state that a larger budget would hold too, the least recent first."""
         self._crowded_out_bytes = 0
         self.larger_budget = _LARGER_BUDGET * residency.capacity["learned"]
+
+    def starting(self, scope: ScopeKey, tokens: bytes) -> list[Learned]:
+        """Those of the scope that the tokens start with, longest first."""
+        index = self.by_scope.get(scope)
+        return [] if index is None else index.matches(tokens)
 
     def place_for(self, state: Learned, uses: float) -> tuple[Slot, list[Slot]] | None:
         """Where a state that will have so many more `uses` pays for its pause and its copies, and
@@ -109,7 +112,7 @@ class LearnedStates:
         for tier in ("device", "learned"):
             cost = PAUSE_TOKENS + self._crossing(state, tier)
             if uses * self._saving(state, tier, _CAUTION) > cost:
-                slot = Slot(tier, 0, state.entry.size, state.entry.revision, state.start)
+                slot = Slot(tier, 0, state.entry.size, state.entry.revision, state.entry.start)
                 worth = min(uses, 1) * self.worth(state, tier) / _MARGIN
                 if (found := self._residency.room_for_guest(slot, worth)) is not None:
                     return found
@@ -120,16 +123,16 @@ class LearnedStates:
 
     def add(self, state: Learned, slot: Slot, in_the_way: list[Slot]) -> None:
         self._residency.add_guest(slot, in_the_way)
-        self.by_scope.setdefault(state.scope, PrefixIndex()).put(state.entry.tokens, state)
+        self.by_scope.setdefault(state.scope.key, PrefixIndex()).put(state.entry.tokens, state)
         self.by_id[state.entry.revision] = state
         self.longest = max(self.longest, state.entry.length)
         self._crowded_out_bytes -= self._crowded_out.pop(state.node, 0)
 
     def drop(self, state: Learned) -> None:
         del self.by_id[state.entry.revision]
-        self.by_scope[state.scope].remove(state.entry.tokens)
-        if not self.by_scope[state.scope].values:
-            del self.by_scope[state.scope]
+        self.by_scope[state.scope.key].remove(state.entry.tokens)
+        if not self.by_scope[state.scope.key].values:
+            del self.by_scope[state.scope.key]
         self._residency.drop(state.entry.revision)
 
     def drop_if_it_is_a_loss(self, state: Learned) -> None:

@@ -5,22 +5,21 @@ Only a state's tail is held, which is what vLLM's whole blocks lack.
 
 import time
 from collections import defaultdict
-from typing import Literal
+from collections.abc import Sequence
 
 from prefixstore.control.caching import Caching
 from prefixstore.learning.choosing import MIN_TOKENS
 from prefixstore.learning.learned import NAME, Learned, LearnedStates
 from prefixstore.learning.lessons import Lessons
-from prefixstore.learning.recent import Recent, Sighting
+from prefixstore.learning.recent import Recent
 from prefixstore.learning.usage import Outlook
 from prefixstore.learning.wanted import WantedStates
 from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Miss, Wait
 from prefixstore.runtime.optional import OptionalPart, optional
 from prefixstore.runtime.prefills import Prefills
 from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
-from prefixstore.store.records import TOKEN_BYTES, Fingerprint
+from prefixstore.store.records import Fingerprint
 from prefixstore.transfer.orders import Orders, Tier
 from prefixstore.transfer.plan import CopyPlanner, Step
 
@@ -45,41 +44,45 @@ class Learner(OptionalPart):
         residency.guest_has_gone = self._note_eviction
         self.lessons = lessons = Lessons(prefills, states, planner)
         self._wanted = WantedStates(recent, states, lessons, prefills, fingerprint, caching, secret)
-        self._restricts_starts = caching.restricts_starts
         self._has_unwanted = False
         self._hit_in_this_step: list[Learned] = []
 
     @optional
-    def match(
-        self, request: Request, registered: int
-    ) -> Entry | Literal[Wait.LESSON] | Miss | None:
-        """A registered state serves `registered` tokens. A `Miss` says why no learned one can.
+    def matches(self, request: Request) -> list[Entry]:
+        """The states that the request may use, longest first. This changes nothing."""
+        tokens, traits = request.tokens, request.traits
+        return [
+            state.entry
+            for state in self.states.starting(traits.scope, tokens)
+            if not state.is_unwanted and self._recent.may_end_at(tokens, traits, state.entry.length)
+        ]
 
-        A request of our own teaches nothing, and is not recorded.
-        """
+    @optional
+    def observe(self, request: Request, usable: Sequence[Entry], stored: int) -> bool:
+        """Record a client's request, and have one teach if that is worth it. The request could hit
+        the `usable` states, and matches a stored one of `stored` tokens. Returns whether it should
+        wait for another's lesson."""
         if request.prompt_length <= MIN_TOKENS:
-            return None
-        sighting = request.sighting or self._see(request)
-        best, why_not = self._best(request, sighting, registered, request.local)
-        if request.is_own:
-            return why_not if best is None else best.entry
+            return False
+        if request.sighting is None:
+            request.sighting = self._recent.see(request.tokens, request.traits)
         if request.pause:  # it is chosen anew at each lookup
             self.lessons.end(request)
-        already = registered if best is None else best.entry.length
+        if stored:
+            self._let_go_if_kept(request, stored)
+        best, already = None, stored
+        for entry in reversed(usable):
+            if entry.name == NAME:
+                best = self.states.by_id[entry.revision]
+                best.already, already = already, entry.length
         # The request is recorded only if it could teach something: it has room for a longer state,
         # or the state that serves it is still new.
         is_new = best is not None and best.hits < Outlook.MOST
-        if sighting.has_room_after(already) or is_new:
-            teacher = self._wanted.teacher_for(request, sighting, already)
-            if teacher and teacher is not request and self.lessons.waits_for(teacher, request):
-                return Wait.LESSON
-        return why_not if best is None else best.entry
-
-    @optional
-    def likely_hit(self, request: Request, registered: int, local: int) -> Entry | None:
-        """The state that `match` would find."""
-        best, _ = self._best(request, request.sighting or self._see(request), registered, local)
-        return None if best is None else best.entry
+        if not (request.sighting.has_room_after(already) or is_new):
+            return False
+        teacher = self._wanted.teacher_for(request, request.sighting, already)
+        is_another = teacher is not None and teacher is not request
+        return is_another and teacher is not None and self.lessons.waits_for(teacher, request)
 
     @optional
     def count(self, clients: list[Request]) -> None:
@@ -148,34 +151,8 @@ class Learner(OptionalPart):
     def _note_eviction(self, name: str) -> None:
         self.states.note_eviction(name)
 
-    def _see(self, request: Request) -> Sighting:
-        request.sighting = self._recent.see(request.tokens, request.traits, not request.is_own)
-        return request.sighting
-
-    def _best(
-        self, request: Request, sighting: Sighting, registered: int, local: int
-    ) -> tuple[Learned | None, Miss | None]:
-        if (index := self.states.by_scope.get(sighting.scope)) is None:
-            return None, None
-        best, why_not, already = None, None, registered
-        for state in reversed(index.matches(sighting.tokens)):
-            length = state.entry.length
-            if length == registered:  # it has been kept
+    def _let_go_if_kept(self, request: Request, stored: int) -> None:
+        """A stored state with the same tokens makes a learned one needless."""
+        for state in self.states.starting(request.traits.scope, request.tokens):
+            if state.entry.length == stored:
                 state.is_unwanted = self._has_unwanted = True
-            is_at_a_place = sighting.places.has(length * TOKEN_BYTES)
-            if state.is_unwanted or length < registered or not is_at_a_place:
-                continue
-            if self._restricts_starts and (obstacle := self._obstacle(length, request)):
-                why_not = obstacle
-            elif local < state.start:
-                why_not = Miss.BLOCKS_EVICTED
-            else:
-                state.already = already
-                best, already = state, length
-        return best, why_not
-
-    def _obstacle(self, start: int, request: Request) -> Miss | None:
-        if not self._caching.can_resume(start, request.length):
-            return Miss.UNSCHEDULABLE
-        is_slower = self._caching.quicker_start(start, request.length) is not None
-        return Miss.EXTRA_PASS if is_slower else None

@@ -67,7 +67,7 @@ class Lessons:
             self.end(teacher)
             pages = place = None
             if reached == length and state.entry.revision not in self._states.by_id:
-                pages = self._planner.capture(length, step.tables(teacher.id), state.start)
+                pages = self._planner.capture(length, step.tables(teacher.id), state.entry.start)
             if pages is not None:
                 place = self._states.place_for(state, uses)
             if pages is None or place is None:

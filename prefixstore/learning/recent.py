@@ -12,7 +12,7 @@ import msgspec
 from prefixstore.learning.branches import Tree, Visit
 from prefixstore.learning.checkpoints import Checkpoints
 from prefixstore.learning.choosing import MIN_DEEPER
-from prefixstore.learning.places import ON_GRID, Places, places_in
+from prefixstore.learning.places import GRID, ON_GRID, Places, places_in
 from prefixstore.learning.usage import Outlook, Usage
 from prefixstore.runtime.eligibility import Traits
 from prefixstore.store.records import TOKEN_BYTES
@@ -74,15 +74,14 @@ class Recent:
         self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
         """A scope outlives its record for as long as it has a state or a request."""
 
-    def see(self, tokens: bytes, traits: Traits, counts: bool = True) -> Sighting:
-        """Call once for each request. Pass `counts=False` for one of our own."""
-        key = scope_of(traits)
+    def see(self, tokens: bytes, traits: Traits) -> Sighting:
+        """Call once for each request."""
+        key = traits.scope
         if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
             scope = self._in_use[key] = Scope(key, self._new_tree())
-        if counts:
-            self.now += 1
-            scope.now += 1
-            scope.count(self.now)
+        self.now += 1
+        scope.now += 1
+        scope.count(self.now)
         # One token is always left to compute, and an image's tokens do not say which image it is.
         tokens = tokens[:-TOKEN_BYTES][: MAX_TOKENS * TOKEN_BYTES]
         image = traits.first_media_token
@@ -90,6 +89,15 @@ class Recent:
             tokens = tokens[: image * TOKEN_BYTES]
         ends_at_image = image == len(tokens) // TOKEN_BYTES
         return Sighting(scope, tokens, places_in(tokens, self._user_header, ends_at_image))
+
+    def may_end_at(self, tokens: bytes, traits: Traits, length: int) -> bool:
+        """Whether a request's own tokens let a state end after so many. `see` finds the same."""
+        image, end = traits.first_media_token, length * TOKEN_BYTES
+        if end >= len(tokens) or (image is not None and image < length):
+            return False
+        header = self._user_header
+        starts_a_turn = bool(header) and tokens.endswith(header, 0, end)
+        return length % GRID == 0 or starts_a_turn or image == length
 
     def record(self, sighting: Sighting, served: int = 0) -> Visit:
         """The request has `served` tokens without any new state."""
@@ -133,10 +141,6 @@ class Recent:
             self.bytes -= before - scope.tree.bytes
         else:
             self.clear(scope)
-
-
-def scope_of(traits: Traits) -> ScopeKey:
-    return traits.salt or "", traits.adapter_name, traits.adapter_digest
 
 
 def _cost(scope: Scope) -> int:

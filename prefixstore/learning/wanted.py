@@ -108,13 +108,13 @@ class WantedStates:
         name = digest(ascii((self._secret, sighting.scope.key)).encode() + tokens)[:10]
         start = self._caching.whole_blocks(length - 1)
         size = shard_bytes(self._fingerprint.groups, length, start)
-        entry, usage = Entry(name, NAME, tokens, len(tokens) // TOKEN_BYTES, size), Usage()
+        entry, usage = Entry(name, NAME, tokens, length, size, start=start), Usage()
         usage.inherit(node)
         # What requests share ends somewhere before the next place, unless a turn or image ends it.
         places = sighting.places
         most_shared = node.end if node.end in places.others else places.after(node.end)
         continuation = Continuation(request.id, sighting.tokens[len(tokens) : most_shared])
-        return Learned(sighting.scope, node, entry, start, already, usage, continuation)
+        return Learned(sighting.scope, node, entry, already, usage, continuation)
 
     def _teach(self, state: Learned, request: Request) -> Request | None:
         """Have the earliest request that has not passed the state's end pause there."""
@@ -141,7 +141,7 @@ class WantedStates:
             # On stock, the newcomer would leave a recurrent state at its last shared block's end,
             # which later requests may need. A hit skips that token, so the teacher must leave one.
             near_its_end = self._caching.whole_blocks(len(other.sighting.tokens) // TOKEN_BYTES)
-            leaves_one = state.start in (0, near_its_end, other.checkpoint)
+            leaves_one = state.entry.start in (0, near_its_end, other.checkpoint)
             if leaves_one and self._lessons.may_teach(other, pause):
                 return other
         return None

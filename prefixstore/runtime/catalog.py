@@ -37,6 +37,8 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     pin: bool = False
     common: bool = False
     adapter: str = ""
+    start: int = 0
+    """A learned state leaves this many first tokens to vLLM's own blocks."""
 
 
 class Census(NamedTuple):

@@ -116,6 +116,11 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     def adapter_digest(self) -> str:
         return self.adapter if isinstance(self.adapter, str) else ""
 
+    @property
+    def scope(self) -> tuple[str, str, str]:
+        """Requests share cached tokens only if they have the same salt and the same adapter."""
+        return self.salt or "", self.adapter_name, self.adapter_digest
+
 
 def bar(traits: Traits) -> Miss | None:
     """Why a request may use no state at all, if it may not."""

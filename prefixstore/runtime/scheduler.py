@@ -15,8 +15,9 @@ from prefixstore.learning.learner import Learner
 from prefixstore.learning.log_advice import LogAdvice
 from prefixstore.learning.recent import Recent
 from prefixstore.log import log
+from prefixstore.runtime.candidates import Candidates, find_candidates
 from prefixstore.runtime.captures import Captures
-from prefixstore.runtime.catalog import Catalog, Entry, schedulable
+from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss, Wait, bar
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.mixed_steps import WHY as WHY_MIXED
@@ -32,7 +33,6 @@ from prefixstore.store.records import revised_state
 from prefixstore.transfer.orders import Orders, PageCopy, Report, Slot, Started, why_no_device_tier
 from prefixstore.transfer.plan import CopyPlanner, Injection, Step
 
-_UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
 # A hit that leaves fewer has little more to gain, so no time is spent on advice for it.
 _FEW_TOKENS = 48
 _MOST_KEPT_OUT = 3
@@ -55,7 +55,6 @@ class Scheduler:
         `user_header` is what the chat template writes before a user's words."""
         self._catalog, self._ranks = catalog, len(workers)
         self._caching = caching = engine.caching
-        self._restricts_starts = caching.restricts_starts
         self._stalls = Stalls(clock)
         self._planner = CopyPlanner(engine.fingerprint.groups, block_sizes)
         self.loads = Loads(workers, catalog, load_timeout, clock)
@@ -130,16 +129,8 @@ class Scheduler:
         request's attention. Nothing is claimed or loaded."""
         if request.is_own:
             self.trials.begin(request)
-        if bar(request.traits):
-            return None
-        found = self._catalog.lookup(request.tokens, request.length, request.traits)
-        if self.learner is not None:
-            registered = found[0].length if isinstance(found, list) else 0
-            if learned := self.learner.likely_hit(request, registered, attention):
-                return learned
-        if self._restricts_starts and isinstance(found, list):
-            found = schedulable(found, request.length, self._caching)
-        return found[0] if isinstance(found, list) else None
+        usable = self._candidates(request).usable(attention)
+        return None if isinstance(usable, Miss) else usable[0]
 
     def match(self, request: Request) -> Entry | Miss | Wait:
         """The engine may ask many times and drop any offer, so nothing is counted here."""
@@ -320,23 +311,19 @@ class Scheduler:
             return Miss.UNSCHEDULABLE
         return None
 
+    def _candidates(self, request: Request) -> Candidates:
+        return find_candidates(request, self._catalog, self.learner, self._caching)
+
     def _look_up(self, request: Request) -> Entry | Miss | Wait:
-        found = self._catalog.lookup(request.tokens, request.length, request.traits)
-        registered = 0
-        if isinstance(found, list):
-            if self._must_flush(found):
-                return Wait.FLUSH
-            registered = found[0].length
-        if self.learner is not None:
-            learned = self.learner.match(request, registered)
-            if isinstance(learned, Entry):
-                found = [learned, *found] if isinstance(found, list) else [learned]
-            elif learned is Wait.LESSON:
+        candidates = self._candidates(request)
+        if self._must_flush(candidates.stored):
+            return Wait.FLUSH
+        found, stored = candidates.usable(request.local), candidates.longest_stored
+        if self.learner is not None and not request.is_own:
+            if self.learner.observe(request, () if isinstance(found, Miss) else found, stored):
                 self.loads.release(request)
-                return learned
-            elif found in _UNMATCHED:
-                found = learned or Miss.NO_MATCH  # the learner may know a better reason
-        elif not request.is_own and (not registered or request.length - registered >= _FEW_TOKENS):
+                return Wait.LESSON
+        elif not request.is_own and (not stored or request.length - stored >= _FEW_TOKENS):
             self.avoidable.observe(request)
         verdict = self._claim(request, found) if isinstance(found, list) else found
         if self.prefills.by_next_hash and not (request.is_own or isinstance(verdict, Wait)):
@@ -347,10 +334,6 @@ class Scheduler:
 
     def _claim(self, request: Request, entries: list[Entry]) -> Entry | Miss | Wait:
         """The longest of these that suits the request."""
-        if self._restricts_starts:
-            if isinstance(found := schedulable(entries, request.length, self._caching), Miss):
-                return found
-            entries = found
         if request.kept_out >= _MOST_KEPT_OUT:
             return Miss.UNSCHEDULABLE
         if request.elsewhere and not (

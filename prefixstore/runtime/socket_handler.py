@@ -166,7 +166,7 @@ def _described(state: Learned) -> messages.LearnedState:
         state.hits,
         state.tokens_saved,
         state.cost,
-        state.start,
+        entry.start,
         time.monotonic() - state.last_hit if state.last_hit else None,
         state.shared_tokens,
     )

@@ -44,8 +44,8 @@ PLANTED = {
         WrongStateError,
     ),
     "salts are ignored": (
-        "prefixstore.learning.recent.scope_of",
-        lambda traits: ("", "", ""),
+        "prefixstore.runtime.eligibility.Traits.scope",
+        ("", "", ""),
         OtherSaltError,
     ),
     "a state may end at any token": (

@@ -130,7 +130,7 @@ def test_with_a_drafter_a_learned_state_holds_no_block_that_vllm_keeps():
     with closing(ModellessEngine(replace(OURS, learn=True, lookahead=1))) as engine:
         *_, last = [cached(engine, prefix + tokens(9, n)) for n in range(4)]
         (state,) = engine.runtime.learner.states.by_id.values()
-        assert (last, state.start) == (len(prefix), 2 * B)
+        assert (last, state.entry.start) == (len(prefix), 2 * B)
         assert not engine.scheduler.connector.has_unordered_loads
 
 
