@@ -137,10 +137,10 @@ class PrefixStore:
     def remove(self, *names: str) -> None:
         self._store.remove(names)
 
-    def _running(self, llm: Any, lora_requests: Sequence[Any]) -> service.Running:
+    def _running(self, llm: Any, lora_requests: Sequence[Any]) -> service.OnRunningEngine:
         if (engine := _engine(self._store.folder, llm, _frontend(llm, lora_requests))) is None:
             raise NotReachedError(self._store.folder)
-        return service.Running(engine)
+        return service.OnRunningEngine(engine)
 
 
 class _Warnings(Progress):

@@ -214,7 +214,7 @@ class Engine:
     @property
     def learner(self):
         ours = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])[0]
-        return ours._scheduler.runtime.learner
+        return ours._scheduler.parts.learner
 
     def learn(self, prefix, salt=None):
         """Send new continuations until the prefix is learned, and return its state. It must end

@@ -9,13 +9,14 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool
-from prefixstore.learning.learned import NAME
-from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool, is_our_salt
+from prefixstore.runtime.catalog import LEARNED, Catalog, Entry
+from prefixstore.runtime.chunking import SchedulerClass
 from prefixstore.runtime.eligibility import Traits, Wait
 from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.parts import EngineSettings, make_parts
 from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.runtime.view import RequestView
 from prefixstore.store.records import Fingerprint, Group, pack_tokens
 from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
 from prefixstore.transfer.pages import shard_bytes
@@ -26,11 +27,9 @@ GROUPS = (Group("attention", BLOCK, 256), Group("recurrent", 0, 1024))
 ONE_STATE = shard_bytes(GROUPS, BLOCK)
 
 
-def look_up(runtime, name, tokens, traits):
-    request = runtime.requests[name]
-    request.tokens, request.traits = pack_tokens(tokens), traits
-    request.length = request.prompt_length = len(tokens)
-    return runtime.match(request)
+def view_of(name, tokens, traits):
+    length = len(tokens)
+    return RequestView(name, pack_tokens(tokens), length, length, traits, is_our_salt(traits.salt))
 
 
 @dataclass
@@ -81,21 +80,22 @@ class ModelEngine:
         self.now, self.stalled, self.damaged = 0.0, False, set()
         self.catalog, self.stored = Catalog(), {}
         self.capacity = {"device": device, "host": host, "learned": learned}
-        self.prefills, self.running, self.learned = Prefills(), [], []
-        self.prefills.switch_on(0, 0)
+        self.running, self.learned = [], []
         self.workers = [Worker() for _ in range(ranks)]
         fingerprint = Fingerprint({}, GROUPS, ranks, BLOCK)
-        self.runtime = Scheduler(
-            self.catalog,
+        started = Started(
+            fingerprint, self.capacity, tokens_per_byte=bus, adapters_leak=adapters_leak
+        )
+        settings = EngineSettings(
             EngineFacts(fingerprint, 100, 100),
-            [Started(fingerprint, self.capacity, tokens_per_byte=bus, adapters_leak=adapters_leak)]
-            * ranks,
+            [started] * ranks,
             [BLOCK, BLOCK],
             TIMEOUT,
-            self.prefills,
-            lambda: self.now,
+            SchedulerClass(),
             user_header=pack_tokens(user_header),
         )
+        self.parts = make_parts(self.catalog, settings, lambda: self.now)
+        self.scheduler = Scheduler(self.parts)
         self.waiting, self.served, self.in_flight = [], [], deque()
         self.saving, self.flushes, self.may_switch_off = set(), 0, set()
         self._numbers = itertools.count(1)
@@ -116,8 +116,8 @@ class ModelEngine:
         if capture:
             ticket = Ticket(ToSpool("build-0"), pack_tokens(tokens))
             client.salt, client.traits = ticket.salt, Traits(ticket.salt)
-            self.runtime.tickets.file(ticket)
-            self.runtime.take_as_own(client.id, client.salt, ticket.tokens, True)
+            self.parts.tickets.file(ticket)
+            self.parts.tickets.arrive(client.id, client.salt, ticket.tokens, True)
         self.waiting.append(client)
         return client
 
@@ -142,21 +142,20 @@ class ModelEngine:
 
     def step(self):
         self.now += STEP_SECONDS
+        self.scheduler.begin_step()
         self.running = [each for each in self.running if not self._is_aborted(each)]
         tokens = {client.id: self._chunk(client) for client in self.running}
         admitted = self._schedule(tokens)
         begun = {c.id: c.computed for c in admitted}
         self.running += admitted
         tables = {client.id: client.tables for client in self.running}
-        orders = self.runtime.orders(Step(tokens, tables.get, begun))
+        orders = self.scheduler.end_step(Step(tokens, tables.get, begun))
         for client in self.running:
             client.computed += tokens[client.id]
             client.pauses += client.computed < len(client.tokens)
         for pages, slot in orders.learn:
             (teacher,) = (c for c in self.running if pages[0][1] in c.tables[pages[0][0]])
-            state = self.runtime.learner.states.by_id.get(
-                slot.revision
-            )  # unless the next ousted it
+            state = self.parts.learner.states.by_id.get(slot.revision)  # unless the next ousted it
             assert not state or state.entry.tokens == pack_tokens(
                 teacher.tokens[: teacher.computed]
             )
@@ -172,20 +171,18 @@ class ModelEngine:
             report, finished = self.in_flight.popleft()
             for client in finished:  # vLLM ends requests before it hands over the step's report
                 self._finish(client)
-            self.runtime.report(report)
-        assert self.runtime.awaits_workers or not self.saving
-        assert set(self.runtime.telemetry.parts_off()) <= self.may_switch_off
+            self.scheduler.report(report)
+        assert self.parts.captures.awaits_workers or not self.saving
+        assert set(self.parts.telemetry.parts_off()) <= self.may_switch_off
 
     def _is_aborted(self, client):
         if is_aborted := self._unlucky():
-            self.runtime.finish(client.id)
+            self.scheduler.finish(client.id)
         return is_aborted
 
     def _chunk(self, client):
-        request, start, end = self.runtime.requests[client.id], client.computed, len(client.tokens)
-        return (
-            self.prefills.cut(request, start, end, client in self.running) if request.pause else end
-        ) - start
+        start, is_running = client.computed, client in self.running
+        return self.scheduler.cut(client.id, start, len(client.tokens), is_running) - start
 
     def _schedule(self, scheduled):
         admitted = []
@@ -193,14 +190,15 @@ class ModelEngine:
             if self._is_aborted(client):
                 self.waiting.remove(client)
                 continue
-            client.verdict = look_up(self.runtime, client.id, client.tokens, client.traits)
+            view = view_of(client.id, client.tokens, client.traits)
+            client.verdict = self.scheduler.decide(view).outcome
             if client.verdict is Wait.LOAD:
                 client.waited += STEP_SECONDS
             self.flushes += client.verdict is Wait.FLUSH
             if isinstance(client.verdict, Wait):
                 continue
             if isinstance(client.verdict, Entry):
-                if client.verdict.name != NAME:
+                if client.verdict.name != LEARNED:
                     assert self.stored[client.verdict.name].revision == client.verdict.revision
                 assert pack_tokens(client.tokens).startswith(client.verdict.tokens)
             client.computed = getattr(client.verdict, "length", 0)
@@ -210,7 +208,7 @@ class ModelEngine:
             scheduled[client.id] = chunk
             blocks = range(-(-len(client.tokens) // BLOCK))
             client.tables = tuple([next(self._numbers) for _ in blocks] for _ in GROUPS)
-            self.runtime.admit(client.id, len(client.tokens), client.computed)
+            self.scheduler.admit(view, client.computed)
             self.waiting.remove(client)
             admitted.append(client)
             if self.stored and self._unlucky():  # the watcher's thread runs in the middle of a step
@@ -219,7 +217,7 @@ class ModelEngine:
 
     def _finish(self, client):
         self.served.append(client)
-        self.runtime.finish(client.id)
+        self.scheduler.finish(client.id)
 
     def _obey(self, rank, worker, orders, admitted):
         for revision in orders.discard:

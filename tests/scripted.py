@@ -6,7 +6,7 @@ import os
 import threading
 from contextlib import closing
 
-from model_engine import look_up
+from model_engine import view_of
 from prefixstore.building import service
 from prefixstore.control.caching import NO_CACHING
 from prefixstore.control.device_tier import NoDeviceTier
@@ -19,7 +19,7 @@ from prefixstore.frontends.live_engine import find_engine
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Adapter, Traits, Wait
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.parts import EngineSettings, make_parts
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
 from prefixstore.runtime.watcher import Watcher
@@ -47,6 +47,7 @@ class Scripted:
         name="a",
         host=2**20,
         caching=NO_CACHING,
+        untested=None,
         **identity,
     ):
         store.folder.create()
@@ -59,12 +60,12 @@ class Scripted:
         self.watcher = Watcher(Store(store.path), fingerprint, capacity)
         self.watcher.start()
         workers = [Started(fingerprint, capacity, why_no_device_tier=NoDeviceTier.MAX_MODEL_LEN)]
-        self.runtime = Scheduler(
-            self.watcher.catalog, self.facts, workers, [16, 16], 60, Prefills(), lambda: self.now
-        )
+        settings = EngineSettings(self.facts, workers, [16, 16], 60, untested=untested)
+        self.parts = make_parts(self.watcher.catalog, settings, lambda: self.now)
+        self.scheduler = Scheduler(self.parts)
         identity = Identity(self.facts, **identity)
         self.listener = Listener(
-            store.folder, SocketHandler(self.runtime, self.watcher, store.folder, identity)
+            store.folder, SocketHandler(self.parts, self.watcher, store.folder, identity)
         )
         self._numbers, self._lock = itertools.count(1), threading.Lock()
         RUNNING.append(self)
@@ -102,22 +103,27 @@ class Scripted:
 
     def run(self, tokens, traits, wave):
         with self._lock:
-            runtime, name = self.runtime, f"request {next(self._numbers)}"
+            scheduler, name = self.scheduler, f"request {next(self._numbers)}"
             if is_our_salt(traits.salt):
-                runtime.take_as_own(name, traits.salt, pack_tokens(tokens), True)
-            while isinstance(verdict := look_up(runtime, name, tokens, traits), Wait):
+                self.parts.tickets.arrive(name, traits.salt, pack_tokens(tokens), True)
+            view = view_of(name, tokens, traits)
+            while isinstance(verdict := self._decide(view), Wait):
                 self._step(Step({}, None, {}), tokens, wave)
             saved = verdict.length if isinstance(verdict, Entry) else 0
-            runtime.admit(name, len(tokens), saved)
+            scheduler.admit(view, saved)
             tables = [[next(self._numbers) for _ in tokens[::16]] for _ in range(2)]
             admitted = {name: saved}
             self._step(Step({name: len(tokens) - saved}, lambda _: tables, admitted), tokens, wave)
-            runtime.finish(name)
-            runtime.telemetry.take_news()
+            scheduler.finish(name)
+            self.parts.telemetry.take_news()
             return saved
 
+    def _decide(self, view):
+        self.scheduler.begin_step()
+        return self.scheduler.decide(view).outcome
+
     def _step(self, step, tokens, wave):
-        orders = self.runtime.orders(step)
+        orders = self.scheduler.end_step(step)
         report = Report([Loaded(each.revision) for each in (*orders.fetch, *orders.load)])
         for capture in orders.capture:
             wave.append(tokens)
@@ -126,7 +132,7 @@ class Scripted:
                 shard = os.urandom(shard_bytes(self.facts.fingerprint.groups, len(tokens)))
                 checksum = Spool(self.folder, capture.target).write(capture.salt, 0, shard)
             report.captured.append(Captured(capture.request, 0, Saved(checksum), error))
-        self.runtime.report(report)
+        self.scheduler.report(report)
 
 
 def prompt(name, *tokens, **flags):
@@ -137,7 +143,7 @@ def register(store, prompts, frontend=None, **options):
     if frontend is None:
         with closing(Scripted(store)) as temporary:
             return register(store, prompts, temporary, **options)
-    source = service.Running(frontend.engine)
+    source = service.OnRunningEngine(frontend.engine)
     return [each.built for each in service.register(store, prompts, Settings(), source, **options)]
 
 

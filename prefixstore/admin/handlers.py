@@ -234,7 +234,7 @@ class _Routes:
             return manifests.apply(
                 self._store(progress),
                 prompts,
-                lambda _: service.Running(self._roster.first()) if change.build else None,
+                lambda _: service.OnRunningEngine(self._roster.first()) if change.build else None,
                 prune=change.prune,
                 dry_run=change.dry_run,
                 force=change.force,

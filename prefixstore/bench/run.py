@@ -98,7 +98,7 @@ def run(settings: Settings, work: Workload, progress: Progress) -> BenchReport:
             Prompt(f"case {i}", json.dumps({"prompt_token_ids": case.prefix}), common=True)
             for i, case in enumerate(todo)
         ]
-        service.register(store, prompts, Settings(), service.Running(live))
+        service.register(store, prompts, Settings(), service.OnRunningEngine(live))
         filler = client.render({"prompt": " the", "add_special_tokens": False})[-1]
         trials = [_Trial(case, servers, work, engine.block_size, filler) for case in todo]
         # Each pass visits every case, so a machine's drift cannot bend the plot's curves.

@@ -34,7 +34,7 @@ class EngineSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Running:
+class OnRunningEngine:
     """An engine that is already running on the store."""
 
     engine: LiveEngine[Frontend]

@@ -184,7 +184,7 @@ class OwnCache:
         # Our scheduler class calls this, so a change in its arguments must show now too.
         inspect.signature(manager.truncate_computed_blocks).bind("blocks", "tokens")
 
-    def reach(self, request: Any) -> int:
+    def local_hit(self, request: Any) -> int:
         """The tokens that it could supply by itself."""
         return int(self._computed(request)[1])
 

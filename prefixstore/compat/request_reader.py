@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from prefixstore.compat import engine as compat
 from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
+from prefixstore.control.tickets import is_our_salt
 from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
-from prefixstore.runtime.eligibility import Adapter, Traits, Wait
-from prefixstore.runtime.request import Request
+from prefixstore.runtime.eligibility import Adapter, Traits
+from prefixstore.runtime.view import RequestView
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 
 # Another engine has computed the prompt, and holds its blocks until they are fetched.
@@ -21,9 +22,10 @@ _REMOTE_PREFILL = "do_remote_prefill"
 
 class RequestReader:
     def __init__(
-        self, config: Any, cache: compat.OwnCache, needs_adapter: Callable[[Request], bool]
+        self, config: Any, cache: compat.OwnCache, clients_need_adapters: Callable[[], bool]
     ) -> None:
-        self._reach, self._needs_adapter = cache.reach, needs_adapter
+        """`clients_need_adapters` says whether it is worth finding the digest of a client's."""
+        self._local_hit, self._clients_need_adapters = cache.local_hit, clients_need_adapters
         self._is_on_cpu = config.device_config.device_type == "cpu"
         self._chunks_media = config.scheduler_config.enable_chunked_prefill
         pooler = config.model_config.pooler_config
@@ -34,38 +36,55 @@ class RequestReader:
         self._paths: dict[int, str] = {}
         self._reused_ids: set[int] = set()
 
-    def read(self, source: Any, request: Request) -> Wait | None:
-        """Bring our record of a request up to date."""
+    def view(
+        self, source: Any, earlier: RequestView | None, local_tokens: int, others_tokens: int = 0
+    ) -> RequestView:
+        """`earlier` is the request's last view, if it has one."""
+        is_internal = earlier.is_internal if earlier else is_our_salt(source.cache_salt)
+        traits = self._traits(source, is_internal)
+        if earlier and len(earlier.tokens) == source.num_prompt_tokens * TOKEN_BYTES:
+            tokens = earlier.tokens  # a prompt can only grow
+        else:
+            tokens = b"" if traits.embeddings else pack_tokens(source.prompt_token_ids)
+        return RequestView(
+            source.request_id,
+            tokens,
+            source.num_prompt_tokens,
+            source.num_tokens,
+            traits,
+            is_internal,
+            self._can_pause(source),
+            local_tokens,
+            others_tokens,
+            source.block_hashes,
+            partial(self._local_hit, source),
+        )
+
+    def _traits(self, source: Any, is_internal: bool) -> Traits:
         params, transfer = source.sampling_params, source.kv_transfer_params
-        has_embeddings = source.prompt_embeds is not None or source.prompt_token_ids is None
         traits = Traits(
             salt=source.cache_salt,
-            embeddings=has_embeddings,
+            embeddings=source.prompt_embeds is not None or source.prompt_token_ids is None,
             prompt_logprobs=params is not None and _wants_prompt_logprobs(params),
             pools_every_token=params is None and self._pools_every_token(source.pooling_params),
             skips_cache=(params or source.pooling_params).skip_reading_prefix_cache,
             is_remote_prefill=isinstance(transfer, dict) and bool(transfer.get(_REMOTE_PREFILL)),
         )
         if (lora := source.lora_request) is not None:
-            if isinstance(adapter := self._adapter(lora, request), Wait):
-                request.traits = replace(traits, adapter_name=lora.lora_name)
-                return adapter
+            adapter = self._adapter(lora, is_internal)
             traits = replace(traits, adapter=adapter, adapter_name=lora.lora_name)
         if source.mm_features:
             first = min(each.mm_position.offset for each in source.mm_features)
             traits = replace(traits, first_media_token=first)
-            if not self._chunks_media:  # vLLM will then not schedule part of the request
-                request.can_pause = False
+        return traits
+
+    def _can_pause(self, source: Any) -> bool:
+        if source.mm_features and not self._chunks_media:  # vLLM schedules all of it or nothing
+            return False
         # On CPU, vLLM's engine dies if a request that samples with a seed is cut short.
-        if params and params.seed is not None and params.temperature > 0 and self._is_on_cpu:
-            request.can_pause = False
-        request.traits = traits
-        request.length, request.hashes = source.num_tokens, source.block_hashes
-        request.prompt_length = source.num_prompt_tokens
-        if len(request.tokens) != request.prompt_length * TOKEN_BYTES:  # a prompt can only grow
-            request.tokens = b"" if has_embeddings else pack_tokens(source.prompt_token_ids)
-            request.reach = partial(self._reach, source)
-        return None
+        params = source.sampling_params
+        is_seeded = params is not None and params.seed is not None and params.temperature > 0
+        return not (is_seeded and self._is_on_cpu)
 
     @staticmethod
     def is_plain(request: Any) -> bool:
@@ -74,16 +93,16 @@ class RequestReader:
     def _pools_every_token(self, pooling: Any) -> bool:
         return not (self._pools_last_token and pooling.task in WHOLE_SEQUENCE_TASKS)
 
-    def _adapter(self, lora: Any, request: Request) -> str | Adapter | Wait:
+    def _adapter(self, lora: Any, is_internal: bool) -> str | Adapter:
         # vLLM knows an adapter by its number, and may keep the weights it first had for it.
         if self._paths.setdefault(lora.lora_int_id, lora.lora_path) != lora.lora_path:
             self._reused_ids.add(lora.lora_int_id)
-        if not self._needs_adapter(request):
+        if not (is_internal or self._clients_need_adapters()):
             return Adapter.WITHOUT_STATES
         if lora.lora_int_id in self._reused_ids or (digest := self._digest(lora)) is None:
             return Adapter.IN_DOUBT
         if not digest.done():
-            return Wait.ADAPTER
+            return Adapter.BEING_READ
         return Adapter.IN_DOUBT if digest.exception() else digest.result()
 
     def close(self) -> None:

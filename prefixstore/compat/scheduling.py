@@ -15,7 +15,8 @@ from prefixstore.compat.headroom import Headroom
 from prefixstore.compat.lookup import offered
 from prefixstore.compat.neighbours import children
 from prefixstore.log import log
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.chunking import SchedulerClass
+from prefixstore.runtime.scheduler import Scheduler
 
 
 def install(vllm_config: Any) -> None:
@@ -58,8 +59,10 @@ def __getattr__(name: str) -> type:
 
     class PausingScheduler(base):
         need_mamba_block_aligned_split: bool
-        _prefills = Prefills()
-        """Ours takes its place once vLLM has made the connector."""
+        _ours: Any = None
+        """Our connector, once vLLM has made it."""
+        _deciding: Scheduler | None = None
+        """Our own scheduler, during a step in which it takes part."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
@@ -69,36 +72,39 @@ def __getattr__(name: str) -> type:
                 "on" if self.scheduler_config.async_scheduling else "off",
             )
             connectors = (self.connector, *children(self.connector))
-            self._ours = next((each for each in connectors if hasattr(each, "prefills")), None)
-            self._prefills = self._ours.prefills if self._ours else Prefills()
             self._vllm_splits = getattr(self, "need_mamba_block_aligned_split", False)
-            self._headroom: Headroom | None = None
-            try:
-                self._headroom = Headroom(self, self._prefills)
-            except (AttributeError, TypeError) as error:
-                self._prefills.lacks_headroom = True
-                log.warning(
-                    "prefixstore: on this vLLM it cannot keep cache blocks free (%s). When the "
-                    "cache is full, hits can get requests preempted.",
-                    error,
-                )
-            with suppress(AttributeError):
+            self._headroom = _headroom_of(self)
+            self._last_cut: Any = None
+            with suppress(AttributeError, StopIteration):
                 cache = self.cache_config
-                self._prefills.switch_on(
-                    cache.block_size if self.need_mamba_block_aligned_split else 0,
-                    self.hash_block_size if cache.enable_prefix_caching else 0,
+                facts = SchedulerClass(
+                    aligns_to=cache.block_size if self.need_mamba_block_aligned_split else 0,
+                    hash_block=self.hash_block_size if cache.enable_prefix_caching else 0,
+                    threshold=self.scheduler_config.long_prefill_token_threshold,
+                    can_keep_blocks=self._headroom is not None,
                 )
-                self.need_mamba_block_aligned_split = True  # or the method below is not called
+                self._ours = next(c for c in connectors if hasattr(c, "hear_of_scheduler_class"))
+                self._ours.hear_of_scheduler_class(facts)
+                self.need_mamba_block_aligned_split = True  # or our split is not called
 
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
+            self._deciding = ours = self._ours and self._ours.scheduler
             if self._headroom is not None:
+                last, self._last_cut = self._last_cut, None
+                is_waiting = last is not None and last.status.name in ("WAITING", "PREEMPTED")
+                if ours is not None and is_waiting and self._headroom.would_fit(last):
+                    ours.note_kept_out(last.request_id)
                 self._headroom.begin_step()
-            while self._prefills.stuck:
-                request = self.requests.get(self._prefills.stuck.pop().id)
-                if request in self.running:
-                    self.running.remove(request)
-                    self._preempt_request(request, time.monotonic())
-            return super().schedule(*args, **kwargs)
+            if ours is not None:
+                ours.begin_step()
+                for request in map(self.requests.get, ours.plan.restarts):
+                    if request in self.running:
+                        self.running.remove(request)
+                        self._preempt_request(request, time.monotonic())
+            try:
+                return super().schedule(*args, **kwargs)
+            finally:
+                self._deciding = None
 
         def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             if self.scheduler_config.policy == "priority":
@@ -129,38 +135,42 @@ def __getattr__(name: str) -> type:
             num_new_local_computed_tokens: int = 0,
             num_external_computed_tokens: int = 0,
         ) -> int:
-            if self._headroom is not None:
-                self._headroom.before_chunk()
             local, external = num_new_local_computed_tokens, num_external_computed_tokens
-            tokens, prefills = num_new_tokens, self._prefills
             start: int = request.num_computed_tokens + local + external
-            runs_on = (
-                external and prefills.caching.can_run_on and self._runs_on(request, start, tokens)
-            )
-            if self._vllm_splits and not runs_on:
-                tokens = super()._mamba_block_aligned_split(request, tokens, local, external)
-                # With no in-pass checkpoints, a hit stops at its block's end. Only vLLM 0.35 could
-                # run on here, since `engine.caching` treats it as having none.
-                if external and not prefills.caching.checkpoint_alignment:
-                    tokens = prefills.within_block(start, tokens)
-            is_running = request.status.name == "RUNNING"
-            headroom = None if is_running else self._headroom
-            if headroom and headroom.crowds_out_a_waiter(request, start + tokens):
-                return 0  # on which vLLM admits nothing more in this step
-            record = prefills.requests.get(request.request_id)
-            if record is None or (start + tokens >= record.length and not record.pause):
-                return tokens
-            end = prefills.cut(record, start, start + tokens, is_running)
-            if self._headroom is not None:
-                self._headroom.keep_for(request)
-            return end - start
+            ours, end = self._deciding, start + num_new_tokens
+            if self._vllm_splits and not (external and self._runs_on(request, start, end)):
+                tokens = super()._mamba_block_aligned_split(
+                    request, num_new_tokens, local, external
+                )
+                end = start + tokens
+                # On vLLM 0.35 a hit must stop at its block's end, even where there is a checkpoint
+                # inside the pass. For that version, we report that there are none.
+                if ours and external and not ours.parts.caching.checkpoint_alignment:
+                    end = ours.parts.chunking.within_block(start, end)
+            return (end if ours is None else self._cut(ours, request, start, end)) - start
 
-        def _runs_on(self, request: Any, start: int, tokens: int) -> bool:
+        def _cut(self, ours: Scheduler, request: Any, start: int, end: int) -> int:
+            """Have our scheduler end the chunk, and apply what its plan then keeps free."""
+            headroom, plan, is_running = self._headroom, ours.plan, request.status.name == "RUNNING"
+            if headroom is None or is_running:  # vLLM has no watermark for a running request
+                return ours.cut(request.request_id, start, end, is_running)
+            headroom.count_reservations(plan)
+            if plan.waiters and headroom.crowds_out_a_waiter(plan, request, end):
+                return start  # on an empty chunk, vLLM admits nothing more in this step
+            reservations = len(plan.reservations)
+            end = ours.cut(request.request_id, start, end, is_running)
+            self._last_cut = request if len(plan.reservations) > reservations else None
+            headroom.set_watermark(plan)
+            return end
+
+        def _runs_on(self, request: Any, start: int, end: int) -> bool:
             """The one case where a chunk is longer than vLLM would make it."""
             return (
-                start + tokens == request.num_prompt_tokens == request.num_tokens
+                self._deciding is not None
+                and self._deciding.parts.caching.can_run_on
+                and end == request.num_prompt_tokens == request.num_tokens
                 and request.shared_prefix_boundary <= start
-                and self._prefills.caching.runs_on(start, start + tokens)
+                and self._deciding.parts.caching.runs_on(start, end)
             )
 
         def add_request(self, request: Any) -> None:
@@ -170,8 +180,21 @@ def __getattr__(name: str) -> type:
                 request.request_id += "-refused"
             super().add_request(request)
 
+    # vLLM reads this limit before it considers each waiting request.
     setattr(PausingScheduler, _slot_limit(), property(_slots_on_offer, _set_slots))
     return PausingScheduler
+
+
+def _headroom_of(scheduler: Any) -> Headroom | None:
+    try:
+        return Headroom(scheduler)
+    except (AttributeError, TypeError) as error:
+        log.warning(
+            "prefixstore: on this vLLM it cannot keep cache blocks free (%s). When the cache is "
+            "full, hits can get requests preempted.",
+            error,
+        )
+        return None
 
 
 def _slot_limit() -> str:
@@ -182,7 +205,8 @@ def _slot_limit() -> str:
 
 def _slots_on_offer(scheduler: Any) -> int:
     """vLLM passes over a request that waits, and would give its slot to a later one."""
-    return int(scheduler._all_slots) - len(scheduler._prefills.waiters)
+    waiters = scheduler._deciding.plan.waiters if scheduler._deciding else ()
+    return int(scheduler._all_slots) - len(waiters)
 
 
 def _set_slots(scheduler: Any, slots: int) -> None:

@@ -15,11 +15,12 @@ from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
+from prefixstore.control.tickets import is_our_salt
 from prefixstore.display import printable
 from prefixstore.errors import UnsupportedError, UsageError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.chunking import SchedulerClass
 from prefixstore.store.folder import Folder
 from prefixstore.transfer.orders import Orders, Report
 from prefixstore.versions import RANGE, is_tested
@@ -27,6 +28,7 @@ from prefixstore.versions import RANGE, is_tested
 if TYPE_CHECKING:
     from prefixstore.connector.scheduler_half import SchedulerHalf
     from prefixstore.connector.worker_half import WorkerHalf
+    from prefixstore.runtime.scheduler import Scheduler
 
 Hook = Callable[..., Any]
 _FALLBACKS: dict[str, Hook] = {}
@@ -68,10 +70,9 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         self._scheduler: SchedulerHalf | None = None
         self._is_alone = False
         """Whether the handshake has shown that the engine has no other connector."""
-        self.multi: Any = None
+        self._multi: Any = None
         """Our MultiConnector, if it is in one."""
-        self.prefills = Prefills()
-        """Our scheduler class finds it here."""
+        self._scheduler_class: SchedulerClass | None = None
         if self._may_stand_down:  # a tested vLLM is spared the time of the guards
             for name in _FALLBACKS:
                 setattr(self, name, functools.partial(self._guarded, getattr(self, name)))
@@ -105,15 +106,13 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     def _stand_down(self, error: Exception) -> None:
         self._fault = f"{type(error).__name__}: {error}"
-        self.prefills.is_on = False
-        self.prefills.waiters.clear()
         log.error(
             "prefixstore: serving as stock vLLM would, with no hits. vLLM %s is untested (%s are), "
             "and gave %s",
             *(vllm_version(), RANGE, printable(self._fault)),
         )
         if self._scheduler is not None:
-            self._scheduler.runtime.trust.doubt = "interface"
+            self._scheduler.parts.trust.stand_down()
 
     def shutdown(self) -> None:
         for half in (self._worker, self._scheduler):
@@ -187,6 +186,23 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     # Scheduler side
 
+    def hear_of_multi(self, multi: Any) -> None:
+        """Our MultiConnector says so, once vLLM has made its children."""
+        self._multi = multi
+
+    def hear_of_scheduler_class(self, facts: SchedulerClass) -> None:
+        """Our subclass of vLLM's scheduler says so, before the scheduler half is made."""
+        self._scheduler_class = facts
+
+    @property
+    def has_scheduler_class(self) -> bool:
+        return self._scheduler_class is not None
+
+    @property
+    def scheduler(self) -> "Scheduler | None":
+        """None before the handshake, and once the connector has stood down."""
+        return None if self._fault or self._scheduler is None else self._scheduler.scheduler
+
     @functools.cached_property
     def deciding(self) -> "SchedulerHalf":
         if self._scheduler is None:
@@ -210,13 +226,13 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def supports_divergent_local_hybrid_hits(self) -> bool:
         """It makes vLLM's lookups slower, so it waits for a state of more than a block."""
         half = self._scheduler
-        return half is not None and half.runtime.has_long_state and self.may_share_blocks
+        return half is not None and half.has_long_state and self.may_share_blocks
 
     @_or_else(lambda self: 0)
     def tokens_to_share(self, request: Any, attention: int) -> int:
         """How many tokens the request keeps of attention blocks that lack a recurrent state."""
-        if self.multi is not None:
-            others_can_share = self.multi.others_can_share
+        if self._multi is not None:
+            others_can_share = self._multi.others_can_share
         else:  # vLLM's own MultiConnector gives a request such blocks only if all in it can share
             others_can_share = not self._is_alone
         return self.deciding.tokens_to_share(request, attention, others_can_share, self._is_alone)
@@ -246,7 +262,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         engine.keep_block_size(self._config)
         cache = engine.OwnCache(self)
         self._scheduler = SchedulerHalf(
-            self._config, self._groups, cache, handshakes, self._options, self.prefills
+            self._config, self._groups, cache, handshakes, self._options, self._scheduler_class
         )
 
     def on_new_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
@@ -261,14 +277,14 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: (0, False))
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int, *, elsewhere: int | None = None
+        self, request: Any, num_computed_tokens: int, *, others_tokens: int | None = None
     ) -> tuple[int | None, bool]:
-        """Our MultiConnector asks again once the others have offered a prefix of `elsewhere`."""
-        if self.multi is not None and elsewhere is None:
+        """Our MultiConnector asks again once the others have offered `others_tokens`."""
+        if self._multi is not None and others_tokens is None:
             return 0, False
-        offer = self.deciding.match(request, num_computed_tokens, elsewhere or 0)
+        offer = self.deciding.match(request, num_computed_tokens, others_tokens or 0)
         if offer and self._may_stand_down:
-            self._may_stand_down = self.deciding.runtime.requests[request.request_id].is_own
+            self._may_stand_down = is_our_salt(request.cache_salt)
         return offer, False
 
     @_or_else()
@@ -288,7 +304,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         if (message := connector_output.kv_connector_worker_meta) is not None:
             if message.report.fault:
                 raise UnsupportedError(message.report.fault)
-            self.deciding.runtime.report(message.report)
+            self.deciding.scheduler.report(message.report)
 
     def request_finished(self, request: Any, block_ids: Any, *args: Any, **kwargs: Any) -> Any:
         return self.request_finished_all_groups(request, [block_ids], *args, **kwargs)
@@ -300,16 +316,16 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(lambda self: False)
     def has_pending_push_work(self) -> bool:
-        return self._scheduler is not None and self._scheduler.runtime.awaits_workers
+        return self._scheduler is not None and self._scheduler.parts.captures.awaits_workers
 
     @_or_else(lambda self: True)
     def reset_cache(self) -> bool:
-        self.deciding.runtime.reset()
+        self.deciding.scheduler.reset()
         return True
 
     @_or_else(lambda self: Stats({"disabled": {"interface": 1, "unproved": 0}}))
     def get_kv_connector_stats(self) -> Stats | None:
-        news = self._scheduler and self._scheduler.runtime.telemetry.take_news()
+        news = self._scheduler and self._scheduler.parts.telemetry.take_news()
         return Stats(news) if news else None
 
     @classmethod

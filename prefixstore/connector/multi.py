@@ -31,7 +31,7 @@ class MultiConnector(interfaces.MultiBase):
             )
         self._ours = ours[0]
         self._others = [each for each in children(self) if each is not self._ours]
-        self._ours.multi = self
+        self._ours.hear_of_multi(self)
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -44,7 +44,7 @@ class MultiConnector(interfaces.MultiBase):
         if self.others_can_share and self._ours.may_share_blocks:
             return True
         # Only our scheduler class can take that back for a request that the others serve.
-        return self._ours.supports_divergent_local_hybrid_hits and self._ours.prefills.is_on
+        return self._ours.supports_divergent_local_hybrid_hits and self._ours.has_scheduler_class
 
     @property
     def others_can_share(self) -> bool:
@@ -54,14 +54,12 @@ class MultiConnector(interfaces.MultiBase):
         self, request: Any, num_computed_tokens: int, *args: Any, **kwargs: Any
     ) -> tuple[int | None, bool]:
         local = start = num_computed_tokens
-        record = self._ours.prefills.requests.get(request.request_id)
-        others_start_earlier = record and record.shared_attention and not self.others_can_share
+        shares_blocks = self._ours.scheduler and self._ours.deciding.shares_blocks(request)
+        others_start_earlier = shares_blocks and not self.others_can_share
         if others_start_earlier:
             start = self._ours.deciding.held_without_sharing(request)
         theirs, is_async = super().get_num_new_matched_tokens(request, start, *args, **kwargs)
         if theirs is None:
-            if record:
-                record.shared_attention = 0  # as our own lookup would have left it
             return _WAIT
         # Some connectors ignore salts, and would serve a build that must be cold.
         if is_our_salt(request.cache_salt):
@@ -69,15 +67,14 @@ class MultiConnector(interfaces.MultiBase):
 
         # Ours is asked last, so that it loads and learns nothing that another would beat.
         their_end = start + theirs if theirs else 0
-        ours, _ = self._ours.get_num_new_matched_tokens(request, local, elsewhere=their_end)
+        ours, _ = self._ours.get_num_new_matched_tokens(request, local, others_tokens=their_end)
         if ours is None:
             return _WAIT
         if ours and local + ours >= their_end:  # in a tie too, as our copy is the quickest
             choose_child(self, request, self._ours, local, ours)
             return ours, False
-        if theirs and record and others_start_earlier:
-            record.stop_sharing()
-            self._ours.prefills.keep_place(record, start)
+        if theirs and others_start_earlier and self._ours.scheduler is not None:
+            self._ours.scheduler.stop_sharing(request.request_id, start)
             return _WAIT
         return theirs, is_async
 

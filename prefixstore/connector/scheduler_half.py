@@ -1,4 +1,4 @@
-"""The scheduler half: vLLM's objects in, to `runtime.Scheduler`, and its answers back out."""
+"""The scheduler half: vLLM's objects in, to our `Scheduler`, and its answers back out."""
 
 import os
 from collections.abc import Sequence
@@ -18,10 +18,13 @@ from prefixstore.errors import UnsupportedError
 from prefixstore.log import log
 from prefixstore.options import ConnectorOptions
 from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.chunking import SchedulerClass
 from prefixstore.runtime.eligibility import Wait
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.parts import EngineSettings, make_parts
 from prefixstore.runtime.scheduler import Scheduler
 from prefixstore.runtime.socket_handler import SocketHandler
+from prefixstore.runtime.trust import Untested
+from prefixstore.runtime.view import RequestView
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
@@ -37,7 +40,7 @@ class SchedulerHalf:
         cache: compat.OwnCache,
         handshakes: Sequence[Handshake],
         options: ConnectorOptions,
-        prefills: Prefills,
+        scheduler_class: SchedulerClass | None,
     ) -> None:
         workers = [handshake.started for handshake in handshakes if handshake.started]
         fingerprint = workers[0].fingerprint
@@ -54,28 +57,28 @@ class SchedulerHalf:
         self._watcher = Watcher(
             store, fingerprint, capacity, expects_keeper, why_no_device_tier(workers)
         )
-        own = compat.caching(config, groups, fingerprint.block_size, prefills.is_on)
-        prefills.caching = own
-        prefills.recurrent_groups = sum(group.kind == "recurrent" for group in groups)
-        prefills.attention_blocks = [each.block_size for each in groups if each.kind == "attention"]
-        facts = settings.engine_facts(config, fingerprint, max(capacity.values()), own)
-        self.runtime = Scheduler(
-            self._watcher.catalog,
+        can_cut = scheduler_class is not None
+        caching = compat.caching(config, groups, fingerprint.block_size, can_cut)
+        facts = settings.engine_facts(config, fingerprint, max(capacity.values()), caching)
+        version = vllm_version()
+        engine = EngineSettings(
             facts,
             workers,
             [group.block_size for group in groups],
             options.load_timeout,
-            prefills,
-            monotonic,
-            secret=settings.server_id(config),
+            scheduler_class,
+            untested=None if is_tested(version) else Untested(version, options.untested_vllm),
+            server_id=settings.server_id(config),
             user_header=pack_tokens(find_user_header(config.model_config) if options.learn else []),
         )
-        self._reader = RequestReader(config, cache, self.runtime.needs_adapter)
-        if not is_tested(vllm_version()):
-            self.runtime.trust.doubt_vllm(vllm_version(), options.untested_vllm)
+        self.parts = parts = make_parts(self._watcher.catalog, engine, monotonic)
+        self.scheduler = Scheduler(parts)
+        self._reader = RequestReader(
+            config, cache, lambda: parts.catalog.has_adapters or parts.learner is not None
+        )
         self._watcher.start()
         identity = settings.identity(config, facts, options)
-        handler = SocketHandler(self.runtime, self._watcher, store.folder, identity)
+        handler = SocketHandler(parts, self._watcher, store.folder, identity)
         self._listener = Listener(store.folder, handler)
 
         # With one attention group, whatever vLLM's cache holds of it is whole and we supply the
@@ -83,91 +86,77 @@ class SchedulerHalf:
         kinds = [group.kind for group in groups if group.kind != "recurrent"]
         self.can_share = kinds == ["attention"] and fingerprint.recurrent
         # vLLM's lookup by group would read past such hashes, unless our scheduler class guards it.
-        self.can_share &= prefills.is_on or not compat.hashes_lag(config)
-        self._block = fingerprint.block_size
+        self.can_share &= can_cut or not compat.hashes_lag(config)
         self._allocated: dict[str, Any] = {}
         self._running: dict[str, Any] = {}
+
+    @property
+    def has_long_state(self) -> bool:
+        """Whether one of more than a block has ever been on offer."""
+        parts = self.parts
+        learned = 0 if parts.learner is None else parts.learner.states.longest
+        return learned > parts.block or parts.catalog.longest > parts.block
 
     def tokens_to_share(
         self, request: Any, attention: int, others_can_share: bool, is_alone: bool
     ) -> int:
         """vLLM holds attention blocks for this many tokens, but no recurrent state to go with them.
-        Returns how many of those tokens the request keeps. Only a longer state can hit."""
-        record = self.runtime.requests[request.request_id]
-        if not record.may_share or self._reader.read(request, record) is not None:
-            return 0
-        if self.runtime.doubts_cache(record):
-            return 0
-        state = self.runtime.likely_hit(record, attention)
-        if state is None:
-            shared = attention if others_can_share else 0  # as on stock
-        elif state.length > attention:
-            shared = attention
-        else:
-            # Blocks that are shared in vain cost the request a step, so the hit must be sure.
-            is_in_memory = self.runtime.residency.ready(state.revision) is not None
-            is_sure = is_in_memory and (is_alone or others_can_share)
-            shared = (state.length - 1) // self._block * self._block if is_sure else 0
-            if shared and shared <= record.reach():  # vLLM's own hit reaches as far
-                shared = 0
-        record.shared_attention = shared
-        return shared
+        Returns how many of those tokens the request keeps."""
+        return self.scheduler.share(self._view(request, attention), others_can_share, is_alone)
+
+    def shares_blocks(self, request: Any) -> bool:
+        """Whether `tokens_to_share` has given it any in this step."""
+        shared = self.scheduler.plan.shared_blocks.get(request.request_id)
+        return shared is not None and shared.tokens > 0
 
     def held_without_sharing(self, request: Any) -> int:
         """The tokens that vLLM would tell a connector that it holds, if sharing were off."""
-        return self._cache.reach(request) // self._block * self._block
+        return self._cache.local_hit(request) // self.parts.block * self.parts.block
 
     def on_new_request(self, request: Any) -> None:
-        name, salt = request.request_id, request.cache_salt
-        if is_our_salt(salt):
+        if is_our_salt(salt := request.cache_salt):
             tokens, is_text = request.prompt_token_ids or (), self._reader.is_plain(request)
-            self.runtime.take_as_own(name, salt, pack_tokens(tokens), is_text)
+            self.parts.tickets.arrive(request.request_id, salt, pack_tokens(tokens), is_text)
 
-    def match(self, request: Any, local: int, elsewhere: int) -> int | None:
-        """Tokens on offer beyond the `local` that vLLM holds, or None if the request must wait.
-        Another connector offers a prefix of `elsewhere` tokens."""
-        offer = self._offer(request, local, elsewhere)
-        if offer is None:
-            self.runtime.prefills.keep_place(self.runtime.requests[request.request_id], local)
-        return offer
-
-    def _offer(self, request: Any, local: int, elsewhere: int) -> int | None:
-        runtime = self.runtime
-        if not runtime.step_begun and any(os.access(alarm, os.F_OK) for alarm in self._alarms):
-            runtime.stop_hits()
-        record = runtime.requests[request.request_id]
-        record.local, record.elsewhere = local, elsewhere
-        shared_attention, record.shared_attention = record.shared_attention, 0
-        if self._reader.read(request, record) is not None:
-            return None
-        verdict = runtime.match(record)
-        if record.checkpoint:
-            compat.ask_for_checkpoint(request, record.checkpoint)
-        if isinstance(verdict, Entry):
-            if verdict.length <= shared_attention:  # the longer state was not to be had after all
-                record.stop_sharing()
-                return None
-            return verdict.length - local if verdict.length > local else 0
-        if verdict is Wait.FLUSH:
+    def match(self, request: Any, local_tokens: int, others_tokens: int) -> int | None:
+        """Tokens on offer beyond those that vLLM holds, or None if the request must wait. Another
+        connector offers a prefix of `others_tokens`."""
+        scheduler = self.scheduler
+        if scheduler.plan.last_looked_up is None:
+            scheduler.begin_step()  # if the engine lacks our scheduler class, nobody else has
+            if any(os.access(alarm, os.F_OK) for alarm in self._alarms):
+                scheduler.stop_hits()
+        outcome, checkpoint = scheduler.decide(self._view(request, local_tokens, others_tokens))
+        if checkpoint:
+            compat.ask_for_checkpoint(request, checkpoint)
+        if isinstance(outcome, Entry):
+            return max(0, outcome.length - local_tokens)
+        if outcome is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
             self._cache.forget(self._running.values())
-        return None if isinstance(verdict, Wait) else 0
+        return None if isinstance(outcome, Wait) else 0
 
-    def on_allocated(self, request: Any, external: int) -> None:
+    def on_allocated(self, request: Any, external_tokens: int) -> None:
         name = request.request_id
         self._allocated[name] = self._running[name] = request
-        self.runtime.admit(name, request.num_prompt_tokens, external)
+        # Beside another connector, vLLM can admit a request that we were never asked about.
+        view = self.scheduler.view_of(name) or self._view(request, 0)
+        self.scheduler.admit(view, external_tokens)
 
     def build_orders(self, scheduler_output: Any) -> Orders:
         step = compat.scheduled(scheduler_output, self._allocated)
         for name in step.admitted:
             del self._allocated[name]
-        return self.runtime.orders(step)
+        return self.scheduler.end_step(step)
 
     def on_finished(self, request: Any) -> None:
         self._allocated.pop(request.request_id, None)
         self._running.pop(request.request_id, None)
-        self.runtime.finish(request.request_id)
+        self.scheduler.finish(request.request_id)
+
+    def _view(self, request: Any, local_tokens: int, others_tokens: int = 0) -> RequestView:
+        earlier = self.scheduler.view_of(request.request_id)
+        return self._reader.view(request, earlier, local_tokens, others_tokens)
 
     def close(self) -> None:
         for part in (self._listener, self._watcher, self._reader):

@@ -11,10 +11,10 @@ from prefixstore.control.messages import GetMetrics, Metrics
 from prefixstore.display import count
 from prefixstore.errors import UsageError
 from prefixstore.learning.avoidable import ADVISED_UNIT
+from prefixstore.runtime.chunking import CANNOT_PAUSE
 from prefixstore.runtime.counter_history import MOST_MINUTES
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.runtime.optional import PARTS
-from prefixstore.runtime.prefills import CANNOT_PAUSE
 from prefixstore.runtime.series import PREFIX, SERIES, Amounts
 from prefixstore.runtime.trust import REASONS
 

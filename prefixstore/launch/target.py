@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from prefixstore import arguments
 from prefixstore.admin.admin_client import Admin
-from prefixstore.building.service import EngineSource, Running
+from prefixstore.building.service import EngineSource, OnRunningEngine
 from prefixstore.control import presence
 from prefixstore.control.channel import sockets_on
 from prefixstore.diagnose.proof import prove_if_needed
@@ -183,7 +183,7 @@ def engine_source(
     server = running_server(store, target, is_same)
     if server is None:
         return _Temporary(wanted, installed_vllm(), progress)
-    return Running(find_engine(store.folder, server))
+    return OnRunningEngine(find_engine(store.folder, server))
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,23 @@
 """Counting the tokens that other settings would have saved. `status` turns them into advice."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from prefixstore.control.caching import Caching
 from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS
 from prefixstore.learning.recent import Recent, Sighting
+from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.request import Request
 from prefixstore.runtime.series import REMEDIES, prompt_label
+from prefixstore.runtime.view import RequestView
 
 ADVISED_UNIT = 64
+# A hit that leaves fewer has little more to gain, so no time is spent on advice for it.
+_FEW_TOKENS = 48
 # With these, a stored state is there, and another setting would let the request use it.
 _REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
 
@@ -29,25 +33,27 @@ class AvoidableTokens(OptionalPart):
         """Tokens that --common would have saved, by prompt."""
 
     @optional
-    def observe(self, request: Request) -> None:
+    def record(self, view: RequestView, longest_stored: int) -> Sighting | None:
         """Record a client's request, in an engine that has no learner to do so."""
-        if request.sighting is None:
-            request.sighting = self._recent.see(request.tokens, request.traits)
-            self._recent.record(request.sighting)
+        if longest_stored and view.length - longest_stored < _FEW_TOKENS:
+            return None
+        sighting = self._recent.see(view.tokens, view.traits)
+        self._recent.record(sighting)
+        return sighting
 
     @optional
-    def count(self, clients: list[Request]) -> None:
-        for request in clients:
-            if isinstance(request.verdict, Miss) and request.verdict in _REMEDIABLE:
-                self._count_denied(request)
-            if request.sighting is not None and request.sighting.shared > request.cached:
-                self._count_repeated(request.sighting, request.cached)
+    def count(self, clients: Sequence[tuple[Admission, Sighting | None]]) -> None:
+        for admission, sighting in clients:
+            if isinstance(admission.decision, Miss) and admission.decision in _REMEDIABLE:
+                self._count_denied(admission)
+            if sighting is not None and sighting.shared > admission.cached_tokens:
+                self._count_repeated(sighting, admission.cached_tokens)
 
-    def _count_denied(self, request: Request) -> None:
-        is_salted = request.verdict is Miss.SALTED
-        traits = replace(request.traits, salt=None) if is_salted else request.traits
-        found = self._catalog.lookup(request.tokens, request.length, traits)
-        if isinstance(found, Miss) or (lost := found[0].length - request.cached) <= 0:
+    def _count_denied(self, admission: Admission) -> None:
+        view, is_salted = admission.view, admission.decision is Miss.SALTED
+        traits = replace(view.traits, salt=None) if is_salted else view.traits
+        found = self._catalog.lookup(view.tokens, view.length, traits)
+        if isinstance(found, Miss) or (lost := found[0].length - admission.cached_tokens) <= 0:
             return
         if is_salted:
             self.salted[prompt_label(found[0].name, self.salted)] += lost

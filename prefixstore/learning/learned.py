@@ -13,7 +13,6 @@ from prefixstore.runtime.residency import Residency
 from prefixstore.store.records import TOKEN_BYTES
 from prefixstore.transfer.orders import Slot, Tier
 
-NAME = "(learned)"
 # A pause costs a forward pass or two, which take about as long as this many tokens.
 PAUSE_TOKENS = 12
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
@@ -50,8 +49,8 @@ class Learned:
     scope: Scope
     node: Node
     entry: Entry
-    already: int
-    """What its requests would have without it."""
+    shorter_state: int
+    """The length of the state that its requests would hit without it, or 0."""
     usage: Usage
     continuation: Continuation
     stock_checkpoint: int = 0
@@ -104,16 +103,16 @@ class LearnedStates:
         index = self.by_scope.get(scope)
         return [] if index is None else index.matches(tokens)
 
-    def place_for(self, state: Learned, uses: float) -> tuple[Slot, list[Slot]] | None:
-        """Where a state that will have so many more `uses` pays for its pause and its copies, and
+    def place_for(self, state: Learned, expected_hits: float) -> tuple[Slot, list[Slot]] | None:
+        """Where a state that will have so many more hits pays for its pause and its copies, and
         what is in the way there."""
         tier: Tier
         lacks_room = False
         for tier in ("device", "learned"):
             cost = PAUSE_TOKENS + self._crossing(state, tier)
-            if uses * self._saving(state, tier, _CAUTION) > cost:
+            if expected_hits * self._saving(state, tier, _CAUTION) > cost:
                 slot = Slot(tier, 0, state.entry.size, state.entry.revision, state.entry.start)
-                worth = min(uses, 1) * self.worth(state, tier) / _MARGIN
+                worth = min(expected_hits, 1) * self.worth(state, tier) / _MARGIN
                 if (found := self._residency.room_for_guest(slot, worth)) is not None:
                     return found
                 lacks_room = tier == "learned"
@@ -121,8 +120,8 @@ class LearnedStates:
             self._crowd_out(state)
         return None
 
-    def add(self, state: Learned, slot: Slot, in_the_way: list[Slot]) -> None:
-        self._residency.add_guest(slot, in_the_way)
+    def add(self, state: Learned) -> None:
+        """It has been given its slot."""
         self.by_scope.setdefault(state.scope.key, PrefixIndex()).put(state.entry.tokens, state)
         self.by_id[state.entry.revision] = state
         self.longest = max(self.longest, state.entry.length)
@@ -163,7 +162,7 @@ class LearnedStates:
 
     def _saving(self, state: Learned, tier: Tier, caution: float = 1) -> float:
         """For each hit."""
-        without_it = max(state.already, state.stock_checkpoint)
+        without_it = max(state.shorter_state, state.stock_checkpoint)
         saved = gain(state.entry.length, without_it, self._block)
         return saved - caution * self._crossing_per_hit(state, tier)
 

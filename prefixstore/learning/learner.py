@@ -1,25 +1,25 @@
-"""Serving the states that an engine learns from its traffic, and letting them go.
+"""The states that an engine learns from its traffic: proposing them, and letting them go.
 
-Only a state's tail is held, which is what vLLM's whole blocks lack.
+Only a state's tail is held, which is what vLLM's whole blocks lack. The learner changes no request.
 """
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from prefixstore.control.caching import Caching
+from prefixstore.control.tickets import EngineFacts
 from prefixstore.learning.choosing import MIN_TOKENS
-from prefixstore.learning.learned import NAME, Learned, LearnedStates
-from prefixstore.learning.lessons import Lessons
-from prefixstore.learning.recent import Recent
+from prefixstore.learning.learned import Learned, LearnedStates
+from prefixstore.learning.lessons import Lesson, Proposal, Teacher
+from prefixstore.learning.recent import Recent, Sighting
 from prefixstore.learning.usage import Outlook
 from prefixstore.learning.wanted import WantedStates
-from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.admission import Admission
+from prefixstore.runtime.candidates import Candidates
+from prefixstore.runtime.catalog import LEARNED, Entry
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.prefills import Prefills
-from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
-from prefixstore.store.records import Fingerprint
+from prefixstore.runtime.view import RequestView
 from prefixstore.transfer.orders import Orders, Tier
 from prefixstore.transfer.plan import CopyPlanner, Step
 
@@ -32,25 +32,24 @@ class Learner(OptionalPart):
         recent: Recent,
         residency: Residency,
         tokens_per_byte: float,
-        prefills: Prefills,
         planner: CopyPlanner,
-        fingerprint: Fingerprint,
-        caching: Caching,
-        secret: str,
+        engine: EngineFacts,
+        server_id: str,
     ) -> None:
-        self._recent, self._requests, self._caching = recent, prefills.requests, caching
-        self.states = states = LearnedStates(recent, residency, caching.block, tokens_per_byte)
-        residency.guest_worth = lambda name, tier: self._worth(name, tier) or 0
-        residency.guest_has_gone = self._note_eviction
-        self.lessons = lessons = Lessons(prefills, states, planner)
-        self._wanted = WantedStates(recent, states, lessons, prefills, fingerprint, caching, secret)
+        self._recent, self._residency = recent, residency
+        self._planner, self._caching = planner, engine.caching
+        self.states = LearnedStates(recent, residency, engine.caching.block, tokens_per_byte)
+        self._wanted = WantedStates(
+            recent, self.states, engine.fingerprint, engine.caching, server_id
+        )
+        self.counts: Counter[str] = Counter()
         self._has_unwanted = False
         self._hit_in_this_step: list[Learned] = []
 
     @optional
-    def matches(self, request: Request) -> list[Entry]:
+    def matches(self, view: RequestView) -> list[Entry]:
         """The states that the request may use, longest first. This changes nothing."""
-        tokens, traits = request.tokens, request.traits
+        tokens, traits = view.tokens, view.traits
         return [
             state.entry
             for state in self.states.starting(traits.scope, tokens)
@@ -58,58 +57,88 @@ class Learner(OptionalPart):
         ]
 
     @optional
-    def observe(self, request: Request, usable: Sequence[Entry], stored: int) -> bool:
-        """Record a client's request, and have one teach if that is worth it. The request could hit
-        the `usable` states, and matches a stored one of `stored` tokens. Returns whether it should
-        wait for another's lesson."""
-        if request.prompt_length <= MIN_TOKENS:
-            return False
-        if request.sighting is None:
-            request.sighting = self._recent.see(request.tokens, request.traits)
-        if request.pause:  # it is chosen anew at each lookup
-            self.lessons.end(request)
-        if stored:
-            self._let_go_if_kept(request, stored)
-        best, already = None, stored
-        for entry in reversed(usable):
-            if entry.name == NAME:
+    def see(self, view: RequestView) -> Sighting | None:
+        """Call once for each client's request. None says that it is too short to learn from."""
+        if view.prompt_length <= MIN_TOKENS:
+            return None
+        return self._recent.see(view.tokens, view.traits)
+
+    @optional
+    def propose(
+        self,
+        view: RequestView,
+        sighting: Sighting,
+        candidates: Candidates,
+        lessons: Mapping[str, Lesson],
+        running: Iterable[Teacher],
+        may_teach: bool,
+    ) -> Proposal | None:
+        """Record the request, and name a lesson that would give it a longer state, if one is worth
+        it. That may be among the `lessons` under way, for one of the `running`, or for itself."""
+        if stored := candidates.longest_stored:
+            self._let_go_if_kept(view, stored)
+        best, state_tokens = None, stored
+        for entry in reversed(candidates.states):
+            if entry.name == LEARNED and entry.start <= view.local_tokens:
                 best = self.states.by_id[entry.revision]
-                best.already, already = already, entry.length
+                best.shorter_state, state_tokens = state_tokens, entry.length
         # The request is recorded only if it could teach something: it has room for a longer state,
         # or the state that serves it is still new.
         is_new = best is not None and best.hits < Outlook.MOST
-        if not (request.sighting.has_room_after(already) or is_new):
-            return False
-        teacher = self._wanted.teacher_for(request, request.sighting, already)
-        is_another = teacher is not None and teacher is not request
-        return is_another and teacher is not None and self.lessons.waits_for(teacher, request)
+        if not (is_new or sighting.has_room_after(state_tokens)):
+            return None
+        return self._wanted.propose(view, sighting, state_tokens, lessons, running, may_teach)
 
     @optional
-    def count(self, clients: list[Request]) -> None:
+    def count(self, clients: Sequence[Admission]) -> None:
         """Those in their first step."""
         hits = defaultdict(list)
-        for request in clients:
-            if isinstance(request.verdict, Entry) and request.verdict.name == NAME:
-                hits[request.verdict.revision].append(request)
-        for name, requests in hits.items():
+        for each in clients:
+            if isinstance(each.decision, Entry) and each.decision.name == LEARNED:
+                hits[each.decision.revision].append(each)
+        for name, admissions in hits.items():
             state = self.states.by_id[name]
-            state.hits += len(requests)
+            state.hits += len(admissions)
             state.last_hit = time.monotonic()
-            state.tokens_saved += sum(each.supplied for each in requests)
-            state.usage.count(state.scope.now, self._recent.step, len(requests))
-            for each in requests:
-                state.continuation.compare(each.id, each.tokens, len(state.entry.tokens))
+            state.usage.count(state.scope.now, self._recent.step, len(admissions))
+            for each in admissions:
+                state.tokens_saved += each.external_tokens
+                state.continuation.compare(each.view.id, each.view.tokens, len(state.entry.tokens))
                 if self._caching.unit:
-                    state.note_stock_checkpoint(self._caching.checkpoint(each.length))
+                    state.note_stock_checkpoint(self._caching.checkpoint(each.view.length))
             self._hit_in_this_step.append(state)
 
     @optional
-    def order(self, step: Step, orders: Orders) -> None:
+    def end_step(self) -> None:
         """Call after the step's injections are planned, as it may drop the states they read."""
         self._recent.step += 1
         while self._hit_in_this_step:
             self.states.drop_if_it_is_a_loss(self._hit_in_this_step.pop())
-        self.lessons.order(step, orders)
+
+    @optional
+    def follow(
+        self, lesson: Lesson, teacher: RequestView, reached: int, step: Step, orders: Orders
+    ) -> None:
+        """This step takes the teacher to the token `reached`. Order the capture if that is the
+        pause. Call after the step's injections are planned: they read what it may displace."""
+        state = lesson.state
+        state.cost += step.tokens[teacher.id]
+        if reached < lesson.pause:
+            return
+        pages = place = None
+        if reached == lesson.pause and state.entry.revision not in self.states.by_id:
+            pages = self._planner.capture(reached, step.tables(teacher.id), state.entry.start)
+        if pages is not None:
+            place = self.states.place_for(state, lesson.expected_hits)
+        if pages is None or place is None:
+            self.counts["failed"] += 1
+            return
+        slot, in_the_way = place
+        state.continuation.compare(teacher.id, teacher.tokens, len(state.entry.tokens))
+        self._residency.add_guest(slot, in_the_way, owner=self)
+        self.states.add(state)
+        orders.learn.append((pages, slot))
+        self.counts.update(built=1, build_tokens=state.cost)
 
     def forget(self, state: Learned) -> None:
         """With every longer state that starts with it. Any thread may ask."""
@@ -118,41 +147,34 @@ class Learner(OptionalPart):
         self._has_unwanted = True
 
     def forget_all(self) -> None:
-        """With what running requests would go on to teach."""
         for state in self.states.by_id.values():
             state.is_unwanted = self._has_unwanted = True
-        for request in self._requests.values():
-            self.distrust(request)
         self.states.forget_crowded_out()
 
-    def distrust(self, request: Request) -> None:
-        """Take no state from what it has computed."""
-        request.is_tainted = True
-        if request in self.lessons.by_teacher:
-            self.lessons.end(request)
-
     @optional
-    def drop_unwanted(self) -> None:
+    def drop_unwanted(self) -> list[Learned]:
         """Call only between steps. Their scopes' records go too, or they would be back at once."""
-        if self._has_unwanted:
-            self._has_unwanted = False
-            for state in [each for each in self.states.by_id.values() if each.is_unwanted]:
-                self.states.drop(state)
-                self._recent.clear(state.scope)
-                for teacher, lesson in list(self.lessons.by_teacher.items()):
-                    if lesson.state.starts_with(state):
-                        self.lessons.end(teacher)
+        if not self._has_unwanted:
+            return []
+        self._has_unwanted = False
+        dropped = [each for each in self.states.by_id.values() if each.is_unwanted]
+        for state in dropped:
+            self.states.drop(state)
+            self._recent.clear(state.scope)
+        return dropped
+
+    # `Residency` asks these of the owner of a learned state.
 
     @optional
-    def _worth(self, name: str, tier: Tier) -> float:
+    def worth(self, name: str, tier: Tier) -> float:
         return self.states.worth(self.states.by_id[name], tier)
 
     @optional
-    def _note_eviction(self, name: str) -> None:
+    def note_eviction(self, name: str) -> None:
         self.states.note_eviction(name)
 
-    def _let_go_if_kept(self, request: Request, stored: int) -> None:
+    def _let_go_if_kept(self, view: RequestView, stored: int) -> None:
         """A stored state with the same tokens makes a learned one needless."""
-        for state in self.states.starting(request.traits.scope, request.tokens):
+        for state in self.states.starting(view.traits.scope, view.tokens):
             if state.entry.length == stored:
                 state.is_unwanted = self._has_unwanted = True

@@ -1,12 +1,13 @@
 """Warnings in the log when traffic keeps missing."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 
 from prefixstore.log import log
+from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.request import Request
 
 # Warn once when this many requests in a row miss, or when a fifth of this many nearly match.
 WINDOW = 50
@@ -24,11 +25,11 @@ class LogAdvice(OptionalPart):
         self._warned_at_version: int | None = None
 
     @optional
-    def count(self, clients: list[Request]) -> None:
-        for request in clients:
-            if isinstance(request.verdict, Miss):
-                self._miss(request.verdict)
-            elif isinstance(request.verdict, Entry):
+    def count(self, clients: Sequence[Admission]) -> None:
+        for each in clients:
+            if isinstance(each.decision, Miss):
+                self._miss(each.decision)
+            elif isinstance(each.decision, Entry):
                 self._recent.clear()
                 self._near.append(False)
 

@@ -52,6 +52,8 @@ class Sighting(msgspec.Struct, gc=False):
     """The longest prefix that two earlier requests shared with it, and then parted."""
     crowded_out: int = 0
     """The longest prefix that it would hit if learned states had more room."""
+    checkpoint: int = 0
+    """Where vLLM is to keep a recurrent state for later requests like it, or 0."""
 
     @property
     def last_place(self) -> int:
@@ -99,8 +101,8 @@ class Recent:
         starts_a_turn = bool(header) and tokens.endswith(header, 0, end)
         return length % GRID == 0 or starts_a_turn or image == length
 
-    def record(self, sighting: Sighting, served: int = 0) -> Visit:
-        """The request has `served` tokens without any new state."""
+    def record(self, sighting: Sighting, cached_tokens: int = 0) -> Visit:
+        """The request has so many tokens without any new state."""
         scope, tokens = sighting.scope, sighting.tokens
         while self.bytes > self._max_bytes:
             self._forget(scope)
@@ -108,7 +110,7 @@ class Recent:
         self._recorded[scope.key] = scope
         whole_pieces = tokens[: sighting.last_place * TOKEN_BYTES]
         visit = scope.tree.add(
-            whole_pieces, sighting.places, served * TOKEN_BYTES, scope.now, self.step
+            whole_pieces, sighting.places, cached_tokens * TOKEN_BYTES, scope.now, self.step
         )
         self.bytes += _cost(scope) - before
         sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn

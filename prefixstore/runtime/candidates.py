@@ -1,14 +1,14 @@
 """The states that a request starts with. Looking them up changes nothing."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import msgspec
 
 from prefixstore.control.caching import Caching
-from prefixstore.learning.learner import Learner
 from prefixstore.runtime.catalog import Catalog, Entry, schedulable
 from prefixstore.runtime.eligibility import Miss, bar
-from prefixstore.runtime.request import Request
+from prefixstore.runtime.view import RequestView
 
 _UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
 
@@ -32,25 +32,29 @@ class Candidates(msgspec.Struct, frozen=True, gc=False):
         return Miss.BLOCKS_EVICTED if self.states and self.why_none in _UNMATCHED else self.why_none
 
 
+class HasLearnedStates(Protocol):
+    def matches(self, view: RequestView, /) -> list[Entry] | None: ...
+
+
 def find_candidates(
-    request: Request, catalog: Catalog, learner: Learner | None, caching: Caching
+    view: RequestView, catalog: Catalog, learner: HasLearnedStates | None, caching: Caching
 ) -> Candidates:
-    if reason := bar(request.traits):
+    if reason := bar(view.traits):
         return Candidates((), reason)
-    found = catalog.lookup(request.tokens, request.length, request.traits)
+    found = catalog.lookup(view.tokens, view.length, view.traits)
     stored = () if isinstance(found, Miss) else found
     if stored and caching.restricts_starts:
-        found = schedulable(list(stored), request.length, caching)
+        found = schedulable(list(stored), view.length, caching)
     states, why_none = ([], found) if isinstance(found, Miss) else (found, Miss.NO_MATCH)
     if learner is None:
         return Candidates(states, why_none, stored)
 
     longer, is_unmatched = [], why_none in _UNMATCHED
     why_none = Miss.NO_MATCH if is_unmatched else why_none  # a learner needs no stored state
-    for entry in learner.matches(request) or ():
+    for entry in learner.matches(view) or ():
         if stored and entry.length <= stored[0].length:
             break
-        if (obstacle := _obstacle(entry.length, request.length, caching)) is None:
+        if (obstacle := _obstacle(entry.length, view.length, caching)) is None:
             longer.append(entry)
         elif is_unmatched:
             why_none = obstacle

@@ -16,6 +16,8 @@ from prefixstore.store.records import TOKEN_BYTES, Fingerprint, revised_state
 
 # A request that agrees with all but this many of a prefix's last tokens is a near miss.
 NEAR_TOKENS = 16
+LEARNED = "(learned)"
+"""The name of every learned state's `Entry`."""
 
 
 class Priority(NamedTuple):

@@ -87,6 +87,8 @@ class Wait(Enum):
     """A running request is about to pause at the end of its prefix."""
     SIBLING = auto()
     """A running request is about to compute blocks that it shares."""
+    UNSHARED = auto()
+    """It was given attention blocks that reach past its state, and must give them back."""
     FLUSH = auto()
     """The engine's own cache must be emptied, as it may hold what came from a replaced state."""
 
@@ -96,6 +98,7 @@ class Adapter(Enum):
 
     NONE = auto()
     WITHOUT_STATES = auto()
+    BEING_READ = auto()
     IN_DOUBT = auto()
 
 

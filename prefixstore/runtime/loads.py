@@ -12,7 +12,6 @@ from prefixstore.display import printable
 from prefixstore.log import log
 from prefixstore.runtime.catalog import Catalog, Entry
 from prefixstore.runtime.eligibility import ADVICE, Miss, Wait
-from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.transfer.orders import TIERS, Fetch, Loaded, Orders, Outcome, Slot, Started
 
@@ -99,20 +98,24 @@ class Loads:
         free = self.residency.take_free(entry, self._claimed)
         return free or (self.residency.admit(entry, self._claimed) if evict else None)
 
-    def claim(self, request: Request, candidates: Sequence[Entry]) -> Entry | Miss | Wait:
-        """The longest candidate that is in memory or is worth waiting for."""
+    def claim(
+        self, request_id: str, candidates: Sequence[Entry], waiting_since: float | None
+    ) -> Entry | Miss | Wait:
+        """The longest candidate that is in memory or is worth waiting for. `waiting_since` is when
+        the request first waited for a load, if it has."""
         reasons = []
         for entry in candidates:
-            found = entry if self.residency.ready(entry.revision) else self._bring(request, entry)
+            is_ready = self.residency.ready(entry.revision) is not None
+            found = entry if is_ready else self._bring(entry, waiting_since)
             if not isinstance(found, Miss):
-                self._claims[request.id] = entry.revision
+                self._claims[request_id] = entry.revision
                 return found
             reasons.append(found)
-        self.release(request)
+        self.release(request_id)
         return reasons[0]
 
-    def release(self, request: Request) -> None:
-        self._claims.pop(request.id, None)
+    def release(self, request_id: str) -> None:
+        self._claims.pop(request_id, None)
 
     def source(self, slot: Slot) -> Slot:
         """Where this step copies a state from, after any promotion to the device."""
@@ -146,7 +149,7 @@ class Loads:
         if failures:
             self._fail(failures[0])
 
-    def _bring(self, request: Request, entry: Entry) -> Miss | Wait:
+    def _bring(self, entry: Entry, waiting_since: float | None) -> Miss | Wait:
         """Set about loading a state, and say whether this request should wait for it."""
         now, revision = self._clock(), entry.revision
         if revision not in self._running and revision not in self._fetched:
@@ -160,9 +163,8 @@ class Loads:
         oldest = next(iter(self._running.values()), None)
         stalled = oldest is not None and now >= oldest.started + self._timeout
         from_disk = revision not in self._fetched and not self._is_being_placed(revision)
-        if request.load_deadline is None:
-            request.load_deadline = now + self._timeout
-        if now >= request.load_deadline or (stalled and from_disk):
+        deadline = (now if waiting_since is None else waiting_since) + self._timeout
+        if now >= deadline or (stalled and from_disk):
             return Miss.LOAD_TIMEOUT
         self._orders.awaited = True
         return Wait.LOAD

@@ -1,11 +1,11 @@
 """Keeping states away from a vLLM that gives base-model requests a neighbour's LoRA adapter."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from prefixstore.log import log
-from prefixstore.runtime.request import Request
+from prefixstore.runtime.view import RequestView
 
-WHY = (
+WHY_NO_STATE = (
     "On CPU, this vLLM computes a base-model request wrongly if a request with a LoRA adapter runs "
     "in the same step, so no state is taken from such a step. Upgrade to vLLM 0.36, or build while "
     "no adapter is in use."
@@ -21,17 +21,16 @@ class MixedSteps:
         self.has_happened = False
         """If so, vLLM's own cache may hold wrong blocks for the base model."""
 
-    def wronged(self, in_step: Iterable[Request]) -> list[Request]:
+    def wronged(self, requests: Sequence[RequestView]) -> list[RequestView]:
         """Those of a step's requests that vLLM will compute wrongly."""
-        requests = list(in_step)
         base = [each for each in requests if not each.traits.adapter_name]
         if len(base) in (0, len(requests)):
             return []
         if not self.has_happened:
-            log.warning("prefixstore: %s %s", WHY, _UNTIL_RESTART)
+            log.warning("prefixstore: %s %s", WHY_NO_STATE, _UNTIL_RESTART)
         self.has_happened = True
         return base
 
-    def doubts_cache(self, request: Request) -> bool:
+    def doubts_cache(self, request: RequestView) -> bool:
         """Whether the blocks that vLLM's cache has for this request may be wrong."""
         return self.has_happened and not request.traits.adapter_name

@@ -6,7 +6,8 @@ learned states: it gives way to any stored state, and displaces only guests that
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Protocol
 
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.slab import Slab
@@ -21,16 +22,20 @@ _ABOVE_GUESTS: _Rank = (True, -math.inf)
 _ABOVE_ALL: _Rank = (True, math.inf)
 
 
+class GuestOwner(Protocol):
+    def worth(self, name: str, tier: Tier, /) -> float | None: ...
+
+    def note_eviction(self, name: str, /) -> None: ...
+
+
 class Residency:
     def __init__(self, capacity: dict[Tier, int]) -> None:
         self.capacity = capacity = {"learned": 0, **capacity}
         self.evictions: Counter[Tier] = Counter()
         self._pinned: set[str] = set()
-        self._guests: set[str] = set()
+        self._guests: dict[str, GuestOwner] = {}
         self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in capacity}
         self.slabs = {tier: Slab(size) for tier, size in capacity.items()}
-        self.guest_worth: Callable[[str, Tier], float] = lambda state, tier: 0
-        self.guest_has_gone: Callable[[str], None] = lambda state: None
         self._loading: dict[str, Slot] = {}
         self._scores: dict[str, float] = {}
         self._uses = 0
@@ -96,9 +101,9 @@ class Residency:
         found = self._room(slot.tier, slot.size, (), (False, worth))
         return found and (slot._replace(offset=found[0]), found[1])
 
-    def add_guest(self, slot: Slot, in_the_way: list[Slot]) -> None:
+    def add_guest(self, slot: Slot, in_the_way: list[Slot], owner: GuestOwner) -> None:
         self._evict(in_the_way)
-        self._guests.add(slot.revision)
+        self._guests[slot.revision] = owner
         self._occupy(slot)
 
     def reserve(self, slot: Slot) -> Slot:
@@ -115,7 +120,7 @@ class Residency:
         """Forget a state. One that is loading keeps its slot until it has finished."""
         self._scores.pop(state, None)
         self._pinned.discard(state)
-        self._guests.discard(state)
+        self._guests.pop(state, None)
         for slots in self._slots.values():
             if state in slots and state not in self._loading:
                 self._vacate(slots[state])
@@ -127,8 +132,9 @@ class Residency:
         if state not in self._guests:
             return True, self._score(state)
         has_other_copy = tier == "device" and state in self._slots["learned"]
-        worth_without = self.guest_worth(state, "learned") if has_other_copy else 0
-        return False, self.guest_worth(state, tier) - worth_without
+        owner = self._guests[state]
+        worth_without = owner.worth(state, "learned") if has_other_copy else 0
+        return False, (owner.worth(state, tier) or 0) - (worth_without or 0)
 
     def _held(self, slot: Slot) -> bool:
         """A pinned state never loses its fastest copy."""
@@ -146,7 +152,9 @@ class Residency:
     ) -> tuple[int, list[Slot]] | None:
         def spare() -> Iterator[Slot]:
             only_guests = below <= _ABOVE_GUESTS
-            states = self._slots[tier].keys() & self._guests if only_guests else self._slots[tier]
+            states = (
+                self._slots[tier].keys() & self._guests.keys() if only_guests else self._slots[tier]
+            )
             for rank, state in sorted((self._rank(each, tier), each) for each in states):
                 if rank >= below:
                     return
@@ -161,7 +169,7 @@ class Residency:
             self._vacate(slot)
             self.evictions[slot.tier] += 1
             if slot.revision in self._guests and self.ready(slot.revision) is None:
-                self.guest_has_gone(slot.revision)
+                self._guests[slot.revision].note_eviction(slot.revision)
 
     def _occupy(self, slot: Slot) -> None:
         self.slabs[slot.tier].occupy(slot)

@@ -1,362 +1,484 @@
-"""Deciding each request's hit, and turning a step's hits into one set of orders.
+"""Deciding what becomes of each request. This class alone writes a request's record.
 
-In each step, the engine calls `match` for the requests that it considers, `admit` for those that it
-takes, and then `orders`. A step's `report` may come after later steps have been ordered.
+vLLM owns the loop, and calls these in each step, in this order:
+
+    begin_step   once
+    share        for a waiting request whose attention blocks it holds with no recurrent state
+    decide       for each waiting request that it considers: a hit, a miss or a wait
+    cut          for each chunk that leaves a prefill unfinished
+    admit        for each waiting request that it takes
+    end_step     once, for the workers' orders
+
+It cuts the running requests' chunks before it considers any waiting one. It may ask about a request
+in many steps and drop any answer, so nothing is counted before `end_step`. The other parts are
+given frozen views, and give values back.
 """
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from prefixstore.control.tickets import EngineFacts
-from prefixstore.learning.avoidable import AvoidableTokens
-from prefixstore.learning.learned import NAME
-from prefixstore.learning.learner import Learner
-from prefixstore.learning.log_advice import LogAdvice
-from prefixstore.learning.recent import Recent
-from prefixstore.log import log
+from prefixstore.learning.lessons import Lesson, Teacher
+from prefixstore.learning.recent import Sighting
+from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.candidates import Candidates, find_candidates
-from prefixstore.runtime.captures import Captures
-from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import ADVICE, Miss, Wait, bar
-from prefixstore.runtime.loads import Loads
-from prefixstore.runtime.mixed_steps import WHY as WHY_MIXED
-from prefixstore.runtime.mixed_steps import MixedSteps
-from prefixstore.runtime.prefills import CANNOT_PAUSE, Prefills
-from prefixstore.runtime.request import Request
-from prefixstore.runtime.stalls import Stalls
-from prefixstore.runtime.telemetry import Telemetry
-from prefixstore.runtime.ticket_desk import TicketDesk
-from prefixstore.runtime.trials import Trials
-from prefixstore.runtime.trust import Trust
-from prefixstore.store.records import revised_state
-from prefixstore.transfer.orders import Orders, PageCopy, Report, Slot, Started, why_no_device_tier
-from prefixstore.transfer.plan import CopyPlanner, Injection, Step
+from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Wait, bar
+from prefixstore.runtime.mixed_steps import WHY_NO_STATE
+from prefixstore.runtime.parts import Parts
+from prefixstore.runtime.request import Phase, Request, Running, Waiting
+from prefixstore.runtime.sharing import tokens_to_share
+from prefixstore.runtime.step_plan import Chunk, Reservation, SharedBlocks, StepPlan
+from prefixstore.runtime.view import RequestView
+from prefixstore.transfer.orders import Orders, Report
+from prefixstore.transfer.plan import Step
 
-# A hit that leaves fewer has little more to gain, so no time is spent on advice for it.
-_FEW_TOKENS = 48
-_MOST_KEPT_OUT = 3
+# Or nested prefixes would make a request wait for one lesson after another.
+MOST_LESSON_WAITS = 2
+_TRIES, STEPS, SECONDS, _MOST_KEPT_OUT = 2, 16, 1.0, 3
+
+
+class Decision(NamedTuple):
+    outcome: Entry | Miss | Wait
+    checkpoint: int
+    """Where vLLM is to keep a recurrent state in this request, or 0."""
 
 
 class Scheduler:
-    def __init__(
-        self,
-        catalog: Catalog,
-        engine: EngineFacts,
-        workers: Sequence[Started],
-        block_sizes: Sequence[int],
-        load_timeout: float,
-        prefills: Prefills,
-        clock: Callable[[], float] = time.monotonic,
-        secret: str = "",
-        user_header: bytes = b"",
-    ) -> None:
-        """The learner runs if the workers have memory for it. `secret` goes into its ids, and
-        `user_header` is what the chat template writes before a user's words."""
-        self._catalog, self._ranks = catalog, len(workers)
-        self._caching = caching = engine.caching
-        self._stalls = Stalls(clock)
-        self._planner = CopyPlanner(engine.fingerprint.groups, block_sizes)
-        self.loads = Loads(workers, catalog, load_timeout, clock)
-        self._captures = Captures(self._planner, len(workers))
-        self.prefills, self.trials = prefills, Trials(prefills)
-        self.requests = prefills.requests
-        self.tickets = TicketDesk(self._captures, self.trials, clock)
-        self.residency = self.loads.residency
-        self.trust = Trust(clock)
-        bus, fingerprint = workers[0].tokens_per_byte, engine.fingerprint
-        self._groups, self._tokens_per_byte = fingerprint.groups, bus
-        self._block = fingerprint.block_size
-        self._split_block = caching.block if fingerprint.recurrent else 0
-        wants_to_learn = self.residency.capacity["learned"] > 0
-        learns = wants_to_learn and prefills.is_on
-        recent = self._recent = Recent(learns, user_header)
-        self._mixed_steps = MixedSteps() if workers[0].adapters_leak else None
-        self.learner: Learner | None = None
-        if learns:
-            self.learner = Learner(
-                recent, self.residency, bus, prefills, self._planner, fingerprint, caching, secret
-            )
-        elif wants_to_learn:
-            log.warning("prefixstore: %s", CANNOT_PAUSE)
-        self.advice = LogAdvice(catalog, wants_to_learn)
-        self.avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching)
-        self.telemetry = Telemetry(
-            catalog,
-            self.residency,
-            self.learner,
-            self.trust,
-            self.advice,
-            self.avoidable,
-            caching,
-            prefills,
-            why_no_device_tier(workers),
-            clock,
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.plan = StepPlan()
+        self._requests: dict[str, Request] = {}
+
+    def view_of(self, request_id: str) -> RequestView | None:
+        """As of the request's last lookup, if it has had one."""
+        request = self._requests.get(request_id)
+        return None if request is None else request.view
+
+    # One step
+
+    def begin_step(self) -> None:
+        """Take in what other threads have changed. Nothing is promised to vLLM at this moment."""
+        if self.plan.has_begun:
+            return
+        self.plan.has_begun, parts = True, self.parts
+        parts.telemetry.begin_step()
+        parts.tickets.expire()
+        parts.loads.follow_catalog()
+        parts.loads.place_fetched()
+        if parts.learner is not None and (dropped := parts.learner.drop_unwanted()):
+            for request in self._requests.values():
+                lesson = request.phase.lesson
+                if lesson is not None and any(map(lesson.state.starts_with, dropped)):
+                    _set_lesson(request.phase, None)
+
+    def share(self, view: RequestView, others_can_share: bool, is_alone: bool) -> int:
+        """How many of `view.local_tokens` the request keeps."""
+        request, waiting = self._as_waiting(view)
+        view, parts = request.view, self.parts
+        is_unread = view.traits.adapter is Adapter.BEING_READ
+        if is_unread or not waiting.may_share_blocks or self._doubts_cache(view):
+            return 0
+        candidates = self._candidates(view)
+        tokens = tokens_to_share(
+            view, candidates, parts.residency, parts.block, others_can_share, is_alone
         )
-        self._injected: dict[str, str] = {}
-        """The revision of each state that blocks in the engine's own cache may come from."""
-        self.step_begun = False
-        self._weights_changed = False
-        self._weights_in_doubt = False
-        self._checks_awaited = 0
+        self.plan.shared_blocks[view.id] = SharedBlocks(tokens, candidates)
+        return tokens
 
-    @property
-    def awaits_workers(self) -> bool:
-        """Whether steps must go on with no request, so that the workers can report."""
-        return self._captures.awaits_workers
+    def decide(self, view: RequestView) -> Decision:
+        request, waiting = self._as_waiting(view)
+        view = request.view
+        self._pass_over()
+        self.plan.last_looked_up = view.id
+        # Its pause is chosen anew at each lookup.
+        waiting.lesson = None
+        waiting.pause = self.parts.trials.pause_for(view) if view.is_internal else 0
+        waiting.may_teach = self._may_teach(view)
+        outcome = self._refusal(view, waiting) or self._hit(request, waiting)
+        waiting.decision = outcome
+        if isinstance(outcome, Wait):
+            self._keep_place(view, view.local_tokens)
+        elif isinstance(outcome, Entry):
+            self.plan.last_offer = view.id
+        return Decision(outcome, _checkpoint(request))
 
-    @property
-    def has_long_state(self) -> bool:
-        """Whether one of more than a block has ever been on offer."""
-        learned = 0 if self.learner is None else self.learner.states.longest
-        return learned > self._block or self._catalog.longest > self._block
+    def stop_sharing(self, request_id: str, local_tokens: int) -> None:
+        """The request waits a step, and is then looked up without the blocks that `share` gave."""
+        request = self._requests[request_id]
+        assert isinstance(request.phase, Waiting)
+        request.phase.may_share_blocks, request.is_delayed = False, True
+        self._keep_place(request.view, local_tokens)
 
-    def needs_adapter(self, request: Request) -> bool:
-        """Whether it is worth finding the digest of this request's adapter."""
-        return request.is_own or self._catalog.has_adapters or self.learner is not None
+    def cut(self, request_id: str, start: int, end: int, is_running: bool) -> int:
+        """Where the chunk from `start` is to end, which vLLM would end at `end`."""
+        request = self._requests.get(request_id)
+        if request is None or (end >= request.view.length and not request.phase.pause):
+            return end
+        view, phase, plan, chunking = request.view, request.phase, self.plan, self.parts.chunking
+        # vLLM starts some chunks inside a block by itself, too.
+        is_shortened = start in _our_stops(phase) and chunking.is_inside_block(start)
+        if start < phase.pause < end and phase.left_out < _TRIES:
+            end, is_shortened = chunking.towards_pause(view, start, phase.pause), True
+        is_shortened |= end in (phase.pause, _checkpoint(request))
 
-    def take_as_own(self, name: str, salt: str, tokens: bytes, is_text: bool) -> None:
-        """For a request with one of our salts."""
-        self.requests[name].is_own = True
-        self.tickets.arrive(name, salt, tokens, is_text)
+        plan.chunks[request_id] = Chunk(start, end, is_shortened, is_running)
+        if (block := chunking.next_block(view, end)) is not None:
+            plan.by_next_block[block] = request_id
+        if phase.lesson is not None and end <= phase.pause:
+            plan.lessons[request_id] = phase.lesson
+        if end > start and (is_shortened or request.is_delayed):
+            plan.reservations.append(Reservation(request_id, chunking.spared_blocks(view, start)))
+            plan.extra_blocks += chunking.extra_blocks(view, end) if is_shortened else 0
+        return end
 
-    def doubts_cache(self, request: Request) -> bool:
-        """Whether the blocks that vLLM's cache has for this request may be wrong."""
-        return self._mixed_steps is not None and self._mixed_steps.doubts_cache(request)
-
-    def likely_hit(self, request: Request, attention: int) -> Entry | None:
-        """The state that `match` would most likely offer, if vLLM holds so many tokens of the
-        request's attention. Nothing is claimed or loaded."""
-        if request.is_own:
-            self.trials.begin(request)
-        usable = self._candidates(request).usable(attention)
-        return None if isinstance(usable, Miss) else usable[0]
-
-    def match(self, request: Request) -> Entry | Miss | Wait:
-        """The engine may ask many times and drop any offer, so nothing is counted here."""
-        if not self.step_begun:
-            self.step_begun = True
-            self._between_steps()
-        if self._stalls.last_offer is not None:
-            self._stalls.pass_over()
-        request.is_tainted = self.doubts_cache(request) and request.reach() > 0
-        verdict = self._without_looking(request) or bar(request.traits) or self._look_up(request)
-        request.verdict = verdict
-        if isinstance(verdict, Entry):
-            self._stalls.last_offer = request
-        return verdict
-
-    def admit(self, name: str, prompt_length: int, external: int) -> None:
-        """The engine has given the request blocks, and takes `external` tokens from us. One that
-        skips caches is admitted even if it was told to wait, before we had read it."""
-        request = self.requests[name]
-        request.prompt_length = prompt_length
-        verdict, request.supplied = request.verdict, external
-        if external and not (
-            isinstance(verdict, Entry) and verdict.length == request.local + external
-        ):
+    def admit(self, view: RequestView, external_tokens: int) -> None:
+        """vLLM has given the request blocks, and takes so many tokens from us. It does so again
+        after another connector's load, and for each further input of a streamed request."""
+        request = self._requests.get(view.id) or self._as_waiting(view)[0]
+        before = request.phase
+        if external_tokens and _hit_length(before) != view.local_tokens + external_tokens:
             raise RuntimeError("vLLM took part of a state, which is valid only as a whole.")
-        self.prefills.note_admission(request)
-        if request.is_own:
-            self._captures.admit(name)
-        if self._stalls.last_offer is request:
-            self._stalls.last_offer = None
+        request.phase = Running(
+            before.decision,
+            before.pause,
+            before.lesson,
+            before.may_teach,
+            external_tokens=external_tokens,
+        )
+        if view.id in self.plan.waiters[-1:]:  # vLLM lets no request wait that skips caches
+            self.plan.waiters.pop()
+        if view.is_internal:
+            self.parts.captures.admit(view.id)
+        if self.plan.last_offer == view.id:
+            self.plan.last_offer = None
 
-    def orders(self, step: Step) -> Orders:
-        if not self.step_begun:
-            self._between_steps()
-        copies = self._take_in(step) if step.admitted else []
-        orders = self.loads.take_orders()
-        orders.inject, orders.idle = copies, not step.tokens
-        if copies:
-            self._count_crossings(orders)
-        self._stalls.end_step(orders.idle)
-        self._restart(self._stalls.stuck_among(self.prefills.chunks.values(), step))
-        if self._mixed_steps is not None:
-            self._distrust(self._mixed_steps.wronged(self.requests[name] for name in step.tokens))
-        self._captures.order(step, orders)
-        self.trials.order(step)
-        if self.learner is not None:
-            self.learner.order(step, orders)
-        self.prefills.end_step(step)
+    def end_step(self, step: Step) -> Orders:
+        self.begin_step()
+        parts, plan = self.parts, self.plan
+        orders = self._take_in(step)
+        restarts = self._guard_progress(step)
+        if parts.mixed_steps is not None:
+            self._distrust_mixed_step(step)
+        parts.captures.order(step, orders)
+        if parts.learner is not None:
+            parts.learner.end_step()
+        for request_id, chunk in plan.chunks.items():
+            if request_id in step.tokens:
+                self._follow_chunk(self._requests[request_id], chunk, step, orders)
         # Only once a request is looked up: until then a sleeping engine's weights may be unmapped.
-        if self._weights_in_doubt and self.step_begun:
-            orders.check_weights = True
-            self._weights_in_doubt = False
-            self._checks_awaited += self._ranks
-        self.step_begun = False
+        orders.check_weights = plan.last_looked_up is not None and parts.weights.take_check()
+        self.plan = StepPlan(restarts)
         return orders
 
+    # Between steps
+
     def report(self, report: Report) -> None:
-        self._checks_awaited -= report.weights_checked
+        """What the workers did in a step. Later steps may have been ordered since."""
+        parts = self.parts
+        parts.weights.note_answers(report.weights_checked)
         if report.weights_changed:
             self.stop_hits()
         for loaded in report.loaded:
-            self.loads.acknowledge(loaded)
+            parts.loads.acknowledge(loaded)
         for captured in report.captured:
-            self._captures.receive(captured)
-        self.telemetry.timings(report)
+            parts.captures.receive(captured)
+        parts.telemetry.timings(report)
 
-    def finish(self, name: str) -> None:
-        if (request := self.requests.pop(name, None)) is None:
-            return
-        self.telemetry.has_news = True  # this may be the last step for long
-        self.loads.release(request)
-        if request.is_own:
-            self.trials.finish(name)
-            self._captures.finish(name)
-        elif request.pause and self.learner is not None:
-            self.learner.lessons.end(request)
+    def finish(self, request_id: str) -> None:
+        request, parts = self._requests.pop(request_id, None), self.parts
+        parts.telemetry.note_finish()
+        parts.loads.release(request_id)
+        if request is None or request.view.is_internal:
+            parts.trials.finish(request_id)
+            parts.captures.finish(request_id)
 
     def reset(self) -> None:
         """Forget all that came from clients' requests. Callers reset caches after changing weights,
         but also to sleep, so stored states hit again once the weights have been looked at."""
-        self._weights_in_doubt = True
-        self._recent.clear_all()
-        if self.learner is not None:
-            self.learner.forget_all()
+        self.parts.weights.doubt()
+        self.parts.recent.clear_all()
+        self._forget_learned()
 
     def stop_hits(self) -> None:
-        if not self._weights_changed:
-            log.warning("prefixstore: no more hits. %s", ADVICE[Miss.WEIGHTS_CHANGED])
-        self._weights_changed = True
-        self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
+        self.parts.weights.note_change()
+        self.parts.captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
 
-    def _restart(self, stuck: list[Request]) -> None:
-        self.prefills.stuck = stuck
-        for request in stuck:
-            if self.learner is not None:
-                self.learner.distrust(request)
-            request.checkpoint = 0
+    # Deciding
 
-    def _distrust(self, wronged: list[Request]) -> None:
-        for request in wronged:
-            self._captures.interrupt(request.id, WHY_MIXED)
-            if self.learner is not None:
-                self.learner.distrust(request)
+    def _as_waiting(self, view: RequestView) -> tuple[Request, Waiting]:
+        """The request's record, with this view. A running one has been preempted."""
+        if view.is_internal:
+            view = self.parts.trials.as_asked(view)
+        if (request := self._requests.get(view.id)) is None:
+            request = self._requests[view.id] = Request(view, Waiting())
+        request.view = view
+        if not isinstance(request.phase, Waiting):
+            request.phase = Waiting()
+        return request, request.phase
 
-    def _is_split(self, start: int, length: int) -> bool:
-        """Whether a hit must pause at the end of the block that it starts in."""
-        block = self._split_block
-        crosses = block and start // block < (length - 1) // block
-        return bool(crosses) and not self._caching.is_one_pass(start, length)
-
-    def _between_steps(self) -> None:
-        self.telemetry.begin_step()
-        self.tickets.expire()
-        self.loads.follow_catalog()
-        self.loads.place_fetched()
-        if self.learner is not None:
-            self.learner.drop_unwanted()
-
-    def _take_in(self, step: Step) -> list[PageCopy]:
-        """Count the step's new requests, and plan their copies. That is quicker once a step than in
-        each of vLLM's hooks."""
-        admitted = [self.requests[name] for name in step.admitted]
-        self._count([each for each in admitted if not each.is_counted], step)
-        hits: dict[Entry, list[Request]] = defaultdict(list)
-        for request in admitted:
-            if request.supplied and isinstance(request.verdict, Entry):
-                hits[request.verdict].append(request)
-        injections = []
-        for entry, requests in hits.items():
-            source = self._source(entry, len(requests))
-            injections += [
-                Injection(source, entry.length, r.local, step.tokens[r.id], step.tables(r.id))
-                for r in requests
-            ]
-        for request in admitted:
-            self.loads.release(request)
-            request.stop_waiting()
-        return self._planner.injection(injections)
-
-    def _count_crossings(self, orders: Orders) -> None:
-        size = sum(self._groups[c.group].page_bytes for c in orders.inject if c.tier != "device")
-        size += sum(source.size for source, _ in orders.promote)
-        if size:
-            self.telemetry.count_crossings(size * self._tokens_per_byte)
-
-    def _count(self, requests: list[Request], step: Step) -> None:
-        clients = []
-        for request in requests:
-            request.is_counted, request.cached = True, step.admitted[request.id]
-            if request.supplied:
-                request.is_split = self._is_split(request.cached, request.length)
-            if request.is_own:
-                self.trials.admit(request)
-                self.telemetry.count_own(request, self.trials.is_check(request.id))
-            else:
-                clients.append(request)
-        for part in (self.telemetry, self.advice, self.avoidable, self.learner):
-            if part is not None:
-                part.count(clients)
-
-    def _without_looking(self, request: Request) -> Miss | Wait | None:
-        """The verdict, if it does not depend on the request's tokens."""
-        if request.is_own:
-            self.trials.begin(request)
-        elif self.trust.doubt:
-            return self.trust.refusal()
-        if self._weights_changed:
-            self._captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])
+    def _refusal(self, view: RequestView, waiting: Waiting) -> Miss | Wait | None:
+        """Why the request cannot hit now, whatever its tokens are."""
+        parts = self.parts
+        if view.traits.adapter is Adapter.BEING_READ:
+            return Wait.ADAPTER
+        if parts.trust.doubt and not view.is_internal:
+            return parts.trust.refusal()
+        if parts.weights.have_changed:
+            self.stop_hits()  # for the builds that have arrived since
             return Miss.WEIGHTS_CHANGED
-        if request.is_own and request.id in self._captures:
-            self._captures.begin(request.id, request.traits)
+        if view.is_internal and view.id in parts.captures:
+            parts.captures.begin(view.id, view.traits)
             return Miss.OPTED_OUT  # a capture checks the weights itself
-        # vLLM never lets a request that skips caches wait.
-        if (self._weights_in_doubt or self._checks_awaited) and not request.traits.skips_cache:
+        if parts.weights.are_in_doubt and not view.traits.skips_cache:
             return Wait.WEIGHTS
-        if request.is_offer_withdrawn:
-            self.loads.release(request)
+        if waiting.is_as_on_stock:
+            parts.loads.release(view.id)
             return Miss.UNSCHEDULABLE
-        return None
+        return bar(view.traits)
 
-    def _candidates(self, request: Request) -> Candidates:
-        return find_candidates(request, self._catalog, self.learner, self._caching)
-
-    def _look_up(self, request: Request) -> Entry | Miss | Wait:
-        candidates = self._candidates(request)
-        if self._must_flush(candidates.stored):
+    def _hit(self, request: Request, waiting: Waiting) -> Entry | Miss | Wait:
+        """The longest state that the request can have, unless waiting would give it more."""
+        view, parts = request.view, self.parts
+        shared = self.plan.shared_blocks.get(view.id)
+        candidates = self._candidates(view) if shared is None else shared.candidates
+        if parts.injections.has_replaced_bytes(candidates.stored):
+            parts.injections.note_cache_is_empty()
+            self._forget_learned()
             return Wait.FLUSH
-        found, stored = candidates.usable(request.local), candidates.longest_stored
-        if self.learner is not None and not request.is_own:
-            if self.learner.observe(request, () if isinstance(found, Miss) else found, stored):
-                self.loads.release(request)
-                return Wait.LESSON
-        elif not request.is_own and (not stored or request.length - stored >= _FEW_TOKENS):
-            self.avoidable.observe(request)
-        verdict = self._claim(request, found) if isinstance(found, list) else found
-        if self.prefills.by_next_hash and not (request.is_own or isinstance(verdict, Wait)):
-            served = max(request.local, verdict.length if isinstance(verdict, Entry) else 0)
-            if self.prefills.waits_for_sibling(request, served):
-                return Wait.SIBLING
-        return verdict
+        if not view.is_internal and self._waits_for_lesson(request, waiting, candidates):
+            parts.loads.release(view.id)
+            return Wait.LESSON
+        outcome = self._claim(view, waiting, candidates)
+        if isinstance(outcome, Wait):
+            return outcome
+        hit_length = outcome.length if isinstance(outcome, Entry) else 0
+        if self.plan.by_next_block and self._waits_for_sibling(request, hit_length):
+            return Wait.SIBLING
+        if shared is not None and 0 < hit_length <= shared.tokens:
+            self.stop_sharing(view.id, view.local_tokens)  # a longer state was not to be had
+            return Wait.UNSHARED
+        return outcome
 
-    def _claim(self, request: Request, entries: list[Entry]) -> Entry | Miss | Wait:
-        """The longest of these that suits the request."""
-        if request.kept_out >= _MOST_KEPT_OUT:
+    def _candidates(self, view: RequestView) -> Candidates:
+        return find_candidates(view, self.parts.catalog, self.parts.learner, self.parts.caching)
+
+    def _claim(
+        self, view: RequestView, waiting: Waiting, candidates: Candidates
+    ) -> Entry | Miss | Wait:
+        """The longest usable state that is in memory, or that is worth waiting for."""
+        states = candidates.usable(view.local_tokens)
+        if isinstance(states, Miss):
+            return states
+        if waiting.kept_out >= _MOST_KEPT_OUT:
             return Miss.UNSCHEDULABLE
-        if request.elsewhere and not (
-            entries := [each for each in entries if each.length >= request.elsewhere]
-        ):
-            return Miss.OTHER_CONNECTOR
-        return self.loads.claim(request, entries)
+        if view.other_connectors_tokens:
+            states = [each for each in states if each.length >= view.other_connectors_tokens]
+            if not states:
+                return Miss.OTHER_CONNECTOR
+        outcome = self.parts.loads.claim(view.id, states, waiting.loading_since)
+        if outcome is Wait.LOAD and waiting.loading_since is None:
+            waiting.loading_since = self.parts.clock()
+        return outcome
 
-    def _must_flush(self, entries: Sequence[Entry]) -> bool:
-        """Whether one of these has new bytes. Learned states may come from the old ones too."""
-        for entry in entries:
-            if self._injected.get(revised_state(entry.revision), entry.revision) != entry.revision:
-                self._injected.clear()
-                if self.learner is not None:
-                    self.learner.forget_all()
-                return True
-        return False
+    def _waits_for_lesson(self, request: Request, waiting: Waiting, candidates: Candidates) -> bool:
+        """Record a client's request, and take up what the learner proposes. No other code has a
+        client's request pause."""
+        view, parts = request.view, self.parts
+        if parts.learner is None:
+            if request.sighting is None:
+                request.sighting = parts.avoidable.record(view, candidates.longest_stored)
+            return False
+        if request.sighting is None:
+            request.sighting = parts.learner.see(view)
+        if request.sighting is None:
+            return False
+        running = self._running_teachers()
+        proposal = parts.learner.propose(
+            view, request.sighting, candidates, self.plan.lessons, running, waiting.may_teach
+        )
+        if proposal is None:
+            return False
+        teacher = self._requests[proposal.teacher_id]
+        _set_lesson(teacher.phase, proposal.lesson)
+        if teacher is request:
+            return False
+        self.plan.lessons[proposal.teacher_id] = proposal.lesson
+        if waiting.lesson_waits >= MOST_LESSON_WAITS:
+            return False
+        waiting.lesson_waits += 1
+        request.is_delayed = True
+        self._keep_place(view, proposal.lesson.pause)
+        return True
 
-    def _source(self, entry: Entry, hits: int) -> Slot:
-        """Call while all of the step's hits still have their claims."""
-        if entry.name != NAME:
-            self._injected[revised_state(entry.revision)] = entry.revision
-            self.residency.use(entry.revision, hits)
-        slot = self.residency.ready(entry.revision)
-        assert slot is not None
-        return self.loads.source(slot)
+    def _running_teachers(self) -> Iterator[Teacher]:
+        """The unfinished prefills of this step that could still be given a pause."""
+        for request_id, chunk in self.plan.chunks.items():
+            request = self._requests[request_id]
+            if request.sighting is not None and request.phase.may_teach and not request.phase.pause:
+                yield Teacher(request.view, request.sighting, chunk.end)
+
+    def _may_teach(self, view: RequestView) -> bool:
+        # Another connector's load may yet fail, and leave the request with a wrong state.
+        if view.is_internal or view.other_connectors_tokens or not view.can_pause:
+            return False
+        return not (self._doubts_cache(view) and view.local_hit() > 0)
+
+    def _doubts_cache(self, view: RequestView) -> bool:
+        return self.parts.mixed_steps is not None and self.parts.mixed_steps.doubts_cache(view)
+
+    def _waits_for_sibling(self, request: Request, hit_length: int) -> bool:
+        """Whether an earlier request has yet to compute a block that this one needs too, because
+        of us. On stock it would be cached by now. If this one went on, both would compute it."""
+        view, plan, chunking = request.view, self.plan, self.parts.chunking
+        if view.is_internal:
+            return False
+        blocks = chunking.blocks_to_compute(view, max(view.local_tokens, hit_length))
+        sibling_id = next(filter(None, map(plan.by_next_block.get, blocks)), None)
+        if sibling_id is None:
+            return False
+        sibling = self._requests[sibling_id]
+        if not (plan.chunks[sibling_id].is_shortened or sibling.is_delayed):
+            return False
+        request.is_delayed = True
+        self._keep_place(view, chunking.tokens_in_common(view, sibling.view))
+        return True
+
+    def _keep_place(self, view: RequestView, shared_tokens: int) -> None:
+        """Keep a slot and blocks for a request that is to wait, and then share so many tokens."""
+        if view.id not in self.plan.waiters[-1:]:
+            spared = self.parts.chunking.spared_blocks(view, shared_tokens, shared_tokens)
+            self.plan.waiters.append(view.id)
+            self.plan.reservations.append(Reservation(view.id, spared))
+
+    # Ending a step
+
+    def _take_in(self, step: Step) -> Orders:
+        """Count the step's new requests, and order their copies and any loads."""
+        parts, admissions, clients = self.parts, [], []
+        for request_id, cached_tokens in step.admitted.items():
+            request = self._requests[request_id]
+            phase = request.phase
+            assert isinstance(phase, Running)
+            admission = Admission(
+                request.view, phase.decision, phase.external_tokens, cached_tokens
+            )
+            admissions.append(admission)
+            if request.is_counted:
+                continue
+            request.is_counted = True
+            if request.view.is_internal:
+                parts.trials.admit(admission)
+                parts.telemetry.count_internal(admission, parts.trials.is_check(request_id))
+            else:
+                clients.append((admission, request.sighting))
+        if clients:
+            self._count(clients)
+        copies = parts.injections.plan(admissions, step) if admissions else []
+        for request_id in step.admitted:
+            parts.loads.release(request_id)
+        orders = parts.loads.take_orders()
+        orders.inject, orders.idle = copies, not step.tokens
+        if copies:
+            parts.telemetry.count_copies(orders)
+        return orders
+
+    def _count(self, clients: list[tuple[Admission, Sighting | None]]) -> None:
+        parts, admissions = self.parts, [admission for admission, _ in clients]
+        parts.telemetry.count(admissions)
+        parts.log_advice.count(admissions)
+        parts.avoidable.count(clients)
+        if parts.learner is not None:
+            parts.learner.count(admissions)
+
+    def _follow_chunk(self, request: Request, chunk: Chunk, step: Step, orders: Orders) -> None:
+        """For a chunk that runs in this step, which vLLM may have shortened after we did."""
+        view, phase, parts = request.view, request.phase, self.parts
+        request.is_delayed |= chunk.is_shortened
+        if not (phase.pause and isinstance(phase, Running)):
+            return
+        reached = chunk.start + step.tokens[view.id]
+        if reached == phase.pause:
+            phase.paused_at = reached
+            parts.trials.note_pause(view.id)
+        if phase.lesson is not None and parts.learner is not None:
+            parts.learner.follow(phase.lesson, view, reached, step, orders)
+            if reached >= phase.pause:
+                _set_lesson(phase, None)
+
+    def _guard_progress(self, step: Step) -> list[str]:
+        plan, restarts = self.plan, []
+        if not step.tokens:
+            self._pass_over()
+        elif plan.last_offer is not None:
+            self._requests[plan.last_offer].phase.passed_over = 0
+        for request_id, chunk in plan.chunks.items():
+            request = self._requests[request_id]
+            phase = request.phase
+            if request_id in step.tokens:
+                phase.passed_over = phase.left_out = 0
+                continue
+            if phase.pause:
+                phase.left_out = (phase.left_out + 1) % (_TRIES + 1)
+            if chunk.is_running and isinstance(phase, Running):
+                is_changed = phase.external_tokens or phase.paused_at
+                had_its_turn = chunk.end > chunk.start or not step.tokens
+                if is_changed and had_its_turn and self._is_overdue(phase):
+                    request.phase = Waiting(is_as_on_stock=True)
+                    restarts.append(request_id)
+        return restarts
+
+    def note_kept_out(self, request_id: str) -> None:
+        if isinstance(phase := self._requests[request_id].phase, Waiting):
+            phase.kept_out += 1
+
+    def _pass_over(self) -> None:
+        request_id, self.plan.last_offer = self.plan.last_offer, None
+        phase = None if request_id is None else self._requests[request_id].phase
+        if isinstance(phase, Waiting) and self._is_overdue(phase):
+            phase.is_as_on_stock = True
+
+    def _is_overdue(self, phase: Phase) -> bool:
+        now = self.parts.clock()
+        if not phase.passed_over:
+            phase.passed_over_since = now
+        phase.passed_over += 1
+        return phase.passed_over >= STEPS and now >= phase.passed_over_since + SECONDS
+
+    def _distrust_mixed_step(self, step: Step) -> None:
+        assert self.parts.mixed_steps is not None
+        views = [self._requests[request_id].view for request_id in step.tokens]
+        for view in self.parts.mixed_steps.wronged(views):
+            self.parts.captures.interrupt(view.id, WHY_NO_STATE)
+            _distrust(self._requests[view.id].phase)
+
+    def _forget_learned(self) -> None:
+        """With what running requests would go on to teach."""
+        if self.parts.learner is not None:
+            self.parts.learner.forget_all()
+            self.plan.lessons.clear()
+            for request in self._requests.values():
+                _distrust(request.phase)
+
+
+def _set_lesson(phase: Phase, lesson: Lesson | None) -> None:
+    phase.lesson, phase.pause = lesson, 0 if lesson is None else lesson.pause
+
+
+def _distrust(phase: Phase) -> None:
+    """Capture no state from what the request has computed."""
+    phase.may_teach = False
+    if phase.lesson is not None:
+        _set_lesson(phase, None)
+
+
+def _hit_length(phase: Phase) -> int:
+    return phase.decision.length if isinstance(phase.decision, Entry) else 0
+
+
+def _our_stops(phase: Phase) -> tuple[int, int]:
+    """Where its hit ends, and where it last paused. Either may be 0."""
+    return _hit_length(phase), phase.paused_at if isinstance(phase, Running) else 0
+
+
+def _checkpoint(request: Request) -> int:
+    return 0 if request.sighting is None else request.sighting.checkpoint

@@ -13,7 +13,7 @@ from prefixstore.learning.learned import Learned
 from prefixstore.learning.learner import Learner
 from prefixstore.runtime.listings import Update
 from prefixstore.runtime.memory_states import MemoryState
-from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.runtime.parts import Parts
 from prefixstore.runtime.ticket_desk import Finished
 from prefixstore.runtime.watcher import Watcher
 from prefixstore.store.folder import Folder
@@ -24,25 +24,23 @@ COLLECT_SECONDS = 300.0
 
 
 class SocketHandler:
-    def __init__(
-        self, runtime: Scheduler, watcher: Watcher, folder: Folder, identity: Identity
-    ) -> None:
-        self._runtime, self._watcher, self._folder = runtime, watcher, folder
+    def __init__(self, parts: Parts, watcher: Watcher, folder: Folder, identity: Identity) -> None:
+        self._parts, self._watcher, self._folder = parts, watcher, folder
         self._identity = identity
         self._keeper = KeeperReport()
         self._unstored: set[str] = set()
         """The names in the catalog that are those of no stored prompt."""
 
     def __call__(self, message: Message) -> object:
-        runtime = self._runtime
+        parts = self._parts
         match message:
             case messages.GetIdentity():
-                runtime.trust.expect_proof()
+                parts.trust.expect_proof()
                 return self._identity
             case messages.GetStatus():
                 return self._status()
             case messages.GetMetrics(minutes):
-                telemetry = runtime.telemetry
+                telemetry = parts.telemetry
                 return messages.Metrics(telemetry.amounts(minutes), telemetry.histograms)
             case messages.ListUnbuilt():
                 return self._watcher.catalog.unbuilt()
@@ -50,9 +48,9 @@ class SocketHandler:
                 entries = self._watcher.catalog.entries_of(self._unstored.copy())
                 return [messages.Prepared(each.name, each.tokens, each.adapter) for each in entries]
             case messages.Proved(fault):
-                return runtime.trust.proved(fault)
+                return parts.trust.proved(fault)
             case messages.ListAwaited(salts):
-                return [salt for salt in salts if runtime.tickets.is_awaited(salt)]
+                return [salt for salt in salts if parts.tickets.is_awaited(salt)]
             case messages.Collect(salt):
                 return self._collect(salt)
             case messages.SetRenderer(renderer):
@@ -64,26 +62,26 @@ class SocketHandler:
                     self._file(ticket)
             case messages.Withdraw(salts):
                 for salt in salts:
-                    runtime.tickets.withdraw(salt)
+                    parts.tickets.withdraw(salt)
             case messages.Release(name_start):
                 names = {name for name in self._unstored.copy() if name.startswith(name_start)}
                 self._watcher.catalog.apply(Update(dict.fromkeys(names)))
                 self._unstored -= names
-            case _ if runtime.learner is not None:
-                return _about_learning(runtime.learner, message)
+            case _ if parts.learner is not None:
+                return _about_learning(parts.learner, message)
         return None
 
     def _status(self) -> messages.Status:
         return messages.Status(
-            self._runtime.trust.doubt,
+            self._parts.trust.doubt,
             self._watcher.renderer,
             self._watcher.catalog.version,
-            self._runtime.telemetry.gauges_lag,
+            self._parts.telemetry.gauges_lag,
             self._keeper,
         )
 
     def _take_report(self, report: KeeperReport) -> None:
-        self._runtime.telemetry.hear_keeper()
+        self._parts.telemetry.hear_keeper()
         if report.has_caught_up:
             self._watcher.end_silence()
         # A second keeper that is only starting takes no server out of service.
@@ -94,14 +92,14 @@ class SocketHandler:
         )
 
     def _file(self, ticket: Ticket) -> None:
-        owner, learner = None, self._runtime.learner
+        owner, learner = None, self._parts.learner
         if isinstance(ticket.to, Trial) and learner is not None:
             if state := learner.states.by_id.get(ticket.to.learned):
                 ticket = replace(ticket, to=replace(ticket.to, salt=state.scope.key[0]))
         elif isinstance(ticket.to, ToMemory | ToProof):
             fingerprint = self._identity.facts.fingerprint
-            owner = MemoryState(ticket, fingerprint, self._runtime.loads, self._watcher.catalog)
-        self._runtime.tickets.file(ticket, owner)
+            owner = MemoryState(ticket, fingerprint, self._parts.loads, self._watcher.catalog)
+        self._parts.tickets.file(ticket, owner)
 
     def _collect(self, salt: str) -> Answer:
         finished = self._wait(salt)
@@ -110,7 +108,7 @@ class SocketHandler:
         if isinstance(to, ToProof) and state is not None:
             state.list_as(salt, answer)  # until the ticket is withdrawn, or expires
             return answer
-        if not self._runtime.tickets.close(salt):
+        if not self._parts.tickets.close(salt):
             raise PrefixStoreError("The build took too long, and was given up. Try again.")
         if isinstance(to, ToSpool):
             return replace(answer, checksums=self._checksums(to, finished))
@@ -125,10 +123,10 @@ class SocketHandler:
     def _wait(self, salt: str) -> Finished:
         deadline = time.monotonic() + COLLECT_SECONDS
         # A connector that has stood down delivers nothing more.
-        while self._runtime.trust.doubt != "interface" and time.monotonic() < deadline:
-            if (finished := self._runtime.tickets.wait(salt, 0.1)) is not None:
+        while self._parts.trust.doubt != "interface" and time.monotonic() < deadline:
+            if (finished := self._parts.tickets.wait(salt, 0.1)) is not None:
                 return finished
-            if salt not in self._runtime.tickets:
+            if salt not in self._parts.tickets:
                 break
         raise PrefixStoreError(
             "The engine never delivered the state. See its log, and check that the disk that "

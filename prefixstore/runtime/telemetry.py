@@ -2,22 +2,18 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from prefixstore.control.caching import Caching
-from prefixstore.control.device_tier import NoDeviceTier
 from prefixstore.control.messages import Histogram
-from prefixstore.control.tickets import is_our_salt
+from prefixstore.control.tickets import EngineFacts, is_our_salt
 from prefixstore.learning.avoidable import AvoidableTokens
-from prefixstore.learning.learned import NAME
 from prefixstore.learning.learner import Learner
-from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.admission import Admission
+from prefixstore.runtime.catalog import LEARNED, Catalog, Entry
 from prefixstore.runtime.counter_history import CounterHistory, increases
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import PARTS, OptionalPart, optional
-from prefixstore.runtime.prefills import Prefills
-from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import (
     BUCKETS,
@@ -30,7 +26,7 @@ from prefixstore.runtime.series import (
     prompt_label,
 )
 from prefixstore.runtime.trust import REASONS, Trust
-from prefixstore.transfer.orders import TIERS, Report
+from prefixstore.transfer.orders import TIERS, Orders, Report, Started, why_no_device_tier
 
 News = dict[str, Any]
 """Counters' increases, gauges that have changed, and for a histogram a list of seconds."""
@@ -52,23 +48,27 @@ class Telemetry(OptionalPart):
         trust: Trust,
         advice: OptionalPart,
         avoidable: AvoidableTokens,
-        caching: Caching,
-        prefills: Prefills,
-        why_no_device_tier: NoDeviceTier | None,
+        engine: EngineFacts,
+        workers: Sequence[Started],
+        can_keep_blocks: bool,
         clock: Callable[[], float],
     ) -> None:
         self._clock, self._history = clock, CounterHistory(clock)
         self._keeper_heard_at: float | None = None
         self._catalog, self._residency, self._learner = catalog, residency, learner
-        self._trust, self._avoidable, self._prefills = trust, avoidable, prefills
+        self._trust, self._avoidable, self._can_keep_blocks = trust, avoidable, can_keep_blocks
+        self._caching = caching = engine.caching
+        self._groups, self._tokens_per_byte = engine.fingerprint.groups, workers[0].tokens_per_byte
+        self._split_block = caching.block if engine.fingerprint.recurrent else 0
         self._parts = [part for part in (learner, advice, avoidable, self) if part is not None]
         self._settings = {name: int(value) for name, value in caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
         self._settings["device_budget"] = residency.capacity["device"]
-        self._no_device_tier = {why_no_device_tier.value: 1} if why_no_device_tier else {}
+        reason = why_no_device_tier(workers)
+        self._no_device_tier = {reason.value: 1} if reason else {}
         self._counts = {name: Counter(ZEROS.get(name, {})) for name in COUNTERS}
         self._seeded_version = -1
-        self._zeros = dict.fromkeys([OTHER_PROMPTS, NAME] if learner else [OTHER_PROMPTS], 0)
+        self._zeros = dict.fromkeys([OTHER_PROMPTS, LEARNED] if learner else [OTHER_PROMPTS], 0)
         self.has_news, self._look_at = True, 0.0
         self._new_seconds: dict[str, list[float]] = defaultdict(list)
         self._reported: Amounts = {}
@@ -83,7 +83,7 @@ class Telemetry(OptionalPart):
     def parts_off(self) -> list[str]:
         """Those that an error has switched off."""
         off = [each.part for each in self._parts if each.is_off]
-        return [*off, "headroom"] if self._prefills.lacks_headroom else off
+        return off if self._can_keep_blocks else [*off, "headroom"]
 
     def hear_keeper(self) -> None:
         self._keeper_heard_at = self._clock()
@@ -93,37 +93,44 @@ class Telemetry(OptionalPart):
         self._history.note_if_due(self.amounts)
 
     @optional
-    def count(self, clients: list[Request]) -> None:
+    def count(self, clients: Sequence[Admission]) -> None:
         """Those in their first step."""
         self.has_news = True
         counts, outcomes = self._counts, defaultdict(list)
-        for request in clients:
-            outcomes[request.verdict].append(request)
-        for verdict, alike in outcomes.items():
-            cached = sum(each.cached for each in alike)
-            supplied = sum(each.supplied for each in alike)
-            computed = sum(each.prompt_length for each in alike) - cached
+        for admission in clients:
+            outcomes[admission.decision].append(admission)
+        for decision, alike in outcomes.items():
+            cached = sum(each.cached_tokens for each in alike)
+            supplied = sum(each.external_tokens for each in alike)
+            computed = sum(each.view.prompt_length for each in alike) - cached
             counts["prompt_tokens"]["vllm"] += cached - supplied
             counts["prompt_tokens"]["prefixstore"] += supplied
             counts["prompt_tokens"]["computed"] += computed
-            counts["vllm_only_tokens"][""] += sum(e.cached for e in alike if not e.supplied)
-            if isinstance(verdict, Miss):
-                counts["misses"][verdict.value] += len(alike)
-            elif isinstance(verdict, Entry):  # also if another cache held its whole prefix
-                label = prompt_label(verdict.name, counts["hits"])
+            counts["vllm_only_tokens"][""] += sum(
+                e.cached_tokens for e in alike if not e.external_tokens
+            )
+            if isinstance(decision, Miss):
+                counts["misses"][decision.value] += len(alike)
+            elif isinstance(decision, Entry):  # also if another cache held its whole prefix
+                label = prompt_label(decision.name, counts["hits"])
                 counts["hits"][label] += len(alike)
                 counts["tokens_saved"][label] += supplied
-                counts["split_hits"][label] += sum(each.is_split for each in alike)
+                counts["split_hits"][label] += sum(map(self._is_split, alike))
 
     @optional
-    def count_own(self, request: Request, is_check: bool) -> None:
-        tokens = request.prompt_length - request.cached
+    def count_internal(self, admission: Admission, is_check: bool) -> None:
+        tokens = admission.view.prompt_length - admission.cached_tokens
         self._counts["own_tokens"][""] += tokens
         self._counts["check_tokens"][""] += tokens if is_check else 0
 
     @optional
-    def count_crossings(self, tokens: float) -> None:
-        self._counts["crossing_tokens"][""] += round(tokens)
+    def count_copies(self, orders: Orders) -> None:
+        size = sum(self._groups[c.group].page_bytes for c in orders.inject if c.tier != "device")
+        size += sum(source.size for source, _ in orders.promote)
+        self._counts["crossing_tokens"][""] += round(size * self._tokens_per_byte)
+
+    def note_finish(self) -> None:
+        self.has_news = True  # this may be the last step for long
 
     @optional
     def timings(self, report: Report) -> None:
@@ -182,7 +189,7 @@ class Telemetry(OptionalPart):
             amounts["setting"]["has_keeper"] = 1
             amounts["setting"]["keeper_is_silent"] = int(self._clock() > heard_at + _KEEPER_SECONDS)
         if (learner := self._learner) is not None:
-            counts = learner.lessons.counts
+            counts = learner.counts
             amounts["setting"]["learn_budget"] = residency.capacity["learned"]
             amounts["setting"]["larger_learn_budget"] = learner.states.larger_budget
             amounts["bytes"]["learned"] = residency.slabs["learned"].used
@@ -191,6 +198,12 @@ class Telemetry(OptionalPart):
             amounts["learn_builds"] = {"built": counts["built"], "failed": counts["failed"]}
             amounts["learn_build_tokens"] = {"learned": counts["build_tokens"]}
         return amounts
+
+    def _is_split(self, admission: Admission) -> bool:
+        """Whether a hit must pause at the end of the block that it starts in."""
+        block, start, length = self._split_block, admission.cached_tokens, admission.view.length
+        crosses = admission.external_tokens and block and start // block < (length - 1) // block
+        return bool(crosses) and not self._caching.is_one_pass(start, length)
 
     def _seed_labels(self) -> None:
         """Each prompt's counters start at zero too."""

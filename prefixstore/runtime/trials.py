@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from prefixstore.control.caching import Caching
 from prefixstore.control.tickets import Answer, Seen, Trial
+from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.captures import Deliver
 from prefixstore.runtime.eligibility import Adapter, Miss, Traits
-from prefixstore.runtime.prefills import Prefills
-from prefixstore.runtime.request import Request
-from prefixstore.transfer.plan import Step
+from prefixstore.runtime.view import RequestView
 
 
 @dataclass
@@ -24,8 +24,8 @@ class _Job:
 
 
 class Trials:
-    def __init__(self, prefills: Prefills) -> None:
-        self._prefills = prefills
+    def __init__(self, caching: Caching) -> None:
+        self._caching = caching
         self._jobs: dict[str, _Job] = {}
 
     def is_check(self, request: str) -> bool:
@@ -34,26 +34,32 @@ class Trials:
     def add(self, request: str, trial: Trial, tokens: bytes, deliver: Deliver) -> None:
         self._jobs[request] = _Job(trial, deliver, Seen(tokens))
 
-    def begin(self, request: Request) -> None:
-        """Give a trial that may hit the traits that it is to be looked up with."""
-        if (job := self._jobs.get(request.id)) is not None:
-            trial, job.traits = job.trial, request.traits
-            if trial.may_hit:
-                adapter = trial.proof or job.traits.adapter
-                request.traits = replace(job.traits, salt=trial.salt, adapter=adapter)
-            can_pause_there = self._prefills.caching.can_pause_at(trial.pause, request.length)
-            request.pause = trial.pause if request.can_pause and can_pause_there else 0
+    def as_asked(self, view: RequestView) -> RequestView:
+        """A trial that may hit is looked up with the salt and adapter that its ticket names."""
+        job = self._jobs.get(view.id)
+        if job is None or view.traits.adapter is Adapter.BEING_READ:
+            return view
+        job.traits = view.traits
+        if not job.trial.may_hit:
+            return view
+        adapter = job.trial.proof or view.traits.adapter
+        return replace(view, traits=replace(view.traits, salt=job.trial.salt, adapter=adapter))
 
-    def admit(self, request: Request) -> None:
-        if (job := self._jobs.get(request.id)) is not None:
-            saved = request.local + request.supplied if request.supplied else 0
-            miss = request.verdict if isinstance(request.verdict, Miss) else ""
+    def pause_for(self, view: RequestView) -> int:
+        """The token at which a trial is to end a chunk, or 0."""
+        if (job := self._jobs.get(view.id)) is None or not view.can_pause:
+            return 0
+        return job.trial.pause if self._caching.can_pause_at(job.trial.pause, view.length) else 0
+
+    def admit(self, admission: Admission) -> None:
+        if (job := self._jobs.get(admission.view.id)) is not None:
+            saved = admission.cached_tokens if admission.external_tokens else 0
+            miss = admission.decision if isinstance(admission.decision, Miss) else ""
             job.seen = replace(job.seen, saved=saved, miss=miss)
 
-    def order(self, step: Step) -> None:
-        for request, job in self._jobs.items():
-            if self._prefills.reached(request, step) == job.trial.pause:
-                job.seen = replace(job.seen, paused=True)
+    def note_pause(self, request: str) -> None:
+        if (job := self._jobs.get(request)) is not None:
+            job.seen = replace(job.seen, paused=True)
 
     def finish(self, request: str) -> None:
         if (job := self._jobs.pop(request, None)) is not None:

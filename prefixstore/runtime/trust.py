@@ -1,6 +1,7 @@
 """Whether hits may be served on this vLLM. An untested one must prove them first."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from prefixstore.display import printable
 from prefixstore.errors import UnsupportedError
@@ -13,21 +14,28 @@ REASONS = ("unproved", "proof_failed", "interface")
 PROOF_SECONDS = 600.0
 
 
+class Untested(NamedTuple):
+    version: str
+    policy: str
+    """The connector's option untested_vllm."""
+
+
 class Trust:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], untested: Untested | None) -> None:
         self._clock = clock
         self.doubt = ""
         """One of `REASONS`, while clients get no hits."""
-        self._version, self._policy, self._told = "", "", False
-        self._expects_proof = False
+        self._version, self._policy = untested or ("", "")
+        self._told = self._expects_proof = False
         self._first_refusal: float | None = None
-
-    def doubt_vllm(self, version: str, policy: str) -> None:
-        self._version, self._policy = version, policy
-        if policy == "allow":
+        if self._policy == "allow":
             self._say("It serves hits unproved, as untested_vllm allows.")
-        else:
+        elif untested is not None:
             self.doubt = "unproved"
+
+    def stand_down(self) -> None:
+        """vLLM's interface is not as the connector expects."""
+        self.doubt = "interface"
 
     def expect_proof(self) -> None:
         """A keeper has asked who the engine is, though it may be another server's keeper.

@@ -78,7 +78,7 @@ def main(model: str, vllm_args: list[str]) -> None:
             systems[length] = first.decode((first.render({"prompt": words(999)}) * 9)[: length - 8])
         bodies = {n: {"messages": [{"role": "system", "content": systems[n]}]} for n in LENGTHS}
         prompts = [make_prompt(str(n), body, "It") for n, body in bodies.items()]
-        engine = service.Running(find_engine(store.folder, first))
+        engine = service.OnRunningEngine(find_engine(store.folder, first))
         built = service.register(store, prompts, Settings(), engine)
         print("Prefixes of", [each.prompt.tokens for each in built], "tokens", flush=True)
         times: dict[tuple[str, int], list[float]] = defaultdict(list)

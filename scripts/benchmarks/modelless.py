@@ -31,7 +31,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
 from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.scheduler import Scheduler as Runtime
+from prefixstore.runtime.parts import Parts
 from prefixstore.store.records import digest, pack_tokens
 from prefixstore.transfer.orders import Captured, Fetch, Loaded, Report, Slot, Started, Tier
 from prefixstore.transfer.pages import shard_bytes
@@ -91,7 +91,7 @@ class ModellessEngine:
         self._numbers = itertools.count()
         with as_with_drafter(setup):
             self._start_scheduler(other_connector)
-            self.runtime = self._shake_hands(other_connector) if setup.connector else None
+            self.parts = self._shake_hands(other_connector) if setup.connector else None
 
     @property
     def modelled_seconds(self) -> float:
@@ -118,23 +118,23 @@ class ModellessEngine:
     ) -> None:
         """It `is_loaded` if it was registered before the server started. Each `build` of one text
         stands for other bytes."""
-        assert self.runtime is not None
+        assert self.parts is not None
         whole = self.fingerprint.fitted(len(tokens))
         states: dict[str, Stored | None] = {}
-        for length in filter(None, (whole, self.runtime._caching.on_grid(whole))):
+        for length in filter(None, (whole, self.parts.caching.on_grid(whole))):
             packed = pack_tokens(tokens[:length])
             size = shard_bytes(self.fingerprint.groups, length)
             states[digest(packed)] = stored = Stored(f"{digest(packed)}/{build}", packed, size)
             self._on_stored(stored, common)
-        self.runtime._catalog.apply(Update({name: Listing(tuple(states), common=common)}, states))
+        self.parts.catalog.apply(Update({name: Listing(tuple(states), common=common)}, states))
         if is_loaded:
-            for slot in self.runtime.residency.fill(self.runtime._catalog.entries_of([name])):
-                self.runtime.residency.finish_load(slot.revision, ok=True)
+            for slot in self.parts.residency.fill(self.parts.catalog.entries_of([name])):
+                self.parts.residency.finish_load(slot.revision, ok=True)
                 self._on_loaded(slot)
 
     def unregister(self, name: str) -> None:
-        assert self.runtime is not None
-        self.runtime._catalog.apply(Update({name: None}))
+        assert self.parts is not None
+        self.parts.catalog.apply(Update({name: None}))
 
     def add(
         self,
@@ -197,7 +197,7 @@ class ModellessEngine:
         depth = 2 if self.setup.is_async and self.live else 1
         if len(self._in_flight) >= depth:
             self._take_output(*self._in_flight.popleft())
-        if self.runtime is not None and (parts := self.runtime.telemetry.parts_off()):
+        if self.parts is not None and (parts := self.parts.telemetry.parts_off()):
             raise SwitchedOffError(f"These have switched themselves off: {', '.join(parts)}")
 
     def worker_output(self, metadata: Any) -> Any:
@@ -240,7 +240,7 @@ class ModellessEngine:
         if setup.caching or config.kv_transfer_config:  # as in vLLM's engine
             self._hasher = kv_cache_utils.get_request_block_hasher(hashed, _HASH, setup.lookahead)
 
-    def _shake_hands(self, other_connector: dict[str, Any] | None) -> Runtime:
+    def _shake_hands(self, other_connector: dict[str, Any] | None) -> Parts:
         setup, connector = self.setup, self.scheduler.connector
         roles = () if other_connector is None else (other_connector["kv_role"],)
         if other_connector is not None:
@@ -252,8 +252,8 @@ class ModellessEngine:
         handshake = Handshake(started, "/no/alarm", other_roles=roles)
         with mock.patch("prefixstore.connector.scheduler_half.monotonic", lambda: self.now):
             connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
-        runtime: Runtime = connector._scheduler.runtime
-        return runtime
+        parts: Parts = connector.deciding.parts
+        return parts
 
     def _send(
         self,

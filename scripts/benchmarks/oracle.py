@@ -69,11 +69,10 @@ class Oracle(ModellessEngine):
         about_to_be_freed = sum(len(blocks) for _, blocks in scheduler.deferred_frees)
         free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks() + about_to_be_freed
         left: dict[str, object] = {"blocks": self.setup.pages - 1 - free}  # less the null block
-        if (runtime := self.runtime) is not None:
-            half = scheduler.connector._scheduler
-            left["requests"] = [*runtime.requests, *half._allocated, *half._running]
-            left["claims"] = runtime.loads._claims
-            left["lessons"] = runtime.learner and runtime.learner.lessons.by_teacher
+        if self.parts is not None:
+            half = scheduler.connector.deciding
+            left["requests"] = [*half.scheduler._requests, *half._allocated, *half._running]
+            left["claims"] = self.parts.loads._claims
         if left := {name: found for name, found in left.items() if found}:
             raise LeftOverError(str(left))
 

@@ -167,7 +167,7 @@ class Traffic:
         elif action == "pause":
             pause = rng.choice([PauseState.PAUSED_ALL, PauseState.PAUSED_NEW])
             engine.scheduler.set_pause_state(pause)
-        elif action == "forget" and engine.runtime and (learner := engine.runtime.learner):
+        elif action == "forget" and engine.parts and (learner := engine.parts.learner):
             for state in list(learner.states.by_id.values())[:1]:
                 learner.forget(state)
 
@@ -175,7 +175,7 @@ class Traffic:
         number, build = self._rng.randrange(len(self._prompts)), self._rng.choice([1, 1, 1, 2])
         prompt, engine = self._prompts[number], self._engine
         self._registered ^= {number}
-        if engine.runtime is None or not engine.fingerprint.fitted(len(prompt)):
+        if engine.parts is None or not engine.fingerprint.fitted(len(prompt)):
             return
         if number in self._registered:
             engine.register(str(number), prompt, common=number % 2 == 0, build=build)

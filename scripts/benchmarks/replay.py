@@ -67,8 +67,7 @@ def play(engine: "ModellessEngine", conversations: Conversations, at_once: int =
         for _ in range(at_once):
             send_next(client())
         engine.run()
-        runtime = engine.runtime
-        status = None if runtime is None else savings([runtime.telemetry.amounts()])
+        status = None if engine.parts is None else savings([engine.parts.telemetry.amounts()])
         steps = statistics.median(engine.steps_taken), max(engine.steps_taken)
         work = engine.computed, engine.passes, engine.modelled_seconds
         return Result(*work, *steps, engine.preemptions, status)

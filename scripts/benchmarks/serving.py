@@ -87,7 +87,9 @@ def register(store: Store, server: Client, prefixes: dict[str, list[int]]) -> No
     prompts = [
         Prompt(n, json.dumps({"prompt_token_ids": p}), common=True) for n, p in prefixes.items()
     ]
-    service.register(store, prompts, Settings(), service.Running(find_engine(store.folder, server)))
+    service.register(
+        store, prompts, Settings(), service.OnRunningEngine(find_engine(store.folder, server))
+    )
 
 
 class Jobs:

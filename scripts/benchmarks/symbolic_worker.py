@@ -192,7 +192,10 @@ class SymbolicWorker:
     def _learn(self, orders: Orders, chunks: Sequence[Chunk]) -> None:
         for captured, slot in orders.learn:
             group, last = captured[-1]
-            salt = next(each.salt for each in chunks if self._last_block(each, group) == last)
+            paused = [each for each in chunks if self._last_block(each, group) == last]
+            if not paused:
+                raise WrongStateError("A state is captured where no request has paused.")
+            salt = paused[0].salt
             for number, (_, block) in enumerate(captured):
                 held = self._blocks.get(block), Origin(is_learned=True, salt=salt)
                 self._tiers[slot.tier, slot.offset + number * PAGE_BYTES] = held

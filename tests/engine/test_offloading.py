@@ -67,7 +67,7 @@ class Offloading(ModellessEngine):
 
     def offload_conversation(self):
         """Leaves vLLM only the prefix's attention blocks, and the offloader the conversation."""
-        if self.runtime:
+        if self.parts:
             self.register("p", PREFIX)
         self.computes(CONVERSATION)
         self.settle()
@@ -112,7 +112,7 @@ def test_a_request_that_the_offloader_serves_past_our_state_loses_no_step():
 
     def steps(engine):
         with closing(engine):
-            if engine.runtime:
+            if engine.parts:
                 engine.register("p", document[: 2 * B + 96], is_loaded=True)
             engine.computes(document)
             engine.settle()

@@ -14,6 +14,7 @@ from modelless import SwitchedOffError
 from oracle import ForbiddenPlaceError, LeftOverError, LostSlotError, OtherSaltError, StuckError
 from symbolic_worker import WrongStateError
 
+from prefixstore.learning.learner import Learner
 from prefixstore.learning.places import Places
 from prefixstore.runtime.eligibility import Wait
 from prefixstore.runtime.scheduler import Scheduler
@@ -33,14 +34,14 @@ def _fail(*_, **__):
     raise KeyError
 
 
-def _capture_the_wrong_token(self, request, step):
-    return self.requests[request].pause if request in step.tokens else None
+def _follow_as_if_paused(learner, lesson, teacher, reached, *rest, follow=Learner.follow):
+    follow(learner, lesson, teacher, lesson.pause, *rest)
 
 
 PLANTED = {
-    "a state is captured after its pause": (
-        "prefixstore.runtime.prefills.Prefills.reached",
-        _capture_the_wrong_token,
+    "a state is captured before its pause": (
+        "prefixstore.learning.learner.Learner.follow",
+        _follow_as_if_paused,
         WrongStateError,
     ),
     "salts are ignored": (
@@ -54,7 +55,7 @@ PLANTED = {
         ForbiddenPlaceError,
     ),
     "a wait keeps no slot": (
-        "prefixstore.runtime.prefills.Prefills.keep_place",
+        "prefixstore.runtime.scheduler.Scheduler._keep_place",
         lambda *_: None,
         LostSlotError,
     ),
@@ -81,6 +82,8 @@ PLANTED = {
 def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
     target, replacement, finding = PLANTED[fault]
     monkeypatch.setattr(target, replacement)
+    if finding is ForbiddenPlaceError:  # or the lookup would still refuse such a state
+        monkeypatch.setattr("prefixstore.learning.recent.GRID", 1)
     with pytest.raises(finding):
         for seed in SEEDS:
             random_runs.run_unless_stock_fails(seed)

@@ -19,8 +19,8 @@ from vllm.lora.request import LoRARequest
 from prefixstore.compat.headroom import Headroom
 from prefixstore.compat.request_reader import RequestReader
 from prefixstore.control.caching import Caching
-from prefixstore.runtime.eligibility import Wait
-from prefixstore.runtime.prefills import Prefills
+from prefixstore.runtime.eligibility import Adapter
+from prefixstore.runtime.scheduler import Scheduler
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 B, PROMPT = 576, tokens(455, "p")
@@ -60,7 +60,7 @@ def steps_before_long_replies(setup, at_once):
 )
 def test_a_request_that_we_make_wait_keeps_its_place(setup, at_once, learn, monkeypatch):
     assert steps_before_long_replies(ours(setup, learn), at_once) <= 4
-    monkeypatch.setattr(Prefills, "keep_place", lambda *_: None)
+    monkeypatch.setattr(Scheduler, "_keep_place", lambda *_: None)
     assert steps_before_long_replies(ours(setup, learn), at_once) > 40
 
 
@@ -77,13 +77,13 @@ def test_a_request_that_waits_for_the_disk_keeps_its_slot():
 def test_a_steps_lookups_are_bounded_by_its_slots_and_not_by_the_queue(queued, monkeypatch):
     document, lookups = tokens(20_000, "document"), [0]
     with closing(ModellessEngine(ours(Setup(slots=16), learn=True))) as engine:
-        match = engine.runtime.match
+        decide = Scheduler.decide
 
-        def counted(request):
+        def counted(*arguments):
             lookups[-1] += 1
-            return match(request)
+            return decide(*arguments)
 
-        monkeypatch.setattr(engine.runtime, "match", counted)
+        monkeypatch.setattr(Scheduler, "decide", counted)
         engine.watch = lambda step: lookups.append(0)
         for number in range(queued):
             engine.add(document + tokens(30, number))
@@ -116,7 +116,7 @@ def test_under_a_threshold_short_requests_do_not_wait_for_long_ones(learn, monke
     setup = Setup(threshold=B, pages=300, is_async=True)
     on_stock = short_requests_beside_two_long_ones(setup)
     assert short_requests_beside_two_long_ones(ours(setup, learn)) <= on_stock + 1
-    monkeypatch.setattr(Headroom, "_threshold", property(lambda _: 0, lambda *_: None), False)
+    monkeypatch.setattr("prefixstore.runtime.chunking.Chunking.spared_blocks", lambda *_: 0)
     assert short_requests_beside_two_long_ones(ours(setup, learn)) > 30
 
 
@@ -193,8 +193,8 @@ def test_on_an_idle_engine_a_later_request_does_not_take_the_blocks_of_one_that_
 
 
 def test_a_later_request_does_not_take_the_adapter_slot_of_one_that_waits(monkeypatch):
-    read, waits = RequestReader.read, iter([Wait.ADAPTER])
-    monkeypatch.setattr(RequestReader, "read", lambda *given: next(waits, None) or read(*given))
+    first = iter([Adapter.BEING_READ])
+    monkeypatch.setattr(RequestReader, "_adapter", lambda *_: next(first, Adapter.WITHOUT_STATES))
     with closing(ModellessEngine(ours(Setup()))) as engine:
         engine.scheduler.lora_config = LoRAConfig(max_loras=1)
         for number, reply in ((1, 1), (2, 500)):

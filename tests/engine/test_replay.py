@@ -177,7 +177,7 @@ def test_in_a_full_cache_hits_get_nobody_preempted(name, setup):
 
 
 def test_without_room_kept_for_the_rest_of_a_hit_they_would(monkeypatch):
-    monkeypatch.setattr("prefixstore.compat.headroom.Headroom.keep_for", lambda *_: None)
+    monkeypatch.setattr("prefixstore.compat.headroom.Headroom.set_watermark", lambda *_: 0)
     stock, ours = in_a_full_cache(STOCK, "rag"), in_a_full_cache(PLAIN, "rag")
     assert ours.preemptions > stock.preemptions + 50
     assert ours.computed > stock.computed
@@ -187,7 +187,9 @@ def test_without_room_kept_for_the_rest_of_a_hit_they_would(monkeypatch):
 def test_in_a_full_cache_siblings_are_not_parted_from_their_shared_blocks(keeps_room, monkeypatch):
     """Those who overtook them would take the free blocks, and then evict each other's."""
     if not keeps_room:
-        monkeypatch.setattr("prefixstore.runtime.prefills._shared_hashes", lambda *_: 10**6)
+        monkeypatch.setattr(
+            "prefixstore.runtime.chunking.Chunking.tokens_in_common", lambda *_: 10**6
+        )
     prompts = [line.prompt for line in shape("choices", 240)]
     traffic, full = [[turn(each, None)] for each in prompts], {"pages": 42, "is_async": True}
     stock = play(replace(STOCK, **full), traffic)
@@ -203,7 +205,7 @@ def test_status_says_when_hits_spend_their_time_crossing_the_bus(on_device):
     status = replay.play(engine, classification(prompts=2), at_once=1).status
     assert any("--device-budget" in each for each in status.problems) == (on_device < 2)
     assert status.device_tier_bytes == on_device * STATE
-    counted = engine.runtime.telemetry.amounts()["crossing_tokens"][""] * TOKEN_SECONDS
+    counted = engine.parts.telemetry.amounts()["crossing_tokens"][""] * TOKEN_SECONDS
     assert counted == pytest.approx(engine.bytes_over_bus / PLAIN.bus_bytes_a_second, rel=0.01)
 
 
@@ -247,5 +249,7 @@ def test_a_batch_that_is_queued_all_at_once_teaches_to_its_end():
 
 
 def test_siblings_that_did_not_wait_would_compute_more(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.waits_for_sibling", lambda *_: False)
+    monkeypatch.setattr(
+        "prefixstore.runtime.scheduler.Scheduler._waits_for_sibling", lambda *_: False
+    )
     assert compare(Case(PLAIN, 100), range(8)).computed_more > 0

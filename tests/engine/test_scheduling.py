@@ -20,7 +20,6 @@ from vllm.config import SchedulerConfig
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from prefixstore.compat import scheduling
-from prefixstore.compat.request_reader import RequestReader
 from prefixstore.connector import PrefixStoreConnector
 from prefixstore.errors import UnsupportedError
 from prefixstore.runtime.eligibility import Wait
@@ -58,7 +57,7 @@ def test_under_batch_invariance_every_request_ends_and_nearly_all_hit(prefix, un
                 missed.add(length)
         assert state == {70: 64, 470: 448, 540: 512, B: 512, B + 70: 640}[prefix]
         assert missed == {(state // B + 1) * B + 1}
-        assert engine.runtime.telemetry.amounts()["misses"]["unschedulable"] == 1
+        assert engine.parts.telemetry.amounts()["misses"]["unschedulable"] == 1
 
 
 @needs_0_36
@@ -70,7 +69,7 @@ def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traf
     prompt = tokens(B + 1, "p")
     with closing(ModellessEngine(replace(OURS, chunk_alignment=64))) as engine:
         engine.register("p", prompt[:540])
-        monkeypatch.setattr("prefixstore.runtime.stalls.SECONDS", float("inf"))
+        monkeypatch.setattr("prefixstore.runtime.scheduler.SECONDS", float("inf"))
         stuck = engine.add(prompt)
 
         def run(steps):
@@ -81,14 +80,14 @@ def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traf
 
         run(100)
         assert stuck.num_computed_tokens == 0
-        monkeypatch.setattr("prefixstore.runtime.stalls.SECONDS", 0)
+        monkeypatch.setattr("prefixstore.runtime.scheduler.SECONDS", 0)
         run(3)
         assert stuck.is_finished()
-        assert engine.runtime.telemetry.amounts()["misses"]["unschedulable"] == 1
+        assert engine.parts.telemetry.amounts()["misses"]["unschedulable"] == 1
 
 
 def test_a_request_that_only_waits_for_room_keeps_its_offer(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.stalls.SECONDS", 0)
+    monkeypatch.setattr("prefixstore.runtime.scheduler.SECONDS", 0)
     with closing(ModellessEngine(replace(OURS, pages=8))) as engine:
         engine.register("p", tokens(100, "p"))
         assert cached(engine, [*tokens(100, "p"), 7]) == 100
@@ -129,7 +128,7 @@ def test_with_a_drafter_a_learned_state_holds_no_block_that_vllm_keeps():
     prefix = tokens(2 * B + 96, "p")
     with closing(ModellessEngine(replace(OURS, learn=True, lookahead=1))) as engine:
         *_, last = [cached(engine, prefix + tokens(9, n)) for n in range(4)]
-        (state,) = engine.runtime.learner.states.by_id.values()
+        (state,) = engine.parts.learner.states.by_id.values()
         assert (last, state.entry.start) == (len(prefix), 2 * B)
         assert not engine.scheduler.connector.has_unordered_loads
 
@@ -163,7 +162,7 @@ def test_those_who_teach_or_wait_keep_their_place_before_a_backlog(prefix, rest,
     stock = steps_to_first_token(ModellessEngine(Setup(B, is_async=is_async)), prompts)
     engine = ModellessEngine(replace(OURS, learn=True, is_async=is_async))
     ours = steps_to_first_token(engine, prompts)
-    assert engine.runtime.telemetry.amounts()["hits"]["(learned)"] == 1
+    assert engine.parts.telemetry.amounts()["hits"]["(learned)"] == 1
     assert max(a - b for a, b in zip(ours, stock, strict=True)) <= 3
 
 
@@ -182,7 +181,9 @@ def test_choices_behind_a_registered_prompt_compute_no_more_than_on_stock(length
 
 
 def test_without_waiting_those_choices_would_compute_more(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.prefills.Prefills.waits_for_sibling", lambda *_: False)
+    monkeypatch.setattr(
+        "prefixstore.runtime.scheduler.Scheduler._waits_for_sibling", lambda *_: False
+    )
     prompt = tokens(100, "p") + tokens(4000, "long")
     stock, ours = ModellessEngine(Setup(B)), ModellessEngine(OURS)
     ours.register("p", prompt[:100])
@@ -216,7 +217,7 @@ def test_a_pause_that_vllm_will_not_schedule_is_given_up():
         engine.scheduler.num_prefill_lookahead = 4
         for number in range(4):
             assert cached(engine, [*tokens(96, "p"), number], steps=4) == 0
-        assert engine.runtime.telemetry.amounts()["learn_builds"]["failed"] == 3
+        assert engine.parts.telemetry.amounts()["learn_builds"]["failed"] == 3
         assert [cached(engine, tokens(96, "p") + tokens(9, n)) for n in range(2)] == [0, 96]
 
 
@@ -267,7 +268,7 @@ def test_no_state_reaches_past_the_tokens_that_are_recorded(monkeypatch):
     prefix = tokens(2 * B + 12, "p")
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
         assert [cached(engine, prefix + tokens(9, n)) for n in range(40)][-1] == 2 * B
-        assert not engine.runtime.learner.states.by_id
+        assert not engine.parts.learner.states.by_id
 
 
 @pytest.mark.parametrize("is_told_for_whom", [True, False])
@@ -299,9 +300,9 @@ def test_a_hit_shares_its_blocks_where_vllm_holds_attention_past_the_prefix(lear
             engine.register("p", document[:length], is_loaded=True)
         engine.scheduler.reset_prefix_cache()
         cached(engine, [*document, 7])
-        before = engine.runtime.telemetry.amounts()["prompt_tokens"]
+        before = engine.parts.telemetry.amounts()["prompt_tokens"]
         assert cached(engine, [*document[: 4 * B + 9], 8]) == length
-        after = engine.runtime.telemetry.amounts()["prompt_tokens"]
+        after = engine.parts.telemetry.amounts()["prompt_tokens"]
         assert after["vllm"] - before["vllm"] == 2 * B
         # As on stock, that request has left a recurrent state where the attention blocks ended.
         assert cached(engine, [*document[: 4 * B + 9], 9]) == 4 * B
@@ -365,7 +366,7 @@ def test_a_request_that_waits_behind_a_long_prefill_keeps_its_hit(pages, ahead):
         engine.add(prefix + tokens(500, "new"))
         engine.run()
         assert engine.steps_taken[1] > 3
-        assert engine.runtime.telemetry.amounts()["tokens_saved"]["p"] == len(prefix)
+        assert engine.parts.telemetry.amounts()["tokens_saved"]["p"] == len(prefix)
 
 
 @pytest.mark.parametrize(
@@ -389,14 +390,14 @@ def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer, monkey
 
 
 @needs_0_36
-def test_a_request_that_vllm_admits_before_it_is_read_is_counted(monkeypatch):
+def test_a_request_that_vllm_admits_though_it_was_told_to_wait_is_counted(monkeypatch):
     """As when it skips caches, while its adapter is being hashed."""
-    monkeypatch.setattr(RequestReader, "read", lambda *_: Wait.ADAPTER)
+    monkeypatch.setattr("prefixstore.runtime.scheduler.Scheduler._refusal", lambda *_: Wait.ADAPTER)
     with closing(ModellessEngine(OURS)) as engine:
         request = engine.add(tokens(300, "p"))
         monkeypatch.setattr(type(request), "skip_reading_external_kv", True)
         engine.step()
-        assert engine.runtime.telemetry.amounts()["prompt_tokens"]["computed"] == 300
+        assert engine.parts.telemetry.amounts()["prompt_tokens"]["computed"] == 300
 
 
 @pytest.mark.parametrize(("version", "first_chunk"), [("0.35.0", B - 448), ("0.36.0", 2 * B)])

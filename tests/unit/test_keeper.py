@@ -16,7 +16,7 @@ from prefixstore.keeper import missing_states, retries
 from prefixstore.keeper.keeper import Keeper
 from prefixstore.keeper.retries import Backoff
 from prefixstore.keeper.roster import Roster
-from prefixstore.runtime.trust import PROOF_SECONDS
+from prefixstore.runtime.trust import PROOF_SECONDS, Untested
 from prefixstore.store.folder import Folder
 from scripted import Scripted, prompt, register
 
@@ -63,7 +63,7 @@ def test_each_server_on_a_store_builds_what_its_own_settings_lack(store):
     for keeper in keepers:
         keeper.catch_up()
     assert one.waves == two.waves == [[[1, 2]]]
-    assert two.runtime.telemetry._reported["prompts"] == {"ready": 1, "stale": 0}
+    assert two.parts.telemetry._reported["prompts"] == {"ready": 1, "stale": 0}
     assert (one.cached([1, 2]), two.cached([1, 2])) == (2, 2)
 
 
@@ -184,9 +184,8 @@ def test_a_proof_that_a_busy_server_cuts_short_is_still_to_come(store):
     def busy(prefills):
         raise RefusedError("Too many requests.", 429)
 
-    frontend = Scripted(store)
+    frontend = Scripted(store, untested=Untested("9.9", "fatal"))
     engine = frontend.engine
-    frontend.runtime.trust.doubt_vllm("9.9", "fatal")
     frontend.prefill = busy
     with pytest.raises(RefusedError):
         prove_if_needed(engine)
@@ -194,8 +193,7 @@ def test_a_proof_that_a_busy_server_cuts_short_is_still_to_come(store):
 
 
 def test_fatal_holds_if_the_proof_that_was_expected_never_comes(store):
-    frontend = Scripted(store)
-    frontend.runtime.trust.doubt_vllm("9.9", "fatal")
+    frontend = Scripted(store, untested=Untested("9.9", "fatal"))
     assert frontend.engine.status().doubt == "unproved"
     assert frontend.cached([1]) == 0
     frontend.now += PROOF_SECONDS

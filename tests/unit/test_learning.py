@@ -9,9 +9,8 @@ from model_engine import GROUPS, ModelEngine
 from prefixstore.diagnose.savings import savings
 from prefixstore.learning import recent
 from prefixstore.learning.branches import Tree
-from prefixstore.learning.learned import NAME
 from prefixstore.learning.places import GRID, places_in
-from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.catalog import LEARNED, Entry
 from prefixstore.runtime.eligibility import Traits
 from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.transfer.orders import footprint
@@ -51,7 +50,7 @@ def cached(model, start, rest=12, **traits):
 
 
 def states(model):
-    return list(model.runtime.learner.states.by_id.values())
+    return list(model.parts.learner.states.by_id.values())
 
 
 def held(model):
@@ -78,7 +77,7 @@ def test_a_client_learns_only_in_steps_of_16_where_it_leaves_anothers_request(re
             (probe,) = model.ask([*secret[:shared], 7, *query(rest + 101 - shared)])
             model.ask(secret)
             found.append((length_of(probe), probe.pauses))
-        amounts = model.runtime.telemetry.amounts()
+        amounts = model.parts.telemetry.amounts()
         return found, amounts["avoidable_tokens"], amounts["prompt_tokens"]
 
     assert told(98) == told(99) == told(100) == told(101) != told(95)
@@ -188,7 +187,7 @@ def test_a_reset_forgets_what_was_learned_and_recorded_but_no_registered_prompt(
     model.put("p", prompt("registered"))
     assert [cached(model, prompt("a")) for _ in range(3)] == [0, 0, COARSE]
     cached(model, prompt("seen once"))
-    model.runtime.reset()
+    model.scheduler.reset()
     assert cached(model, prompt("registered")) == P
     for name in ("a", "seen once"):
         assert [cached(model, prompt(name)) for _ in range(3)] == [0, 0, COARSE]
@@ -206,7 +205,7 @@ def test_a_step_that_mixes_the_base_model_with_an_adapter_gives_no_state_where_t
         found = [length_of(beside_an_adapter(model, prompt("a") + query())) for _ in range(3)]
         assert found == [0, 0, 0 if adapters_leak else COARSE]
         build = beside_an_adapter(model, prompt("b"), capture=True)
-        assert model.runtime.tickets.wait(build.salt, 0).answer.retry == adapters_leak
+        assert model.parts.tickets.wait(build.salt, 0).answer.retry == adapters_leak
         assert [cached(model, prompt("a")) for _ in range(2)][-1] == COARSE
 
 
@@ -320,7 +319,7 @@ def test_hits_that_share_a_step_share_its_crossing():
 def test_a_forgotten_prefix_serves_nobody_and_takes_two_new_requests_to_learn():
     model = engine()
     assert [cached(model, prompt("a")) for _ in range(3)][-1] == COARSE
-    model.runtime.learner.forget(*states(model))
+    model.parts.learner.forget(*states(model))
     assert [cached(model, prompt("a")) for _ in range(3)] == [0, 0, COARSE]
 
 
@@ -339,7 +338,7 @@ def test_stored_and_learned_states_share_the_device_and_stored_ones_come_first()
     model = engine(device=STATE)
     for _ in range(30):
         cached(model, prompt("learned"))
-    assert on_device() == set(model.runtime.learner.states.by_id)
+    assert on_device() == set(model.parts.learner.states.by_id)
     model.put("stored", prompt("stored"))
     assert cached(model, prompt("stored")) == P
     assert [cached(model, prompt("learned")) for _ in range(5)][-1] == COARSE
@@ -359,8 +358,8 @@ def test_slots_are_reused_safely_under_aborts_and_late_reports(seed):
         model.step()
     model.drain()
     assert len(model.learned) > 3
-    assert any(getattr(each.verdict, "name", "") == NAME for each in model.served)
-    assert not (model.runtime.requests or model.runtime.learner.lessons.by_teacher)
+    assert any(getattr(each.verdict, "name", "") == LEARNED for each in model.served)
+    assert not (model.scheduler._requests)
 
 
 def test_the_tree_stays_bounded_and_keeps_what_is_common():
@@ -379,7 +378,7 @@ def test_removing_a_prefix_removes_the_longer_ones_that_hold_its_text():
     for start in (prompt("a"), longer) * 4:
         cached(model, start)
     assert held(model) == [COARSE, 128]
-    model.runtime.learner.forget(min(states(model), key=lambda each: each.entry.length))
+    model.parts.learner.forget(min(states(model), key=lambda each: each.entry.length))
     assert (cached(model, longer), held(model)) == (0, [])
 
 
@@ -387,26 +386,26 @@ def test_a_stored_state_loads_into_the_room_of_a_learned_one_before_it_evicts_an
     model = ModelEngine(learned=STATE, host=STATE, device=STATE)
     assert [cached(model, prompt("learned")) for _ in range(3)] == [0, 0, COARSE]
     entries = [Entry(f"{n}/1", "p", b"", 1, STATE) for n in range(2)]
-    assert [model.runtime.loads.reserve(each, False).tier for each in entries] == ["host", "device"]
+    assert [model.parts.loads.reserve(each, False).tier for each in entries] == ["host", "device"]
     assert held(model) == []
 
 
 def status(model, minutes=0):
-    return savings([model.runtime.telemetry.amounts(minutes)])
+    return savings([model.parts.telemetry.amounts(minutes)])
 
 
 def test_status_advises_room_for_a_state_that_never_fitted_and_says_what_is_off():
     model = ModelEngine(learned=STATE // 10)
     assert not any(cached(model, prompt("a")) for _ in range(20))
     assert [each.flags[0] for each in status(model).advice] == ["--learn-budget"]
-    model.runtime.learner.switch_off(KeyError())
+    model.parts.learner.switch_off(KeyError())
     assert status(model).disabled == ["learning"]
 
 
 def test_status_does_not_blame_the_budget_for_a_stalled_disk():
     model = engine()
     model.put("p", prompt("a"))
-    model.stalled, model.runtime.learner.is_off, model.may_switch_off = True, True, {"learning"}
+    model.stalled, model.parts.learner.is_off, model.may_switch_off = True, True, {"learning"}
     assert not any(cached(model, prompt("a")) for _ in range(20))
     assert status(model).advice == []
 
@@ -432,7 +431,7 @@ def test_the_history_of_the_counters_stays_small():
     for _ in range(2000):
         model.now += 11
         cached(model, prompt("a"))
-    assert len(model.runtime.telemetry._history._notes) < 400
+    assert len(model.parts.telemetry._history._notes) < 400
     assert status(model, minutes=60).hits == pytest.approx(3600 / 11, abs=3)
 
 

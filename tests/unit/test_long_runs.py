@@ -6,18 +6,17 @@ import random
 import pytest
 
 from engines import connector_log, tokens
-from model_engine import GROUPS, ModelEngine
+from model_engine import GROUPS, ModelEngine, view_of
 from prefixstore.learning import recent
 from prefixstore.learning.avoidable import AvoidableTokens
 from prefixstore.learning.branches import NODE_BYTES, PLACE_BYTES, Tree
 from prefixstore.learning.learned import LearnedStates
+from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import Miss, Traits
-from prefixstore.runtime.request import Request
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.series import MAX_PROMPT_LABELS
 from prefixstore.runtime.slab import Slab
-from prefixstore.runtime.stalls import Stalls
 from prefixstore.transfer.orders import TIERS, Slot, footprint
 from prefixstore.transfer.pages import shard_bytes
 
@@ -89,24 +88,6 @@ def test_both_tiers_stay_whole_as_states_load_move_up_and_go(seed):
     assert min(residency.evictions[tier] for tier in TIERS) > 100
 
 
-def test_stalled_offers_are_all_withdrawn():
-    rng, now = random.Random(0), [0.0]
-    stalls, waiting, withdrawn = Stalls(lambda: now[0]), {}, 0
-    for step in range(20_000):
-        now[0] += 0.1
-        waiting[Request(str(step))] = step
-        for request, arrived in list(waiting.items()):
-            assert step - arrived <= 20
-            stalls.pass_over()
-            if request.is_offer_withdrawn or rng.random() < 0.1:
-                withdrawn += request.is_offer_withdrawn
-                del waiting[request]
-            else:
-                stalls.last_offer = request
-        stalls.end_step(is_idle=True)
-    assert withdrawn > 1000
-
-
 def learning_engine(**options):
     return ModelEngine(learned=6 * footprint(shard_bytes(GROUPS, 80)), **options)
 
@@ -116,8 +97,8 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
     monkeypatch.setattr(recent, "RECORD_BYTES", 60_000)
     monkeypatch.setattr("prefixstore.learning.usage.HALF_LIFE", 20)
     rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01, device=2**14)
-    learning, hits = model.runtime.learner, 0
-    record, residency = learning._recent, model.runtime.residency
+    learning, hits = model.parts.learner, 0
+    record, residency = learning._recent, model.parts.residency
     for step in range(4000):
         tenant, edit = step // 90 + rng.randrange(2), step // 30
         prompt = tokens(30, tenant) + tokens(rng.choice([30, 45]), f"{tenant} {edit}")
@@ -126,7 +107,7 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
         if rng.random() < 0.01 and learning.states.by_id:
             learning.forget(rng.choice(list(learning.states.by_id.values())))
         assert not learning.is_off
-        assert residency._guests == set(learning.states.by_id)
+        assert set(residency._guests) == set(learning.states.by_id)
         for tier in ("device", "learned"):
             check_slab(residency.slabs[tier], residency._slots[tier].values())
         for scope in record._recorded.values():
@@ -138,24 +119,25 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
     model.drain()
     assert hits > 1000
     assert residency.evictions["learned"] > 50
-    assert not (model.runtime.requests or learning.lessons.by_teacher or residency._scores)
+    assert not (model.scheduler._requests or residency._scores)
 
 
 def test_prompts_that_came_and_went_without_a_hit_take_no_label_from_one_that_hits():
     model = ModelEngine()
     for number in range(3 * MAX_PROMPT_LABELS):
         model.put(f"gone {number}", [number])
-        assert len(model.runtime.telemetry.amounts()["hits"]) <= MAX_PROMPT_LABELS + 2
+        assert len(model.parts.telemetry.amounts()["hits"]) <= MAX_PROMPT_LABELS + 2
         model.remove(f"gone {number}")
     model.put("live", [7, 7])
     model.ask([7, 7, 7])
-    assert model.runtime.telemetry.amounts()["hits"]["live"] == 1
+    assert model.parts.telemetry.amounts()["hits"]["live"] == 1
 
 
 def test_the_labels_of_prompts_are_bounded():
-    telemetry = ModelEngine().runtime.telemetry
+    telemetry = ModelEngine().parts.telemetry
     for number in range(10 * MAX_PROMPT_LABELS):
-        telemetry.count([Request("", verdict=Entry("", f"prompt {number}", b"", 5, 5))])
+        hit = Entry("", f"prompt {number}", b"", 5, 5)
+        telemetry.count([Admission(view_of("", [0] * 6, Traits()), hit, 5, 5)])
     hits = telemetry.take_news()["hits"]
     assert (len(hits), sum(hits.values())) == (MAX_PROMPT_LABELS + 1, 10 * MAX_PROMPT_LABELS)
 
@@ -178,7 +160,7 @@ def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, mon
     model.put("registered", [7] * 5)
     model.ask([7] * 6)
     model.may_switch_off = {part}
-    monkeypatch.setattr(owner or model.runtime.telemetry, method, broken)
+    monkeypatch.setattr(owner or model.parts.telemetry, method, broken)
     with connector_log() as log:
         for number in range(5):
             model.ask(tokens(50, "shared") + tokens(9, number))
@@ -186,6 +168,6 @@ def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, mon
     (line,) = log
     assert f"{part} is off" in line
     assert "client's text" not in line.replace('KeyError("a client\'s text")', "")
-    disabled = model.runtime.telemetry.take_news()["disabled"]
+    disabled = model.parts.telemetry.take_news()["disabled"]
     assert [reason for reason, is_on in disabled.items() if is_on] == [part]
     assert isinstance(model.ask([1, 2])[0].verdict, Miss)

@@ -52,7 +52,7 @@ def test_a_storm_with_late_reports_copies_only_right_bytes_and_leaks_nothing(see
     assert max(each.waited for each in engine.served) <= TIMEOUT + 2 * STEP_SECONDS
 
     for client in tickets:
-        finished, was_served = engine.runtime.tickets.wait(client.salt, 0), bool(client.tables)
+        finished, was_served = engine.parts.tickets.wait(client.salt, 0), bool(client.tables)
         ranks = [b"%d" % rank for rank in range(len(engine.workers))] if was_served else []
         assert [shard.checksum for shard in finished.shards] == ranks
         assert finished.answer.retry != was_served
@@ -61,7 +61,7 @@ def test_a_storm_with_late_reports_copies_only_right_bytes_and_leaks_nothing(see
         engine.remove(name)
     for _ in range(5):
         engine.drain()
-    assert engine.runtime.telemetry.amounts()["bytes"] == {"disk": 0, "device": 0, "host": 0}
+    assert engine.parts.telemetry.amounts()["bytes"] == {"disk": 0, "device": 0, "host": 0}
     assert not any(worker.buffers for worker in engine.workers)
 
 

@@ -132,7 +132,7 @@ def test_withdrawn_tickets_do_not_pile_up_on_an_idle_engine(store):
         tickets = [Ticket(to) for _ in range(3000)]
         engine.ask(messages.FileTickets(tickets))
         engine.withdraw([each.salt for each in tickets])
-    assert not frontend.runtime.tickets._jobs
+    assert not frontend.parts.tickets._jobs
 
 
 def test_a_proofs_state_serves_no_client_and_no_other_proof(store):
@@ -146,7 +146,7 @@ def test_a_proofs_state_serves_no_client_and_no_other_proof(store):
 
 def test_tickets_that_are_left_at_any_stage_expire_and_free_their_slots(store):
     rng, frontend = random.Random(0), Scripted(store, host=40_000)
-    engine, runtime, built = frontend.engine, frontend.runtime, 0
+    engine, parts, built = frontend.engine, frontend.parts, 0
     for number in range(600):
         tokens = [number, 1]
         to = rng.choice([Trial(), ToMemory("(batch 1)"), ToProof("p", pack_tokens(tokens))])
@@ -159,10 +159,10 @@ def test_tickets_that_are_left_at_any_stage_expire_and_free_their_slots(store):
         if stage == 3:
             built += not engine.ask(messages.Collect(ticket.salt), dict)["error"]
         frontend.now += TICKET_SECONDS / 10
-        assert len(runtime.tickets._jobs) < 30
+        assert len(parts.tickets._jobs) < 30
     assert built > 100
     engine.ask(messages.Release("(batch"))
     frontend.now += TICKET_SECONDS
     frontend.cached([1])
-    assert (runtime.residency.slabs["host"].used, runtime.tickets._jobs) == (0, {})
-    assert not runtime.residency._pinned
+    assert (parts.residency.slabs["host"].used, parts.tickets._jobs) == (0, {})
+    assert not parts.residency._pinned

@@ -26,7 +26,7 @@ def publish(tmp_path):
     builder = Store(tmp_path / "builder")
 
     def run(*prompts, build=False):
-        engine = service.Running(Scripted(builder).engine)
+        engine = service.OnRunningEngine(Scripted(builder).engine)
         extra = set(builder.names()) - {each.name for each in prompts}
         service.register(
             builder, prompts, Settings("evil"), engine if build else None, remove=[*extra]

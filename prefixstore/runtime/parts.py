@@ -1,0 +1,122 @@
+"""Making the parts that `Scheduler` asks. Each is whole once it is made."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from prefixstore.control.caching import Caching
+from prefixstore.control.tickets import EngineFacts
+from prefixstore.learning.avoidable import AvoidableTokens
+from prefixstore.learning.learner import Learner
+from prefixstore.learning.log_advice import LogAdvice
+from prefixstore.learning.recent import Recent
+from prefixstore.log import log
+from prefixstore.runtime.captures import Captures
+from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.chunking import CANNOT_PAUSE, Chunking, SchedulerClass
+from prefixstore.runtime.injections import Injections
+from prefixstore.runtime.loads import Loads
+from prefixstore.runtime.mixed_steps import MixedSteps
+from prefixstore.runtime.residency import Residency
+from prefixstore.runtime.telemetry import Telemetry
+from prefixstore.runtime.ticket_desk import TicketDesk
+from prefixstore.runtime.trials import Trials
+from prefixstore.runtime.trust import Trust, Untested
+from prefixstore.runtime.weight_checks import WeightChecks
+from prefixstore.transfer.orders import Started
+from prefixstore.transfer.plan import CopyPlanner
+
+
+class EngineSettings(NamedTuple):
+    """What is known of an engine once its workers have started."""
+
+    facts: EngineFacts
+    workers: Sequence[Started]
+    block_sizes: Sequence[int]
+    """Those of its groups, which recurrent ones have too."""
+    load_timeout: float
+    scheduler_class: SchedulerClass | None = None
+    untested: Untested | None = None
+    server_id: str = ""
+    """It keeps the ids of learned states from giving their tokens away."""
+    user_header: bytes = b""
+    """What the chat template writes before a user's words."""
+
+
+class Parts(NamedTuple):
+    clock: Callable[[], float]
+    caching: Caching
+    block: int
+    chunking: Chunking
+    catalog: Catalog
+    residency: Residency
+    loads: Loads
+    injections: Injections
+    weights: WeightChecks
+    trust: Trust
+    mixed_steps: MixedSteps | None
+    """Only on a vLLM whose adapters leak."""
+    captures: Captures
+    trials: Trials
+    tickets: TicketDesk
+    recent: Recent
+    learner: Learner | None
+    avoidable: AvoidableTokens
+    log_advice: LogAdvice
+    telemetry: Telemetry
+
+
+def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], float]) -> Parts:
+    """There is a learner if the workers have memory for one, and requests can pause."""
+    workers, caching, fingerprint = engine.workers, engine.facts.caching, engine.facts.fingerprint
+    planner = CopyPlanner(fingerprint.groups, engine.block_sizes)
+    loads = Loads(workers, catalog, engine.load_timeout, clock)
+    captures, trials = Captures(planner, len(workers)), Trials(caching)
+    trust = Trust(clock, engine.untested)
+
+    wants_to_learn = loads.residency.capacity["learned"] > 0
+    learns = wants_to_learn and engine.scheduler_class is not None
+    recent, learner = Recent(learns, engine.user_header), None
+    if learns:
+        bus = workers[0].tokens_per_byte
+        learner = Learner(recent, loads.residency, bus, planner, engine.facts, engine.server_id)
+    elif wants_to_learn:
+        log.warning("prefixstore: %s", CANNOT_PAUSE)
+    log_advice = LogAdvice(catalog, wants_to_learn)
+    avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching)
+
+    scheduler_class = engine.scheduler_class or SchedulerClass()
+    telemetry = Telemetry(
+        catalog,
+        loads.residency,
+        learner,
+        trust,
+        log_advice,
+        avoidable,
+        engine.facts,
+        workers,
+        scheduler_class.can_keep_blocks,
+        clock,
+    )
+    recurrent_groups = sum(group.kind == "recurrent" for group in fingerprint.groups)
+    attention_blocks = [each.block_size for each in fingerprint.groups if each.kind == "attention"]
+    return Parts(
+        clock=clock,
+        caching=caching,
+        block=fingerprint.block_size,
+        chunking=Chunking(caching, scheduler_class, recurrent_groups, attention_blocks),
+        catalog=catalog,
+        residency=loads.residency,
+        loads=loads,
+        injections=Injections(planner, loads),
+        weights=WeightChecks(len(workers)),
+        trust=trust,
+        mixed_steps=MixedSteps() if workers[0].adapters_leak else None,
+        captures=captures,
+        trials=trials,
+        tickets=TicketDesk(captures, trials, clock),
+        recent=recent,
+        learner=learner,
+        avoidable=avoidable,
+        log_advice=log_advice,
+        telemetry=telemetry,
+    )
