@@ -109,8 +109,9 @@ def chunk_alignment(groups: Sequence[CacheGroup]) -> int:
 def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut: bool) -> Caching:
     """`can_cut` says that the engine has our scheduler class."""
     cache = vllm_config.cache_config
+    lookahead = getattr(vllm_config, "num_prefill_lookahead_tokens", 0)
     if not cache.enable_prefix_caching:
-        return Caching(chunk_alignment=chunk_alignment(groups))
+        return Caching(chunk_alignment=chunk_alignment(groups), lookahead=lookahead)
     is_plain_hybrid = {group.kind for group in groups} == {"attention", "recurrent"}
     alignments = [
         group.checkpoint_alignment
@@ -139,7 +140,8 @@ def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut:
         checkpoint_alignment=math.lcm(*alignments) if alignments else 0,
         chunk_alignment=chunk_alignment(groups),
         can_run_on=can_cut and notes_block_ends and vllm_config.speculative_config is None,
-        lookahead=getattr(vllm_config, "num_prefill_lookahead_tokens", 0) if alignments else 0,
+        lookahead=lookahead,
+        has_recurrent_states=bool(alignments),
     )
 
 

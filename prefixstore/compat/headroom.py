@@ -24,12 +24,12 @@ class Headroom:
         self._remaining_blocks = scheduler._request_remaining_blocks
         inspect.signature(self._remaining_blocks).bind("request")
         self._reservations_counted = self._reserved_blocks = 0
-        self.kept_for_others = 0
+        self._kept_for_others = 0
         """The watermark that the latest chunk met, before any extra blocks of its own."""
 
     def begin_step(self) -> None:
         self._reservations_counted = self._reserved_blocks = 0
-        self._manager.watermark_blocks = self._usual
+        self._manager.watermark_blocks = self._kept_for_others = self._usual
 
     def count_reservations(self, plan: StepPlan) -> None:
         """Call before a chunk is cut, when the earlier requests have their own chunks' blocks."""
@@ -37,16 +37,18 @@ class Headroom:
             remaining = self._remaining_blocks(self._scheduler.requests[request_id])
             self._reserved_blocks += max(0, remaining - spared_blocks)
         self._reservations_counted = len(plan.reservations)
-        self.kept_for_others = self.set_watermark(plan)
+        self._kept_for_others = self.set_watermark(plan)
 
     def set_watermark(self, plan: StepPlan) -> int:
         """Call again after a chunk is cut, so that its request must leave its extra blocks free."""
         self._manager.watermark_blocks = self._usual + self._reserved_blocks + plan.extra_blocks
         return int(self._manager.watermark_blocks)
 
-    def would_fit(self, request: Any) -> bool:
-        """Whether the request of the latest chunk fits beside what is kept for others."""
-        return bool(self._free_blocks() - self._remaining_blocks(request) >= self.kept_for_others)
+    def would_fit(self, request_id: str) -> bool:
+        """For a running request, or for the latest waiting one beside what is kept for others."""
+        request = self._scheduler.requests[request_id]
+        kept = 0 if request.status.name == "RUNNING" else self._kept_for_others
+        return bool(self._free_blocks() - self._remaining_blocks(request) >= kept)
 
     def crowds_out_a_waiter(self, plan: StepPlan, request: Any, chunk_end: int) -> bool:
         """Whether this new request would take something that one which we make wait needs next,
@@ -57,7 +59,8 @@ class Headroom:
         rest = request.num_tokens - chunk_end
         if rest >= scheduler.max_num_scheduled_tokens and not has_threshold:
             return True
-        if not scheduler.running and not self.would_fit(request):  # vLLM then has no watermark
+        has_no_watermark = not scheduler.running
+        if has_no_watermark and not self.would_fit(request.request_id):
             return True
         if request.lora_request is None:
             return False

@@ -74,7 +74,6 @@ def __getattr__(name: str) -> type:
             connectors = (self.connector, *children(self.connector))
             self._vllm_splits = getattr(self, "need_mamba_block_aligned_split", False)
             self._headroom = _headroom_of(self)
-            self._last_cut: Any = None
             with suppress(AttributeError, StopIteration):
                 cache = self.cache_config
                 facts = SchedulerClass(
@@ -82,6 +81,7 @@ def __getattr__(name: str) -> type:
                     hash_block=self.hash_block_size if cache.enable_prefix_caching else 0,
                     threshold=self.scheduler_config.long_prefill_token_threshold,
                     can_keep_blocks=self._headroom is not None,
+                    would_fit=self._headroom.would_fit if self._headroom else lambda _: True,
                 )
                 self._ours = next(c for c in connectors if hasattr(c, "hear_of_scheduler_class"))
                 self._ours.hear_of_scheduler_class(facts)
@@ -90,10 +90,6 @@ def __getattr__(name: str) -> type:
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
             self._deciding = ours = self._ours and self._ours.scheduler
             if self._headroom is not None:
-                last, self._last_cut = self._last_cut, None
-                is_waiting = last is not None and last.status.name in ("WAITING", "PREEMPTED")
-                if ours is not None and is_waiting and self._headroom.would_fit(last):
-                    ours.note_kept_out(last.request_id)
                 self._headroom.begin_step()
             if ours is not None:
                 ours.begin_step()
@@ -157,9 +153,7 @@ def __getattr__(name: str) -> type:
             headroom.count_reservations(plan)
             if plan.waiters and headroom.crowds_out_a_waiter(plan, request, end):
                 return start  # on an empty chunk, vLLM admits nothing more in this step
-            reservations = len(plan.reservations)
             end = ours.cut(request.request_id, start, end, is_running)
-            self._last_cut = request if len(plan.reservations) > reservations else None
             headroom.set_watermark(plan)
             return end
 

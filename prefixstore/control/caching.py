@@ -22,7 +22,9 @@ class Caching(NamedTuple):
     can_run_on: bool = False
     """Whether a hit may be spared vLLM's stop at its checkpoint. See `runs_on`."""
     lookahead: int = 0
-    """A hybrid's drafter reads this many tokens ahead, so no chunk may leave it fewer."""
+    """A drafter reads this many tokens ahead, so no chunk may leave it fewer."""
+    has_recurrent_states: bool = False
+    """If so, a chunk that starts inside a block must end by that block's end."""
 
     @property
     def restricts_starts(self) -> bool:
@@ -39,12 +41,12 @@ class Caching(NamedTuple):
     def can_resume(self, start: int, length: int) -> bool:
         """Whether vLLM can schedule the rest of a request of `length` tokens after a hit.
 
-        A chunk that starts inside a block must end with that block, and vLLM may refuse to end one
-        there. Under an alignment, it also takes no last chunk of one token.
+        It may refuse to end a chunk at the end of the block that the hit ends in, though it must.
+        Under an alignment, it also takes no last chunk of one token.
         """
         if self.chunk_alignment > 1 and start == length - 1:
             return False
-        if not self.block or start % self.block == 0:
+        if not (self.block and self.has_recurrent_states) or start % self.block == 0:
             return True
         return not self._is_too_near_the_end(start - start % self.block + self.block, length)
 

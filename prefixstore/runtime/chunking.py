@@ -1,7 +1,7 @@
 """Where a prefill's chunks may end, and which blocks they need. All of this is arithmetic."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from prefixstore.control.caching import Caching
@@ -23,6 +23,8 @@ class SchedulerClass(NamedTuple):
     threshold: int = 0
     """--long-prefill-token-threshold."""
     can_keep_blocks: bool = True
+    would_fit: Callable[[str], bool] = lambda request_id: True
+    """Whether the cache has the blocks that a request would need on stock."""
 
 
 class Chunking:

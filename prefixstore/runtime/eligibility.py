@@ -67,8 +67,8 @@ ADVICE = {
     Miss.UNSCHEDULABLE: "vLLM could not schedule the rest of the request after the hit. Under "
     "VLLM_BATCH_INVARIANT, that is so if the request ends one token past the state, or one token "
     "past the state's block. With several MTP modules, it is so if the request ends a few tokens "
-    "past that block. On any vLLM, an offer is withdrawn if it is passed over for a second, "
-    "or if vLLM's cache is so full that the request fits only without it.",
+    "past that block. On any vLLM, a hit is given up if it keeps the request out of four steps in "
+    "a row, as when the cache is so full that the request fits only without it.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
     Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
     "run `prefixstore attach` beside it, or set untested_vllm to allow.",
@@ -114,6 +114,10 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     skips_cache: bool = False
     adapter_name: str = ""
     is_remote_prefill: bool = False
+
+    @property
+    def has_media(self) -> bool:
+        return self.first_media_token is not None
 
     @property
     def adapter_digest(self) -> str:

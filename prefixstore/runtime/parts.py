@@ -47,6 +47,7 @@ class Parts(NamedTuple):
     caching: Caching
     block: int
     chunking: Chunking
+    would_fit: Callable[[str], bool]
     catalog: Catalog
     residency: Residency
     loads: Loads
@@ -104,6 +105,7 @@ def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], flo
         caching=caching,
         block=fingerprint.block_size,
         chunking=Chunking(caching, scheduler_class, recurrent_groups, attention_blocks),
+        would_fit=scheduler_class.would_fit,
         catalog=catalog,
         residency=loads.residency,
         loads=loads,

@@ -19,9 +19,8 @@ class Phase(msgspec.Struct, gc=False):
     """The state that is to be captured there, if any."""
     may_teach: bool = False
     """Whether a state may be captured from what it computes."""
-    passed_over: int = 0
-    passed_over_since: float = 0
-    left_out: int = 0
+    steps_held_up: int = 0
+    """How many steps in a row its hit or pause has kept it out of."""
 
 
 class Waiting(Phase, gc=False):
@@ -33,7 +32,6 @@ class Waiting(Phase, gc=False):
     """False once it has been given attention blocks for a state that then was not to be had."""
     lesson_waits: int = 0
     loading_since: float | None = None
-    kept_out: int = 0
 
 
 class Running(Phase, gc=False):

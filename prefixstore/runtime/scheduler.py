@@ -23,6 +23,7 @@ from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.candidates import Candidates, find_candidates
 from prefixstore.runtime.catalog import Entry
 from prefixstore.runtime.eligibility import ADVICE, Adapter, Miss, Wait, bar
+from prefixstore.runtime.held_up import MOST_STEPS_HELD_UP, is_held_up_by_us
 from prefixstore.runtime.mixed_steps import WHY_NO_STATE
 from prefixstore.runtime.parts import Parts
 from prefixstore.runtime.request import Phase, Request, Running, Waiting
@@ -34,7 +35,6 @@ from prefixstore.transfer.plan import Step
 
 # Or nested prefixes would make a request wait for one lesson after another.
 MOST_LESSON_WAITS = 2
-_TRIES, STEPS, SECONDS, _MOST_KEPT_OUT = 2, 16, 1.0, 3
 
 
 class Decision(NamedTuple):
@@ -88,7 +88,6 @@ class Scheduler:
     def decide(self, view: RequestView) -> Decision:
         request, waiting = self._as_waiting(view)
         view = request.view
-        self._pass_over()
         self.plan.last_looked_up = view.id
         # Its pause is chosen anew at each lookup.
         waiting.lesson = None
@@ -98,8 +97,8 @@ class Scheduler:
         waiting.decision = outcome
         if isinstance(outcome, Wait):
             self._keep_place(view, view.local_tokens)
-        elif isinstance(outcome, Entry):
-            self.plan.last_offer = view.id
+        elif waiting.pause or _hit_length(waiting) > view.local_tokens:
+            self.plan.changed.append(view.id)
         return Decision(outcome, _checkpoint(request))
 
     def stop_sharing(self, request_id: str, local_tokens: int) -> None:
@@ -116,14 +115,17 @@ class Scheduler:
             return end
         view, phase, plan, chunking = request.view, request.phase, self.plan, self.parts.chunking
         # vLLM starts some chunks inside a block by itself, too.
-        is_shortened = start in _our_stops(phase) and chunking.is_inside_block(start)
-        if start < phase.pause < end and phase.left_out < _TRIES:
+        our_stops = _our_stops(phase)
+        is_shortened = start in our_stops and chunking.is_inside_block(start)
+        if start < phase.pause < end:
             end, is_shortened = chunking.towards_pause(view, start, phase.pause), True
         is_shortened |= end in (phase.pause, _checkpoint(request))
 
         plan.chunks[request_id] = Chunk(start, end, is_shortened, is_running)
         if (block := chunking.next_block(view, end)) is not None:
             plan.by_next_block[block] = request_id
+        if is_running and (is_shortened or (chunking.is_inside_block(start) and any(our_stops))):
+            plan.changed.append(request_id)
         if phase.lesson is not None and end <= phase.pause:
             plan.lessons[request_id] = phase.lesson
         if end > start and (is_shortened or request.is_delayed):
@@ -149,8 +151,6 @@ class Scheduler:
             self.plan.waiters.pop()
         if view.is_internal:
             self.parts.captures.admit(view.id)
-        if self.plan.last_offer == view.id:
-            self.plan.last_offer = None
 
     def end_step(self, step: Step) -> Orders:
         self.begin_step()
@@ -269,8 +269,6 @@ class Scheduler:
         states = candidates.usable(view.local_tokens)
         if isinstance(states, Miss):
             return states
-        if waiting.kept_out >= _MOST_KEPT_OUT:
-            return Miss.UNSCHEDULABLE
         if view.other_connectors_tokens:
             states = [each for each in states if each.length >= view.other_connectors_tokens]
             if not states:
@@ -406,43 +404,26 @@ class Scheduler:
                 _set_lesson(phase, None)
 
     def _guard_progress(self, step: Step) -> list[str]:
-        plan, restarts = self.plan, []
-        if not step.tokens:
-            self._pass_over()
-        elif plan.last_offer is not None:
-            self._requests[plan.last_offer].phase.passed_over = 0
-        for request_id, chunk in plan.chunks.items():
+        """Returns the running requests that are to start again."""
+        restarts = []
+        for request_id in self.plan.changed:
             request = self._requests[request_id]
-            phase = request.phase
-            if request_id in step.tokens:
-                phase.passed_over = phase.left_out = 0
+            if request_id in step.tokens or not self._is_held_up_by_us(request.view, step):
+                request.phase.steps_held_up = 0
                 continue
-            if phase.pause:
-                phase.left_out = (phase.left_out + 1) % (_TRIES + 1)
-            if chunk.is_running and isinstance(phase, Running):
-                is_changed = phase.external_tokens or phase.paused_at
-                had_its_turn = chunk.end > chunk.start or not step.tokens
-                if is_changed and had_its_turn and self._is_overdue(phase):
-                    request.phase = Waiting(is_as_on_stock=True)
+            request.phase.steps_held_up += 1
+            if request.phase.steps_held_up >= MOST_STEPS_HELD_UP:
+                if isinstance(request.phase, Running):
                     restarts.append(request_id)
+                request.phase = Waiting(is_as_on_stock=True)
         return restarts
 
-    def note_kept_out(self, request_id: str) -> None:
-        if isinstance(phase := self._requests[request_id].phase, Waiting):
-            phase.kept_out += 1
-
-    def _pass_over(self) -> None:
-        request_id, self.plan.last_offer = self.plan.last_offer, None
-        phase = None if request_id is None else self._requests[request_id].phase
-        if isinstance(phase, Waiting) and self._is_overdue(phase):
-            phase.is_as_on_stock = True
-
-    def _is_overdue(self, phase: Phase) -> bool:
-        now = self.parts.clock()
-        if not phase.passed_over:
-            phase.passed_over_since = now
-        phase.passed_over += 1
-        return phase.passed_over >= STEPS and now >= phase.passed_over_since + SECONDS
+    def _is_held_up_by_us(self, view: RequestView, step: Step) -> bool:
+        # Requests with images also wait for each other's turn at the encoder.
+        running = (self._requests[request_id].view for request_id in step.tokens)
+        if view.traits.has_media and any(each.traits.has_media for each in running):
+            return False
+        return is_held_up_by_us(view.id, self.plan, not step.tokens, self.parts.would_fit)
 
     def _distrust_mixed_step(self, step: Step) -> None:
         assert self.parts.mixed_steps is not None

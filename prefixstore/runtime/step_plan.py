@@ -44,7 +44,8 @@ class StepPlan:
     has_begun: bool = False
     shared_blocks: dict[str, SharedBlocks] = field(default_factory=dict)
     last_looked_up: str | None = None
-    last_offer: str | None = None
+    changed: list[str] = field(default_factory=list)
+    """The requests that vLLM has considered with a hit or a pause of ours."""
     waiters: list[str] = field(default_factory=list)
     """The requests that we make wait. Each keeps its slot."""
     chunks: dict[str, Chunk] = field(default_factory=dict)

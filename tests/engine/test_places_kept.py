@@ -202,3 +202,12 @@ def test_a_later_request_does_not_take_the_adapter_slot_of_one_that_waits(monkey
             request.lora_request = LoRARequest(f"adapter {number}", number, "/none")
         engine.run()
     assert engine.costs["0"].steps == 2
+
+
+@pytest.mark.parametrize("setup", [Setup(), Setup(caching=False), Setup(recurrent_groups=0)])
+def test_with_several_draft_modules_no_request_pauses_just_before_its_end(setup):
+    with closing(Oracle(ours(replace(setup, lookahead=3), learn=True))) as engine:
+        for number in range(3):
+            engine.add([*tokens(96, "p"), number])
+            engine.run()
+    assert engine.steps_taken == [1, 1, 1]

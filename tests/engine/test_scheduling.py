@@ -23,6 +23,7 @@ from prefixstore.compat import scheduling
 from prefixstore.connector import PrefixStoreConnector
 from prefixstore.errors import UnsupportedError
 from prefixstore.runtime.eligibility import Wait
+from prefixstore.runtime.held_up import MOST_STEPS_HELD_UP
 from prefixstore.transfer.orders import Loaded, Outcome
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
@@ -65,11 +66,10 @@ def test_under_batch_invariance_every_request_ends_and_nearly_all_hit(prefix, un
 def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traffic):
     """As on a vLLM with a rule that we do not know."""
     monkeypatch.setattr("prefixstore.control.caching.Caching.can_resume", lambda *_: True)
-    monkeypatch.setattr("prefixstore.runtime.scheduler._MOST_KEPT_OUT", float("inf"))
     prompt = tokens(B + 1, "p")
     with closing(ModellessEngine(replace(OURS, chunk_alignment=64))) as engine:
         engine.register("p", prompt[:540])
-        monkeypatch.setattr("prefixstore.runtime.scheduler.SECONDS", float("inf"))
+        monkeypatch.setattr("prefixstore.runtime.scheduler.MOST_STEPS_HELD_UP", float("inf"))
         stuck = engine.add(prompt)
 
         def run(steps):
@@ -80,14 +80,13 @@ def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traf
 
         run(100)
         assert stuck.num_computed_tokens == 0
-        monkeypatch.setattr("prefixstore.runtime.scheduler.SECONDS", 0)
+        monkeypatch.setattr("prefixstore.runtime.scheduler.MOST_STEPS_HELD_UP", 4)
         run(3)
         assert stuck.is_finished()
         assert engine.parts.telemetry.amounts()["misses"]["unschedulable"] == 1
 
 
-def test_a_request_that_only_waits_for_room_keeps_its_offer(monkeypatch):
-    monkeypatch.setattr("prefixstore.runtime.scheduler.SECONDS", 0)
+def test_a_request_that_only_waits_for_room_keeps_its_offer():
     with closing(ModellessEngine(replace(OURS, pages=8))) as engine:
         engine.register("p", tokens(100, "p"))
         assert cached(engine, [*tokens(100, "p"), 7]) == 100
@@ -216,8 +215,8 @@ def test_a_pause_that_vllm_will_not_schedule_is_given_up():
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
         engine.scheduler.num_prefill_lookahead = 4
         for number in range(4):
-            assert cached(engine, [*tokens(96, "p"), number], steps=4) == 0
-        assert engine.parts.telemetry.amounts()["learn_builds"]["failed"] == 3
+            assert cached(engine, [*tokens(96, "p"), number], steps=8) <= 0
+        assert (engine.preemptions, engine.parts.learner.states.by_id) == (3, {})
         assert [cached(engine, tokens(96, "p") + tokens(9, n)) for n in range(2)] == [0, 96]
 
 
@@ -349,7 +348,7 @@ def test_a_hit_is_given_up_if_the_request_would_fit_only_without_it(pages, block
         assert engine.preemptions == 0
         return engine.steps_taken[1]
 
-    assert steps(OURS) <= steps(Setup(B)) + 3
+    assert steps(OURS) <= steps(Setup(B)) + MOST_STEPS_HELD_UP
 
 
 @pytest.mark.parametrize(
