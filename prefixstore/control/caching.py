@@ -71,6 +71,13 @@ class Caching(NamedTuple):
         alignment = self.checkpoint_alignment
         return bool(alignment) and start % step == 0 and (checkpoint - start) % alignment == 0
 
+    def splits_hit(self, start: int, length: int) -> bool:
+        """Whether a hit must pause at the end of the block that it starts in."""
+        if not (self.block and self.has_recurrent_states):
+            return False
+        crosses_a_block_end = start // self.block < (length - 1) // self.block
+        return crosses_a_block_end and not self.is_one_pass(start, length)
+
     def runs_on(self, start: int, length: int) -> bool:
         """Whether a hit off the unit's grid does without vLLM's checkpoint, and so without a pass.
 

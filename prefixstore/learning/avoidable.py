@@ -1,6 +1,5 @@
 """Counting the tokens that other settings would have saved. `status` turns them into advice."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -10,9 +9,9 @@ from prefixstore.learning.choosing import MIN_DEEPER, MIN_TOKENS
 from prefixstore.learning.recent import Recent, Sighting
 from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.catalog import Catalog
+from prefixstore.runtime.counters import Counters
 from prefixstore.runtime.eligibility import Miss
 from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.series import REMEDIES, prompt_label
 from prefixstore.runtime.view import RequestView
 
 ADVISED_UNIT = 64
@@ -25,12 +24,11 @@ _REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
 class AvoidableTokens(OptionalPart):
     part = "advice"
 
-    def __init__(self, catalog: Catalog, recent: Recent, learns: bool, caching: Caching) -> None:
+    def __init__(
+        self, catalog: Catalog, recent: Recent, learns: bool, caching: Caching, counters: Counters
+    ) -> None:
         self._catalog, self._recent, self._learns = catalog, recent, learns
-        self._caching = caching
-        self.by_remedy = dict.fromkeys(REMEDIES, 0)
-        self.salted: Counter[str] = Counter()
-        """Tokens that --common would have saved, by prompt."""
+        self._caching, self._counters = caching, counters
 
     @optional
     def record(self, view: RequestView, longest_stored: int) -> Sighting | None:
@@ -56,18 +54,22 @@ class AvoidableTokens(OptionalPart):
         if isinstance(found, Miss) or (lost := found[0].length - admission.cached_tokens) <= 0:
             return
         if is_salted:
-            self.salted[prompt_label(found[0].name, self.salted)] += lost
+            label = self._counters.prompt_label("salted_tokens", found[0].name)
+            self._counters.add("salted_tokens", label, lost)
         else:
-            self.by_remedy["host_budget"] += lost
+            self._add("host_budget", lost)
 
-    def _count_repeated(self, sighting: Sighting, has: int) -> None:
-        shared, avoidable = sighting.shared, self.by_remedy
+    def _count_repeated(self, sighting: Sighting, cached: int) -> None:
+        shared = sighting.shared
         if self._learns:
-            avoidable["any"] += shared - has
-            avoidable["learn_budget"] += max(0, sighting.crowded_out - has)
-        if has < self._caching.whole_blocks(sighting.branch):  # vLLM has evicted it
+            self._add("any", shared - cached)
+            self._add("learn_budget", sighting.crowded_out - cached)
+        if cached < self._caching.whole_blocks(sighting.branch):  # vLLM has evicted it
             return
-        if not self._learns and sighting.branch >= max(MIN_TOKENS, has + MIN_DEEPER):
-            avoidable["learn"] += sighting.branch - has
-        if sighting.is_next_turn and has >= self._caching.whole_blocks(shared):
-            avoidable["unit"] += max(0, shared - shared % ADVISED_UNIT - has)
+        if not self._learns and sighting.branch >= max(MIN_TOKENS, cached + MIN_DEEPER):
+            self._add("learn", sighting.branch - cached)
+        if sighting.is_next_turn and cached >= self._caching.whole_blocks(shared):
+            self._add("unit", shared - shared % ADVISED_UNIT - cached)
+
+    def _add(self, remedy: str, tokens: int) -> None:
+        self._counters.add("avoidable_tokens", remedy, max(0, tokens))

@@ -4,7 +4,7 @@ Only a state's tail is held, which is what vLLM's whole blocks lack. The learner
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from prefixstore.control.tickets import EngineFacts
@@ -17,6 +17,7 @@ from prefixstore.learning.wanted import WantedStates
 from prefixstore.runtime.admission import Admission
 from prefixstore.runtime.candidates import Candidates
 from prefixstore.runtime.catalog import LEARNED, Entry
+from prefixstore.runtime.counters import Counters
 from prefixstore.runtime.optional import OptionalPart, optional
 from prefixstore.runtime.residency import Residency
 from prefixstore.runtime.view import RequestView
@@ -35,6 +36,7 @@ class Learner(OptionalPart):
         planner: CopyPlanner,
         engine: EngineFacts,
         server_id: str,
+        counters: Counters,
     ) -> None:
         self._recent, self._residency = recent, residency
         self._planner, self._caching = planner, engine.caching
@@ -42,7 +44,7 @@ class Learner(OptionalPart):
         self._wanted = WantedStates(
             recent, self.states, engine.fingerprint, engine.caching, server_id
         )
-        self.counts: Counter[str] = Counter()
+        self._counters = counters
         self._has_unwanted = False
         self._hit_in_this_step: list[Learned] = []
 
@@ -131,14 +133,15 @@ class Learner(OptionalPart):
         if pages is not None:
             place = self.states.place_for(state, lesson.expected_hits)
         if pages is None or place is None:
-            self.counts["failed"] += 1
+            self._counters.add("learn_builds", "failed", 1)
             return
         slot, in_the_way = place
         state.continuation.compare(teacher.id, teacher.tokens, len(state.entry.tokens))
         self._residency.add_guest(slot, in_the_way, owner=self)
         self.states.add(state)
         orders.learn.append((pages, slot))
-        self.counts.update(built=1, build_tokens=state.cost)
+        self._counters.add("learn_builds", "built", 1)
+        self._counters.add("learn_build_tokens", "learned", state.cost)
 
     def forget(self, state: Learned) -> None:
         """With every longer state that starts with it. Any thread may ask."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from prefixstore.runtime.series import COUNTERS, Amounts
+from prefixstore.runtime.series import Amounts
 
 MOST_MINUTES = 60
 _STEP_SECONDS = 10
@@ -27,13 +27,8 @@ class CounterHistory:
         """Up to ten seconds at the start may be left out. Any thread may ask."""
         start = self._clock() - 60 * minutes
         then = next((each for time, each in self._notes.copy() if time >= start), amounts)
-        counters = amounts.keys() & COUNTERS.keys()
-        return amounts | {name: increases(then.get(name, {}), amounts[name]) for name in counters}
+        return {name: _increases(then[name], now) for name, now in amounts.items()}
 
 
-def increases(before: dict[str, int], now: dict[str, int]) -> dict[str, int]:
-    return {
-        label: amount - before.get(label, 0)
-        for label, amount in now.items()
-        if amount != before.get(label)
-    }
+def _increases(before: dict[str, int], now: dict[str, int]) -> dict[str, int]:
+    return {label: amount - before.get(label, 0) for label, amount in now.items()}

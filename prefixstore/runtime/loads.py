@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from prefixstore.display import printable
 from prefixstore.log import log
 from prefixstore.runtime.catalog import Catalog, Entry
+from prefixstore.runtime.counters import Counters
 from prefixstore.runtime.eligibility import ADVICE, Miss, Wait
 from prefixstore.runtime.residency import Residency
 from prefixstore.transfer.orders import TIERS, Fetch, Loaded, Orders, Outcome, Slot, Started
@@ -39,12 +40,14 @@ class Loads:
         workers: Sequence[Started],
         catalog: Catalog,
         timeout: float,
+        counters: Counters,
         clock: Callable[[], float],
     ) -> None:
         self._ranks, self._catalog = len(workers), catalog
         self._timeout, self._clock = timeout, clock
         tiers = workers[0].capacity
-        self.residency = Residency({t: min(w.capacity[t] for w in workers) for t in tiers})
+        capacity = {tier: min(each.capacity[tier] for each in workers) for tier in tiers}
+        self.residency = Residency(capacity, counters)
         self._running: dict[str, _Load] = {}
         self._fetched: dict[str, Entry] = {}
         self._buffers: dict[str, int] = {}

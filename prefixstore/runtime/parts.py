@@ -13,6 +13,8 @@ from prefixstore.log import log
 from prefixstore.runtime.captures import Captures
 from prefixstore.runtime.catalog import Catalog
 from prefixstore.runtime.chunking import CANNOT_PAUSE, Chunking, SchedulerClass
+from prefixstore.runtime.counters import Counters
+from prefixstore.runtime.gauges import Gauges
 from prefixstore.runtime.injections import Injections
 from prefixstore.runtime.loads import Loads
 from prefixstore.runtime.mixed_steps import MixedSteps
@@ -69,8 +71,10 @@ class Parts(NamedTuple):
 def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], float]) -> Parts:
     """There is a learner if the workers have memory for one, and requests can pause."""
     workers, caching, fingerprint = engine.workers, engine.facts.caching, engine.facts.fingerprint
+    bus = workers[0].tokens_per_byte
     planner = CopyPlanner(fingerprint.groups, engine.block_sizes)
-    loads = Loads(workers, catalog, engine.load_timeout, clock)
+    counters = Counters()
+    loads = Loads(workers, catalog, engine.load_timeout, counters, clock)
     captures, trials = Captures(planner, len(workers)), Trials(caching)
     trust = Trust(clock, engine.untested)
 
@@ -78,23 +82,23 @@ def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], flo
     learns = wants_to_learn and engine.scheduler_class is not None
     recent, learner = Recent(learns, engine.user_header), None
     if learns:
-        bus = workers[0].tokens_per_byte
-        learner = Learner(recent, loads.residency, bus, planner, engine.facts, engine.server_id)
+        learner = Learner(
+            recent, loads.residency, bus, planner, engine.facts, engine.server_id, counters
+        )
     elif wants_to_learn:
         log.warning("prefixstore: %s", CANNOT_PAUSE)
     log_advice = LogAdvice(catalog, wants_to_learn)
-    avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching)
+    avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching, counters)
 
     scheduler_class = engine.scheduler_class or SchedulerClass()
     telemetry = Telemetry(
+        counters,
+        Gauges(catalog, loads.residency, learner, engine.facts, workers, clock),
         catalog,
-        loads.residency,
-        learner,
         trust,
-        log_advice,
-        avoidable,
+        [each for each in (learner, log_advice, avoidable) if each is not None],
         engine.facts,
-        workers,
+        bus,
         scheduler_class.can_keep_blocks,
         clock,
     )

@@ -5,11 +5,11 @@ learned states: it gives way to any stored state, and displaces only guests that
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol
 
 from prefixstore.runtime.catalog import Entry
+from prefixstore.runtime.counters import Counters
 from prefixstore.runtime.slab import Slab
 from prefixstore.transfer.orders import TIERS, Slot, Tier, footprint
 
@@ -29,9 +29,11 @@ class GuestOwner(Protocol):
 
 
 class Residency:
-    def __init__(self, capacity: dict[Tier, int]) -> None:
+    def __init__(self, capacity: dict[Tier, int], counters: Counters | None = None) -> None:
         self.capacity = capacity = {"learned": 0, **capacity}
-        self.evictions: Counter[Tier] = Counter()
+        self._counters = counters or Counters()
+        self.version = 0
+        """It grows whenever a slot is taken or freed."""
         self._pinned: set[str] = set()
         self._guests: dict[str, GuestOwner] = {}
         self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in capacity}
@@ -167,14 +169,16 @@ class Residency:
     def _evict(self, slots: list[Slot]) -> None:
         for slot in slots:
             self._vacate(slot)
-            self.evictions[slot.tier] += 1
+            self._counters.add("evictions", slot.tier, 1)
             if slot.revision in self._guests and self.ready(slot.revision) is None:
                 self._guests[slot.revision].note_eviction(slot.revision)
 
     def _occupy(self, slot: Slot) -> None:
+        self.version += 1
         self.slabs[slot.tier].occupy(slot)
         self._slots[slot.tier][slot.revision] = slot
 
     def _vacate(self, slot: Slot) -> None:
+        self.version += 1
         del self._slots[slot.tier][slot.revision]
         self.slabs[slot.tier].vacate(slot)

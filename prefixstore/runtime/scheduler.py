@@ -186,7 +186,6 @@ class Scheduler:
 
     def finish(self, request_id: str) -> None:
         request, parts = self._requests.pop(request_id, None), self.parts
-        parts.telemetry.note_finish()
         parts.loads.release(request_id)
         if request is None or request.view.is_internal:
             parts.trials.finish(request_id)

@@ -1,6 +1,5 @@
 """The engine's metrics: their names, labels and meanings."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from prefixstore.runtime.eligibility import Miss
@@ -74,12 +73,9 @@ ZEROS: Amounts = {
     "check_tokens": {"": 0},
     "vllm_only_tokens": {"": 0},
     "crossing_tokens": {"": 0},
+    "avoidable_tokens": dict.fromkeys(REMEDIES, 0),
     "misses": {reason.value: 0 for reason in Miss},
-    "evictions": dict.fromkeys(TIERS, 0),
+    "evictions": dict.fromkeys((*TIERS, "learned"), 0),
     "learn_builds": {"built": 0, "failed": 0},
     "learn_build_tokens": {"learned": 0},
 }
-
-
-def prompt_label(name: str, in_use: Collection[str]) -> str:
-    return name if name in in_use or len(in_use) < MAX_PROMPT_LABELS else OTHER_PROMPTS

@@ -63,7 +63,7 @@ def test_each_server_on_a_store_builds_what_its_own_settings_lack(store):
     for keeper in keepers:
         keeper.catch_up()
     assert one.waves == two.waves == [[[1, 2]]]
-    assert two.parts.telemetry._reported["prompts"] == {"ready": 1, "stale": 0}
+    assert two.parts.telemetry._reported_gauges["prompts"] == {"ready": 1, "stale": 0}
     assert (one.cached([1, 2]), two.cached([1, 2])) == (2, 2)
 
 

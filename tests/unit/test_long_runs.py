@@ -85,7 +85,7 @@ def test_both_tiers_stay_whole_as_states_load_move_up_and_go(seed):
                 residency.promote(slot, ())
         for tier in TIERS:
             check_slab(residency.slabs[tier], residency._slots[tier].values())
-    assert min(residency.evictions[tier] for tier in TIERS) > 100
+    assert min(residency._counters.totals()["evictions"][tier] for tier in TIERS) > 100
 
 
 def learning_engine(**options):
@@ -118,7 +118,7 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
         model.served.clear()
     model.drain()
     assert hits > 1000
-    assert residency.evictions["learned"] > 50
+    assert model.parts.telemetry.amounts()["evictions"]["learned"] > 50
     assert not (model.scheduler._requests or residency._scores)
 
 
@@ -126,6 +126,7 @@ def test_prompts_that_came_and_went_without_a_hit_take_no_label_from_one_that_hi
     model = ModelEngine()
     for number in range(3 * MAX_PROMPT_LABELS):
         model.put(f"gone {number}", [number])
+        model.parts.telemetry.take_news()
         assert len(model.parts.telemetry.amounts()["hits"]) <= MAX_PROMPT_LABELS + 2
         model.remove(f"gone {number}")
     model.put("live", [7, 7])
@@ -149,7 +150,7 @@ def test_the_labels_of_prompts_are_bounded():
         ("learning", LearnedStates, "worth"),
         ("learning", Slab, "occupy"),
         ("advice", AvoidableTokens, "_count_repeated"),
-        ("metrics", None, "_counts"),
+        ("metrics", None, "_caching"),
     ],
 )
 def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, monkeypatch):
