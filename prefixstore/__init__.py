@@ -6,7 +6,7 @@ The names here and `prefixstore.connector.PrefixStoreConnector` are public. All 
 import importlib
 from typing import TYPE_CHECKING
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 
 if TYPE_CHECKING:
     from prefixstore.api import Explanation, PrefixStore, PromptInfo, Registered

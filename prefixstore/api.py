@@ -5,22 +5,22 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from prefixstore import arguments
-from prefixstore.building import manifests, service
-from prefixstore.building.in_memory import build_shared
+from prefixstore.client.building import manifests, service
+from prefixstore.client.building.in_memory import build_shared
+from prefixstore.client.diagnose.explain import Explanation, explain
+from prefixstore.client.diagnose.proof import prove_if_needed
+from prefixstore.client.frontends.frontend import Frontend
+from prefixstore.client.frontends.live_engine import LiveEngine, NotReachedError
+from prefixstore.common import arguments
+from prefixstore.common.errors import UsageError
+from prefixstore.common.options import LOAD_TIMEOUT, ConnectorOptions, store_path
+from prefixstore.common.progress import Progress
 from prefixstore.compat.config import connector_options, server_id
-from prefixstore.control.channel import engines_on
-from prefixstore.diagnose.explain import Explanation, explain
-from prefixstore.diagnose.proof import prove_if_needed
-from prefixstore.errors import UsageError
-from prefixstore.frontends.frontend import Frontend
-from prefixstore.frontends.live_engine import LiveEngine, NotReachedError
-from prefixstore.options import LOAD_TIMEOUT, ConnectorOptions, store_path
-from prefixstore.progress import Progress
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
 from prefixstore.prompts.requests import read_request
+from prefixstore.protocol.channel import engines_on
 from prefixstore.store.folder import Folder
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
@@ -149,7 +149,7 @@ class _Warnings(Progress):
 
 
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
-    from prefixstore.frontends.offline import OfflineFrontend
+    from prefixstore.client.frontends.offline import OfflineFrontend
 
     return OfflineFrontend(llm, lora_requests)
 

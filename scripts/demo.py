@@ -19,7 +19,7 @@ from typing import NamedTuple
 import httpx
 
 from miniatures import miniature
-from prefixstore.display import printable
+from prefixstore.common.display import printable
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PROMPT = EXAMPLES / "intent.txt"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from miniatures import HOME, TEMPLATE, TOKENIZER, VOCABULARY, _with_vision, draft_head
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 
 _FIELDS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "full_attention_interval"),

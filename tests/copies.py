@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from prefixstore.transfer.layout import CacheLayout, Layer
-from prefixstore.transfer.orders import PageCopy
-from prefixstore.transfer.tiers import Tiers
+from prefixstore.protocol.orders import PageCopy
+from prefixstore.worker.layout import CacheLayout, Layer
+from prefixstore.worker.tiers import Tiers
 
 ORDERS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
 BLOCKS = 6

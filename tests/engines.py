@@ -15,12 +15,12 @@ from packaging.version import Version
 
 from miniatures import miniature
 from prefixstore import PrefixStore
+from prefixstore.common.versions import installed_vllm
 from prefixstore.compat.chat_template import find_user_header
-from prefixstore.control.tickets import cold_salt
+from prefixstore.protocol.tickets import cold_salt
+from prefixstore.store.pages import pages
 from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
-from prefixstore.transfer.pages import pages
-from prefixstore.versions import installed_vllm
 from synthetic import MadeUp, commit
 
 DEFAULTS = {

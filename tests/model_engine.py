@@ -9,18 +9,18 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from prefixstore.control.tickets import EngineFacts, Saved, Ticket, ToSpool, is_our_salt
-from prefixstore.runtime.catalog import LEARNED, Catalog, Entry
-from prefixstore.runtime.chunking import SchedulerClass
-from prefixstore.runtime.eligibility import Traits, Wait
-from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.parts import EngineSettings, make_parts
-from prefixstore.runtime.scheduler import Scheduler
-from prefixstore.runtime.view import RequestView
+from prefixstore.engine.chunking import SchedulerClass
+from prefixstore.engine.eligibility import Traits, Wait
+from prefixstore.engine.parts import EngineSettings, make_parts
+from prefixstore.engine.scheduler import Scheduler
+from prefixstore.engine.states.catalog import LEARNED, Catalog, Entry
+from prefixstore.engine.states.copy_plan import Step
+from prefixstore.engine.states.listings import Listing, Stored, Update
+from prefixstore.engine.view import RequestView
+from prefixstore.protocol.orders import Captured, Loaded, Outcome, Report, Started
+from prefixstore.protocol.tickets import EngineFacts, Saved, Ticket, ToSpool, is_our_salt
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import Fingerprint, Group, pack_tokens
-from prefixstore.transfer.orders import Captured, Loaded, Outcome, Report, Started
-from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Step
 
 BLOCK, STEP_SECONDS, TIMEOUT = 4, 0.1, 2.0
 GROUPS = (Group("attention", BLOCK, 256), Group("recurrent", 0, 1024))

@@ -83,7 +83,7 @@ class OtherConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches):
         from prefixstore.compat.fingerprint import cache_layers
-        from prefixstore.transfer.layout import CacheLayout
+        from prefixstore.worker.layout import CacheLayout
 
         self._layout = CacheLayout([cache_layers(group, kv_caches) for group in self._groups])
 

@@ -7,27 +7,27 @@ import threading
 from contextlib import closing
 
 from model_engine import view_of
-from prefixstore.building import service
-from prefixstore.control.caching import NO_CACHING
-from prefixstore.control.device_tier import NoDeviceTier
-from prefixstore.control.listener import Listener
-from prefixstore.control.messages import Identity
-from prefixstore.control.spool import Spool
-from prefixstore.control.tickets import EngineFacts, Saved, is_our_salt
-from prefixstore.errors import RefusedError
-from prefixstore.frontends.live_engine import find_engine
+from prefixstore.client.building import service
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.common.errors import RefusedError
+from prefixstore.engine.eligibility import Adapter, Traits, Wait
+from prefixstore.engine.parts import EngineSettings, make_parts
+from prefixstore.engine.scheduler import Scheduler
+from prefixstore.engine.socket_handler import SocketHandler
+from prefixstore.engine.states.catalog import Entry
+from prefixstore.engine.states.copy_plan import Step
+from prefixstore.engine.states.watcher import Watcher
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Adapter, Traits, Wait
-from prefixstore.runtime.parts import EngineSettings, make_parts
-from prefixstore.runtime.scheduler import Scheduler
-from prefixstore.runtime.socket_handler import SocketHandler
-from prefixstore.runtime.watcher import Watcher
+from prefixstore.protocol.caching import NO_CACHING
+from prefixstore.protocol.device_tier import NoDeviceTier
+from prefixstore.protocol.listener import Listener
+from prefixstore.protocol.messages import Identity
+from prefixstore.protocol.orders import Captured, Loaded, Report, Started
+from prefixstore.protocol.spool import Spool
+from prefixstore.protocol.tickets import EngineFacts, Saved, is_our_salt
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import Settings, pack_tokens
 from prefixstore.store.store import Store
-from prefixstore.transfer.orders import Captured, Loaded, Report, Started
-from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.plan import Step
 from stores import engine
 
 VOCABULARY = 1000

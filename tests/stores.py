@@ -7,10 +7,10 @@ import sys
 import time
 from contextlib import contextmanager
 
-from prefixstore.progress import Progress
+from prefixstore.common.progress import Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
-from prefixstore.transfer.pages import shard_bytes
 from synthetic import MadeUp, commit
 
 
@@ -82,7 +82,8 @@ def eventually(condition, seconds=60):
 STOP = """
 import os, pathlib, signal, sys
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.store import changes, store
+from prefixstore.store import changes
+from prefixstore.store import store
 def stop(*_):
     print(flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
-from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.common.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.store.store import require_prompt
 from prefixstore_cli.flags import AsJson, Model, OwnEngine, Raw, StoreDir, open_store
@@ -81,10 +81,10 @@ def bench(
     Example: prefixstore bench intent --requests queries.csv
     """
     from prefixstore.bench.cases import ARMS
-    from prefixstore.launch.models import require_model
-    from prefixstore.launch.target import Target, is_in_use
+    from prefixstore.common.versions import installed_vllm
     from prefixstore.prompts.queries import read_queries
-    from prefixstore.versions import installed_vllm
+    from prefixstore.server.launch.models import require_model
+    from prefixstore.server.launch.target import Target, is_in_use
 
     if wrong := set(skip or ()) - {"primed", "padded", "learned", "suffix"}:
         raise UsageError(

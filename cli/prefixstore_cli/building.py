@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from prefixstore.errors import UsageError
+from prefixstore.common.errors import UsageError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.store.summary import Registered
 from prefixstore_cli.flags import (
@@ -72,8 +72,8 @@ def register(
     Example: prefixstore register intent.txt --model Qwen/Qwen3.5-0.8B -- --max-model-len 4096
     """
     prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
-    from prefixstore.building import service
-    from prefixstore.launch.target import Target, engine_source
+    from prefixstore.client.building import service
+    from prefixstore.server.launch.target import Target, engine_source
 
     _check_no_build(no_build, force or own_engine)
     opened, target = open_store(store), Target(url, api_key, model, context.obj, own_engine)
@@ -112,9 +112,9 @@ def apply(
 
     Example: prefixstore apply prefixstore.toml --prune
     """
-    from prefixstore.building import manifests
-    from prefixstore.launch.target import Target, engine_source
+    from prefixstore.client.building import manifests
     from prefixstore.prompts.manifest import no_prompts_listed, read_manifest
+    from prefixstore.server.launch.target import Target, engine_source
 
     _check_no_build(no_build, own_engine)
     wanted, opened, dry_run = read_manifest(manifest), open_store(store), dry_run or check

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from prefixstore.display import count, format_size
+from prefixstore.common.display import count, format_size
 from prefixstore_cli.flags import AsJson, StoreDir, TrustSettings, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json
 
 if TYPE_CHECKING:
-    from prefixstore.bundles.staging import Transferred
+    from prefixstore.store.bundles.staging import Transferred
 
 BundleUrl = Annotated[str, Argument(metavar="URL", help="A folder, or s3://, gs:// or az://.")]
 
@@ -31,7 +31,7 @@ def push(
 
     Example: prefixstore push s3://my-bucket/prompts
     """
-    from prefixstore.bundles import push as job
+    from prefixstore.store.bundles import push as job
 
     with ShownProgress() as progress:
         done = job.push(open_store(store), url, prune, repair, progress)
@@ -52,7 +52,7 @@ def pull(
 
     Example: prefixstore pull s3://my-bucket/prompts --version 3 --prune
     """
-    from prefixstore.bundles import pull as job
+    from prefixstore.store.bundles import pull as job
 
     _reuse_freed_memory()
     with ShownProgress() as progress:
@@ -91,7 +91,7 @@ def versions(
 
     Example: prefixstore versions s3://my-bucket/prompts
     """
-    from prefixstore.bundles.history import history
+    from prefixstore.store.bundles.history import history
 
     found = history(url, limit, ShownProgress())
     if as_json:

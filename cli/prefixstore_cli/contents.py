@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from prefixstore.arguments import json_object
-from prefixstore.control import learned_prefixes
-from prefixstore.control.channel import engines_on, sockets_on
-from prefixstore.display import count, format_size
-from prefixstore.errors import UsageError
-from prefixstore.launch.vllm_flags import launch_arguments, rust_setting, transfer_config
-from prefixstore.model_files import load_tokenizer
+from prefixstore.client import learned_prefixes
+from prefixstore.common.arguments import json_object
+from prefixstore.common.display import count, format_size
+from prefixstore.common.errors import UsageError
+from prefixstore.common.model_files import load_tokenizer
+from prefixstore.protocol.channel import engines_on, sockets_on
+from prefixstore.server.launch.vllm_flags import launch_arguments, rust_setting, transfer_config
 from prefixstore.store import summary
 from prefixstore.store.store import Store
 from prefixstore_cli.flags import (

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from prefixstore.display import parse_size
-from prefixstore.errors import UsageError
-from prefixstore.options import STORE_VARIABLE, ConnectorOptions, store_path
+from prefixstore.common.display import parse_size
+from prefixstore.common.errors import UsageError
+from prefixstore.common.options import STORE_VARIABLE, ConnectorOptions, store_path
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from prefixstore_cli.output import ShownProgress
 
 if TYPE_CHECKING:
-    from prefixstore.admin.admin_client import Admin
+    from prefixstore.server.admin.admin_client import Admin
 
 StoreDir = Annotated[
     str | None,
@@ -102,7 +102,7 @@ def open_admin(store: Store, url: str | None, api_key: str | None) -> "Admin | N
     """The server's admin routes, unless the command is to use the store here."""
     if not url:
         return None
-    from prefixstore.launch.target import Target, admin_for
+    from prefixstore.server.launch.target import Target, admin_for
 
     return admin_for(store, Target(url, api_key))
 
@@ -114,7 +114,7 @@ def with_source(
         if interval is not None:
             raise UsageError("--follow-interval needs a source. Add --follow SOURCE.")
         return options
-    from prefixstore.bundles.remote import url_parts
+    from prefixstore.store.bundles.remote import url_parts
 
     source = follow if url_parts(follow) else str(Path(follow).expanduser().absolute())
     more: dict[str, object] = {"follow": source} | (

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.learned_prefixes import LearnedInfo, learned_states, list_learned
-from prefixstore.display import format_size
-from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.client.learned_prefixes import LearnedInfo, learned_states, list_learned
+from prefixstore.common.display import format_size
+from prefixstore.common.errors import PrefixStoreError, UsageError
+from prefixstore.protocol.channel import sockets_on
 from prefixstore.store.summary import Registered
 from prefixstore_cli.building import report
 from prefixstore_cli.contents import decoder
@@ -75,8 +75,8 @@ def keep(
 
     Example: prefixstore keep 3f9a1c02d7 --name support
     """
-    from prefixstore.building.from_learned import FromLearned
-    from prefixstore.launch.target import Target, client_for, server_to_ask
+    from prefixstore.client.building.from_learned import FromLearned
+    from prefixstore.server.launch.target import Target, client_for, server_to_ask
 
     if bool(ids) == every:
         raise UsageError("Give either ids or --all. `prefixstore learned` lists the ids.")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from prefixstore import __version__
-from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.common.errors import PrefixStoreError, UsageError
 from prefixstore_cli import (
     benchmark,
     building,

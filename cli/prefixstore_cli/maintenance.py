@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from prefixstore.control import spool
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.messages import GetIdentity, Identity
-from prefixstore.display import count, format_size
-from prefixstore.errors import UsageError
-from prefixstore.options import ConnectorOptions
-from prefixstore.progress import Progress
+from prefixstore.common.display import count, format_size
+from prefixstore.common.errors import UsageError
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.progress import Progress
+from prefixstore.protocol import spool
+from prefixstore.protocol.channel import sockets_on
+from prefixstore.protocol.messages import GetIdentity, Identity
 from prefixstore.store import repair as repairs
 from prefixstore.store.garbage import collect
 from prefixstore.store.store import Store
@@ -26,11 +26,11 @@ from prefixstore_cli.flags import (
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table, warn
 
 if TYPE_CHECKING:
-    from prefixstore.diagnose.verify import Verified
-    from prefixstore.diagnose.verify_requests import Changes
-    from prefixstore.diagnose.verify_states import Agreement
-    from prefixstore.launch.target import Target
+    from prefixstore.client.diagnose.verify import Verified
+    from prefixstore.client.diagnose.verify_requests import Changes
+    from prefixstore.client.diagnose.verify_states import Agreement
     from prefixstore.prompts.routes import Body
+    from prefixstore.server.launch.target import Target
 
 _NOTHING_TO_COMPARE = (
     "FAILED: there is nothing to compare, as no prompt is registered and no server has learned "
@@ -65,9 +65,9 @@ def verify(
 
     Example: prefixstore verify --deep --answers
     """
-    from prefixstore.diagnose.verify import Verified
-    from prefixstore.diagnose.verify_requests import read_inputs
-    from prefixstore.launch.target import Target
+    from prefixstore.client.diagnose.verify import Verified
+    from prefixstore.client.diagnose.verify_requests import read_inputs
+    from prefixstore.server.launch.target import Target
 
     if (url or own_engine or requests) and not answers:
         raise UsageError("--url, --own-engine and --requests are for --answers. Add --answers.")
@@ -109,8 +109,8 @@ def _with_answers(
     tolerance: float,
     progress: Progress,
 ) -> "Verified":
-    from prefixstore.frontends.live_engine import find_engines
-    from prefixstore.launch.target import own_server, running_server
+    from prefixstore.client.frontends.live_engine import find_engines
+    from prefixstore.server.launch.target import own_server, running_server
 
     if client := running_server(store, target, same_engine=True):
         engines = list(find_engines(store.folder, client))

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from prefixstore.display import format_size, printable
-from prefixstore.progress import Progress
+from prefixstore.common.display import format_size, printable
+from prefixstore.common.progress import Progress
 from prefixstore.store.summary import PromptInfo
 
 _LINE_SECONDS = 5

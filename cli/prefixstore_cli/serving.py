@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec.structs import replace
 from typer import Argument, Context, Exit, Option
 
-from prefixstore.errors import DamageError, PrefixStoreError, UsageError
+from prefixstore.common.errors import DamageError, PrefixStoreError, UsageError
 from prefixstore.store.records import Settings
 from prefixstore.store.repair import repair_and_report
 from prefixstore.store.store import Store
@@ -64,12 +64,12 @@ def serve(
 
     Example: prefixstore serve Qwen/Qwen3.5-0.8B --learn --port 8000
     """
-    from prefixstore import arguments
-    from prefixstore.launch import serve as job
-    from prefixstore.launch.commandline import expanded, merged
-    from prefixstore.launch.models import require_model
-    from prefixstore.launch.target import Target
-    from prefixstore.versions import installed_vllm
+    from prefixstore.common import arguments
+    from prefixstore.common.versions import installed_vllm
+    from prefixstore.server.launch import serve as job
+    from prefixstore.server.launch.commandline import expanded, merged
+    from prefixstore.server.launch.models import require_model
+    from prefixstore.server.launch.target import Target
 
     given = [*(words or ()), *(context.obj or ())]
     model = given.pop(0) if given and not given[0].startswith("-") else None
@@ -131,9 +131,9 @@ def attach(
 
     Example: prefixstore attach --url http://127.0.0.1:8000 --admin-port 8001
     """
-    from prefixstore.admin.protocol import AdminPort
-    from prefixstore.frontends.client import connect
-    from prefixstore.keeper import hosting
+    from prefixstore.client.frontends.client import connect
+    from prefixstore.server import hosting
+    from prefixstore.server.admin.protocol import AdminPort
 
     folder = open_store(store).folder
     folder.exists()  # refuses a folder that holds something else
@@ -145,7 +145,7 @@ def attach(
 
 
 def _take_settings(store: Store, source: str) -> None:
-    from prefixstore.bundles.sources import open_source
+    from prefixstore.store.bundles.sources import open_source
 
     try:
         settings = open_source(source).settings(store.settings())
@@ -160,7 +160,7 @@ def _take_settings(store: Store, source: str) -> None:
 
 def _pull_if_possible(store: Store, url: str, trust_settings: bool) -> None:
     """An outage of the bundle's host must not keep down a server that has prompts to serve."""
-    from prefixstore.bundles.pull import pull
+    from prefixstore.store.bundles.pull import pull
 
     with ShownProgress() as progress:
         try:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from prefixstore.control.channel import sockets_on
-from prefixstore.display import count, format_size
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.display import count, format_size
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.protocol.channel import sockets_on
 from prefixstore.store.store import Store
 from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, open_admin, open_store
 from prefixstore_cli.output import say, say_json, say_table
 
 if TYPE_CHECKING:
-    from prefixstore.diagnose.savings import Savings
+    from prefixstore.client.diagnose.savings import Savings
 
 # The flags are said to suit the traffic only if this share of the requests hit.
 _GOOD_HIT_SHARE = 0.8
@@ -55,10 +55,10 @@ def status(
 
 def _savings(store: Store, url: str | None, api_key: str | None, minutes: int) -> "Savings":
     """Of the server at `url`, or else of each engine on the store."""
-    from prefixstore.diagnose.savings import ask_engines, parse_metrics, savings
-    from prefixstore.frontends.connection import open_connection
-    from prefixstore.frontends.live_engine import find_engines
-    from prefixstore.launch.target import client_for
+    from prefixstore.client.diagnose.savings import ask_engines, parse_metrics, savings
+    from prefixstore.client.frontends.connection import open_connection
+    from prefixstore.client.frontends.live_engine import find_engines
+    from prefixstore.server.launch.target import client_for
 
     if not url:
         if engines := sockets_on(store.folder):

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec.structs import replace
 from typer import Argument, Option
 
-from prefixstore import arguments
-from prefixstore.control.channel import engines_on
-from prefixstore.display import count, format_size, visible
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common import arguments
+from prefixstore.common.display import count, format_size, visible
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.text import label, parse_json, read_text
+from prefixstore.protocol.channel import engines_on
 from prefixstore.store.records import Fingerprint, Settings
 from prefixstore.store.store import Store
 from prefixstore_cli.flags import ApiKey, AsJson, Model, StoreDir, Url, open_store
 from prefixstore_cli.output import ShownProgress, say, say_json, say_table
 
 if TYPE_CHECKING:
-    from prefixstore.diagnose.explain import Explanation
-    from prefixstore.launch.target import Target
-    from prefixstore.suggest.report import Suggestion
+    from prefixstore.client.diagnose.explain import Explanation
+    from prefixstore.client.suggest.report import Suggestion
+    from prefixstore.server.launch.target import Target
 
 
 def explain(
@@ -37,10 +37,10 @@ def explain(
 
     Example: prefixstore explain request.json
     """
-    from prefixstore.diagnose import explain as job
-    from prefixstore.launch.models import adapter_digests
-    from prefixstore.launch.target import Target, admin_for, renderer, server_to_ask
+    from prefixstore.client.diagnose import explain as job
     from prefixstore.prompts.requests import read_request
+    from prefixstore.server.launch.models import adapter_digests
+    from prefixstore.server.launch.target import Target, admin_for, renderer, server_to_ask
 
     inline = request.lstrip().startswith("{")
     where = "The request" if inline else label(request)
@@ -113,12 +113,12 @@ def suggest(
 
     Example: prefixstore suggest requests.jsonl --model Qwen/Qwen3.5-0.8B
     """
-    from prefixstore.launch.commandline import expanded
-    from prefixstore.launch.target import Target, renderer
+    from prefixstore.client.suggest import report
+    from prefixstore.client.suggest.ranking import Ranking
+    from prefixstore.client.suggest.sampling import take_sample
     from prefixstore.prompts.logs import Log
-    from prefixstore.suggest import report
-    from prefixstore.suggest.ranking import Ranking
-    from prefixstore.suggest.sampling import take_sample
+    from prefixstore.server.launch.commandline import expanded
+    from prefixstore.server.launch.target import Target, renderer
 
     opened, target, requests = open_store(store), Target(url, api_key, model), Log(log)
     report.require_empty(Path(output))
@@ -161,7 +161,7 @@ def _suggestion_row(each: "Suggestion") -> tuple[object, ...]:
 
 def _settings_to_suggest_for(store: Store, target: "Target") -> Settings:
     """A running server's model and arguments, which are empty if it has not told them."""
-    from prefixstore.launch.target import server_to_ask
+    from prefixstore.server.launch.target import server_to_ask
 
     remembered = store.settings().without_secrets()
     if server := server_to_ask(store, target):
@@ -175,7 +175,7 @@ def _settings_to_suggest_for(store: Store, target: "Target") -> Settings:
 
 
 def _engine_to_suggest_for(store: Store, model: str) -> Fingerprint:
-    from prefixstore.suggest.costs import engine_for
+    from prefixstore.client.suggest.costs import engine_for
 
     with store.read() as txn:
         last, stored = txn.settings().fingerprint, txn.fingerprints().values()

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from prefixstore.frontends.frontend import Frontend
+from prefixstore.client.frontends.frontend import Frontend
 from prefixstore.prompts.boundary import find_prefixes, with_input
 from prefixstore.prompts.passages import passages
 from prefixstore.prompts.prompt import MARKER, Prompt

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.client import Client
+from prefixstore.client.frontends.client import Client
+from prefixstore.common.errors import PrefixStoreError
 
 
 @dataclass(frozen=True)

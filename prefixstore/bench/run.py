@@ -10,24 +10,28 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from prefixstore import arguments
 from prefixstore.bench import cases
 from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
 from prefixstore.bench.load import Burst, send
 from prefixstore.bench.results import BenchReport, CaseResult, summarise
-from prefixstore.building import service
-from prefixstore.diagnose.proof import prove_if_needed
-from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.live_engine import find_engine
-from prefixstore.launch.commandline import expanded
-from prefixstore.launch.guardians import private_folder
-from prefixstore.launch.process import private_server
-from prefixstore.launch.target import connector_arguments
-from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING, RENDER_ROUTE, worker_arguments
-from prefixstore.options import ConnectorOptions
-from prefixstore.progress import Progress
+from prefixstore.client.building import service
+from prefixstore.client.diagnose.proof import prove_if_needed
+from prefixstore.client.frontends.client import Client
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.common import arguments
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.progress import Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.launch.commandline import expanded
+from prefixstore.server.launch.guardians import private_folder
+from prefixstore.server.launch.process import private_server
+from prefixstore.server.launch.target import connector_arguments
+from prefixstore.server.launch.vllm_flags import (
+    BUILD_BEFORE_SERVING,
+    RENDER_ROUTE,
+    worker_arguments,
+)
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 

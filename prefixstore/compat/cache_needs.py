@@ -7,7 +7,7 @@ from importlib import import_module, util
 from typing import Any
 
 from prefixstore.compat.lookup import offered
-from prefixstore.runtime.sizing import CacheNeeds
+from prefixstore.worker.sizing import CacheNeeds
 
 _PLANNING = "vllm.v1.core.kv_cache_planning"
 _BUILDING = "vllm.v1.core.kv_cache_config_builder"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefixstore.log import log
+from prefixstore.common.log import log
 from prefixstore.prompts.user_header import Message, user_header
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import psutil
 from vllm.platforms import current_platform
 
-from prefixstore import arguments
-from prefixstore.control.caching import Caching
-from prefixstore.control.messages import Identity, Ranks
-from prefixstore.control.tickets import EngineFacts
-from prefixstore.options import CONNECTOR, ConnectorOptions
+from prefixstore.common import arguments
+from prefixstore.common.options import CONNECTOR, ConnectorOptions
+from prefixstore.protocol.caching import Caching
+from prefixstore.protocol.messages import Identity, Ranks
+from prefixstore.protocol.tickets import EngineFacts
 from prefixstore.store.records import Fingerprint
 
 WHOLE_SEQUENCE_TASKS = ("classify", "embed")

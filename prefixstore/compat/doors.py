@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from prefixstore import arguments
-from prefixstore.log import log
-from prefixstore.options import CONNECTOR, LOADING_ROLES
+from prefixstore.common import arguments
+from prefixstore.common.log import log
+from prefixstore.common.options import CONNECTOR, LOADING_ROLES
 
 _PARAMS, _DELTA = "kv_transfer_params", "mrope_position_delta"
 

@@ -13,12 +13,12 @@ import torch
 import vllm
 from vllm import envs
 
+from prefixstore.common.errors import UnsupportedError
+from prefixstore.common.identity import objects_identity, weights_identities
 from prefixstore.compat import engine as compat
 from prefixstore.compat.engine import DRAFT_METHODS, CacheGroup
-from prefixstore.errors import UnsupportedError
-from prefixstore.identity import objects_identity, weights_identities
 from prefixstore.store.records import Fingerprint, Group, digest
-from prefixstore.transfer.layout import CacheLayout, Layer, memory_order
+from prefixstore.worker.layout import CacheLayout, Layer, memory_order
 
 _IRRELEVANT_CONFIG = {"_name_or_path", "name_or_path", "transformers_version", "_commit_hash"}
 

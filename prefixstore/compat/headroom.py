@@ -12,7 +12,7 @@ step. vLLM ignores it for running requests, and when none runs.
 import inspect
 from typing import Any
 
-from prefixstore.runtime.step_plan import StepPlan
+from prefixstore.engine.step_plan import StepPlan
 
 
 class Headroom:

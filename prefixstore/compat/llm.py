@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from prefixstore.common.errors import RefusedError
 from prefixstore.compat.rendering import as_chat
-from prefixstore.errors import RefusedError
 from prefixstore.prompts.requests import template_options
 from prefixstore.prompts.routes import Body, Route, route_of
 

@@ -2,14 +2,8 @@
 
 from contextlib import suppress
 
-import vllm
-
 from prefixstore.compat.lookup import offered
 from prefixstore.compat.renderers import register_renderers
-
-
-def vllm_version() -> str:
-    return str(vllm.__version__)
 
 
 def plug_in(connector: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
+from prefixstore.common.errors import UnsupportedError
 from prefixstore.compat.lookup import offered
-from prefixstore.errors import UnsupportedError
 
 
 def loaded_models(vllm_config: Any) -> list[torch.nn.Module]:

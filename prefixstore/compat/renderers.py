@@ -10,12 +10,12 @@ from typing import Any
 
 import vllm
 
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.versions import is_tested
 from prefixstore.compat import doors
 from prefixstore.compat.config import connector_options
 from prefixstore.compat.lookup import offered
-from prefixstore.options import ConnectorOptions
 from prefixstore.store.folder import Folder
-from prefixstore.versions import is_tested
 
 _VLLM_HF = ("vllm.renderers.hf", "HfRenderer")
 _OUR_HF = ("prefixstore.compat.tokenizing", "ReusingRenderer")

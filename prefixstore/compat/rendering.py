@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from prefixstore.common.errors import RefusedError
 from prefixstore.compat.config import pools_every_token
-from prefixstore.errors import RefusedError
 from prefixstore.prompts.requests import as_sent
 from prefixstore.prompts.routes import Body, Route
 

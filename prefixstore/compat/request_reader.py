@@ -8,12 +8,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from prefixstore.common.identity import (
+    Signature,
+    changed_since,
+    content_digest,
+    signature,
+    weight_files,
+)
 from prefixstore.compat import engine as compat
 from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
-from prefixstore.control.tickets import is_our_salt
-from prefixstore.identity import Signature, changed_since, content_digest, signature, weight_files
-from prefixstore.runtime.eligibility import Adapter, Traits
-from prefixstore.runtime.view import RequestView
+from prefixstore.engine.eligibility import Adapter, Traits
+from prefixstore.engine.view import RequestView
+from prefixstore.protocol.tickets import is_our_salt
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 
 # Another engine has computed the prompt, and holds its blocks until they are fetched.

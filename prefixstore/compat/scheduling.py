@@ -11,12 +11,12 @@ import time
 from contextlib import suppress
 from typing import Any, get_args
 
+from prefixstore.common.log import log
 from prefixstore.compat.headroom import Headroom
 from prefixstore.compat.lookup import offered
 from prefixstore.compat.neighbours import children
-from prefixstore.log import log
-from prefixstore.runtime.chunking import SchedulerClass
-from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.engine.chunking import SchedulerClass
+from prefixstore.engine.scheduler import Scheduler
 
 
 def install(vllm_config: Any) -> None:

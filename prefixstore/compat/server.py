@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from prefixstore.common.options import ConnectorOptions
 from prefixstore.compat.config import connector_options
-from prefixstore.options import ConnectorOptions
 
 
 @dataclass(frozen=True)

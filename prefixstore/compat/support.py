@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from prefixstore.common.errors import UnsupportedError
+from prefixstore.common.options import CONNECTOR, ROLE
 from prefixstore.compat.engine import DRAFT_METHODS, CacheGroup
-from prefixstore.errors import UnsupportedError
-from prefixstore.options import CONNECTOR, ROLE
 
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", *DRAFT_METHODS)
 # Loaders that read the weights from the files that the fingerprint identifies.

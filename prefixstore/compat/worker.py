@@ -13,15 +13,13 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from prefixstore.common.errors import UsageError
+from prefixstore.common.log import log
+from prefixstore.common.versions import is_tested
 from prefixstore.compat import config as settings
-from prefixstore.compat.lookup import offered
-from prefixstore.compat.plugging import vllm_version
-from prefixstore.control.device_tier import NoDeviceTier
-from prefixstore.errors import UsageError
-from prefixstore.log import log
-from prefixstore.runtime import sizing
-from prefixstore.transfer import tiers
-from prefixstore.versions import is_tested
+from prefixstore.compat.lookup import offered, vllm_version
+from prefixstore.protocol.device_tier import NoDeviceTier
+from prefixstore.worker import sizing, tiers
 
 SharingRule = Callable[[int], sizing.DeviceShare]
 """From the bytes that vLLM has for its cache, to those that the tier takes."""

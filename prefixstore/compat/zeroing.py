@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prefixstore.transfer.orders import PageCopy
+from prefixstore.protocol.orders import PageCopy
 
 
 def spare_overwritten_blocks(scheduler_output: Any, copies: Sequence[PageCopy]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from prefixstore.compat.interfaces import HandshakeBase, OrdersBase, ReportBase
-from prefixstore.transfer.orders import Orders, Report, Started
+from prefixstore.protocol.orders import Orders, Report, Started
 
 
 @dataclass(frozen=True)

@@ -9,26 +9,26 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from prefixstore.common.display import printable
+from prefixstore.common.errors import UnsupportedError, UsageError
+from prefixstore.common.log import log
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.versions import RANGE, is_tested
 from prefixstore.compat import doors, interfaces, scheduling
+from prefixstore.compat.lookup import vllm_version
 from prefixstore.compat.neighbours import is_in_a_foreign_multi, other_roles
-from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
 from prefixstore.connector.metrics import PromMetrics, Stats
-from prefixstore.control.tickets import is_our_salt
-from prefixstore.display import printable
-from prefixstore.errors import UnsupportedError, UsageError
-from prefixstore.log import log
-from prefixstore.options import ConnectorOptions
-from prefixstore.runtime.chunking import SchedulerClass
+from prefixstore.engine.chunking import SchedulerClass
+from prefixstore.protocol.orders import Orders, Report
+from prefixstore.protocol.tickets import is_our_salt
 from prefixstore.store.folder import Folder
-from prefixstore.transfer.orders import Orders, Report
-from prefixstore.versions import RANGE, is_tested
 
 if TYPE_CHECKING:
     from prefixstore.connector.scheduler_half import SchedulerHalf
     from prefixstore.connector.worker_half import WorkerHalf
-    from prefixstore.runtime.scheduler import Scheduler
+    from prefixstore.engine.scheduler import Scheduler
 
 Hook = Callable[..., Any]
 _FALLBACKS: dict[str, Hook] = {}

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from prefixstore.common.log import log
 from prefixstore.compat.interfaces import PromMetricsBase, StatsBase
-from prefixstore.log import log
-from prefixstore.runtime.optional import OptionalPart, optional
-from prefixstore.runtime.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX, SERIES, ZEROS
+from prefixstore.engine.optional import OptionalPart, optional
+from prefixstore.engine.series import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, PREFIX, SERIES, ZEROS
 
 _LOGGED = ("hits", "tokens_saved", "misses", "evictions", "split_hits", "learn_builds")
 

@@ -6,12 +6,12 @@ because vLLM looks inside a connector's settings only under that name.
 
 from typing import Any
 
+from prefixstore.common.errors import UsageError
 from prefixstore.compat import interfaces
 from prefixstore.compat.neighbours import children, choose_child
 from prefixstore.compat.zeroing import spare_overwritten_blocks
 from prefixstore.connector.front import PrefixStoreConnector
-from prefixstore.control.tickets import is_our_salt
-from prefixstore.errors import UsageError
+from prefixstore.protocol.tickets import is_our_salt
 
 _WAIT = None, False
 

@@ -5,31 +5,31 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
+from prefixstore.common.errors import UnsupportedError
+from prefixstore.common.log import log
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.versions import is_tested
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.chat_template import find_user_header
-from prefixstore.compat.plugging import vllm_version
+from prefixstore.compat.lookup import vllm_version
 from prefixstore.compat.request_reader import RequestReader
 from prefixstore.connector.envelopes import Handshake
-from prefixstore.control import presence
-from prefixstore.control.listener import Listener
-from prefixstore.control.tickets import is_our_salt
-from prefixstore.errors import UnsupportedError
-from prefixstore.log import log
-from prefixstore.options import ConnectorOptions
-from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.chunking import SchedulerClass
-from prefixstore.runtime.eligibility import Wait
-from prefixstore.runtime.parts import EngineSettings, make_parts
-from prefixstore.runtime.scheduler import Scheduler
-from prefixstore.runtime.socket_handler import SocketHandler
-from prefixstore.runtime.trust import Untested
-from prefixstore.runtime.view import RequestView
-from prefixstore.runtime.watcher import Watcher
+from prefixstore.engine.chunking import SchedulerClass
+from prefixstore.engine.eligibility import Wait
+from prefixstore.engine.parts import EngineSettings, make_parts
+from prefixstore.engine.scheduler import Scheduler
+from prefixstore.engine.socket_handler import SocketHandler
+from prefixstore.engine.states.catalog import Entry
+from prefixstore.engine.states.watcher import Watcher
+from prefixstore.engine.trust import Untested
+from prefixstore.engine.view import RequestView
+from prefixstore.protocol import presence
+from prefixstore.protocol.listener import Listener
+from prefixstore.protocol.orders import TIERS, Orders, why_no_device_tier
+from prefixstore.protocol.tickets import is_our_salt
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
-from prefixstore.transfer.orders import TIERS, Orders, why_no_device_tier
-from prefixstore.versions import is_tested
 
 
 class SchedulerHalf:

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from prefixstore.compat.reloading import listen_for_reloads
-from prefixstore.transfer.background import Background
+from prefixstore.worker.background import Background
 
 SAMPLE_BYTES = 8
 # The thorough sample reads this many places in every matrix, which reaches each expert of a fused

@@ -5,32 +5,32 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.log import log
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.versions import is_tested
 from prefixstore.compat import config as settings
 from prefixstore.compat import engine as compat
 from prefixstore.compat.adapter_fault import adapters_leak
 from prefixstore.compat.fingerprint import cache_layers, make_fingerprint
+from prefixstore.compat.lookup import vllm_version
 from prefixstore.compat.parameters import active_parameters
-from prefixstore.compat.plugging import vllm_version
 from prefixstore.compat.reloading import loaded_models
 from prefixstore.connector.envelopes import Handshake
 from prefixstore.connector.weights import WeightWatch
-from prefixstore.control.device_tier import NoDeviceTier
-from prefixstore.errors import PrefixStoreError
-from prefixstore.log import log
-from prefixstore.options import ConnectorOptions
-from prefixstore.runtime import sizing
-from prefixstore.runtime.catalog import Catalog
-from prefixstore.runtime.listings import Reader
-from prefixstore.runtime.residency import Residency
+from prefixstore.engine.states.catalog import Catalog
+from prefixstore.engine.states.listings import Reader
+from prefixstore.engine.states.residency import Residency
+from prefixstore.protocol.device_tier import NoDeviceTier
+from prefixstore.protocol.orders import Captured, Orders, Outcome, Report, Started
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.store import Store
-from prefixstore.transfer.copier import make_copier
-from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.loader import Loader
-from prefixstore.transfer.orders import Captured, Orders, Outcome, Report, Started
-from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.saver import Saver
-from prefixstore.transfer.tiers import Tiers, is_reserved
-from prefixstore.versions import is_tested
+from prefixstore.worker import sizing
+from prefixstore.worker.copier import make_copier
+from prefixstore.worker.layout import CacheLayout
+from prefixstore.worker.loader import Loader
+from prefixstore.worker.saver import Saver
+from prefixstore.worker.tiers import Tiers, is_reserved
 
 # A step with no forward pass waits this long for copies, instead of spinning against them.
 IDLE_WAIT_SECONDS = 0.01

@@ -7,7 +7,7 @@ import datetime
 import json
 from collections.abc import Callable
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.passages import edited, is_text_part, passages, replaced, turns_field
 from prefixstore.prompts.prompt import MARKER, Prompt
 from prefixstore.prompts.routes import Body, Route, route_of

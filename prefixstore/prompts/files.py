@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prefixstore.display import format_size
-from prefixstore.errors import PrefixStoreError, UsageError
+from prefixstore.common.display import format_size
+from prefixstore.common.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.formats import parse_toml, parse_yaml
 from prefixstore.prompts.prompt import Prompt, make_prompt, normal_name
 from prefixstore.prompts.routes import QUERY_FIELDS, is_request, objects_in

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TextIO
 
 import ijson
 
-from prefixstore.display import count
-from prefixstore.errors import PrefixStoreError
-from prefixstore.progress import Progress
+from prefixstore.common.display import count
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.progress import Progress
 from prefixstore.prompts.requests import read_request
 from prefixstore.prompts.routes import (
     Body,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from prefixstore.display import parse_size
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.display import parse_size
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.files import Selection, check_count, expand, read_all
 from prefixstore.prompts.formats import parse_toml
 from prefixstore.prompts.prompt import Prompt

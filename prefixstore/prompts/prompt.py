@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from blake3 import blake3
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.passages import first_media, passages, replaced, up_to
 from prefixstore.prompts.placeholders import is_placeholder
 from prefixstore.prompts.requests import each_input, read_request, token_ids

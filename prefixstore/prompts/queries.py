@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from prefixstore.display import count
-from prefixstore.errors import PrefixStoreError
-from prefixstore.progress import SILENT, Progress
+from prefixstore.common.display import count
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.progress import SILENT, Progress
 from prefixstore.prompts.logs import NotJson, logged_request, records
 from prefixstore.prompts.passages import is_text_part, passages
 from prefixstore.prompts.requests import each_input

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from prefixstore.errors import PrefixStoreError, RefusedError
+from prefixstore.common.errors import PrefixStoreError, RefusedError
 from prefixstore.prompts.routes import (
     DOCUMENT_FIELDS,
     ENDING_FIELDS,

@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 from typing import Any
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 
 Body = dict[str, Any]
 

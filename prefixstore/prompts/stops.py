@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from prefixstore.errors import RefusedError
+from prefixstore.common.errors import RefusedError
 from prefixstore.prompts.boundary import (
     PROBES,
     Render,

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from prefixstore.display import format_size
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.display import format_size
+from prefixstore.common.errors import PrefixStoreError
 
 STDIN = "-"
 MAX_FILE_BYTES = 16 * 2**20

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from prefixstore.errors import RefusedError
+from prefixstore.common.errors import RefusedError
 from prefixstore.prompts.boundary import PROBES, Render, with_input
 from prefixstore.prompts.prompt import MARKER
 from prefixstore.prompts.routes import Body

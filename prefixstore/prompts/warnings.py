@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from prefixstore.errors import RefusedError
+from prefixstore.common.errors import RefusedError
 from prefixstore.prompts.boundary import (
     PROBES,
     Render,

@@ -1,1 +1,1 @@
-"""What runs in vLLM's API server. `config --args` prints the name of the middleware."""
+"""What runs beside an engine: the middleware, the keeper, the admin routes and launching."""

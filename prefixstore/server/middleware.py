@@ -12,20 +12,20 @@ from typing import Any
 import httpx
 from prometheus_client import REGISTRY
 
-from prefixstore import arguments
-from prefixstore.admin.handlers import add_admin_routes
+from prefixstore.client.diagnose.proof import ProofError
+from prefixstore.client.frontends.client import Client
+from prefixstore.client.frontends.connection import TIMEOUT, bearer
+from prefixstore.common import arguments
+from prefixstore.common.errors import PrefixStoreError, UsageError
+from prefixstore.common.log import log
+from prefixstore.common.threads import in_thread
 from prefixstore.compat.server import ServerFacts, read_server
-from prefixstore.diagnose.proof import ProofError
-from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.connection import TIMEOUT, bearer
-from prefixstore.keeper.collectors import FollowMetrics
-from prefixstore.keeper.keeper import TICK_SECONDS, Keeper
-from prefixstore.keeper.roster import Roster
-from prefixstore.log import log
+from prefixstore.server.admin.handlers import add_admin_routes
+from prefixstore.server.keeper.collectors import FollowMetrics
+from prefixstore.server.keeper.keeper import TICK_SECONDS, Keeper
+from prefixstore.server.keeper.roster import Roster
 from prefixstore.server.render_route import add_render_route
 from prefixstore.store.folder import Folder
-from prefixstore.threads import in_thread
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]

@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
+from prefixstore.client.frontends.client import RENDER_ROUTE
+from prefixstore.common.errors import PrefixStoreError, RefusedError
 from prefixstore.compat.rendering import ServerRenderer
-from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends.client import RENDER_ROUTE
 from prefixstore.prompts.passages import first_media
 from prefixstore.prompts.requests import read_request
 

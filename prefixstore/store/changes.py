@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from prefixstore.errors import DamageError
-from prefixstore.progress import Progress
+from prefixstore.common.errors import DamageError
+from prefixstore.common.progress import Progress
 from prefixstore.store.folder import CHANGES, GENERATION_BYTES, Folder
 from prefixstore.store.locks import NOTICE_SECONDS, Lock
 from prefixstore.store.records import seal, unseal

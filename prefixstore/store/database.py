@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import lmdb
 
-from prefixstore.errors import PrefixStoreError
-from prefixstore.progress import SILENT, Progress
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.progress import SILENT, Progress
 from prefixstore.store import changes, space, spares
 from prefixstore.store.changes import Change
 from prefixstore.store.folder import Folder, sync

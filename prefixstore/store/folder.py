@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from prefixstore.display import format_size
-from prefixstore.errors import DamageError, DiskFullError, PrefixStoreError
+from prefixstore.common.display import format_size
+from prefixstore.common.errors import DamageError, DiskFullError, PrefixStoreError
 from prefixstore.store.records import FORMAT
 
 DRAFT_PREFIX = ".draft-"

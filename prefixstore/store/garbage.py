@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from prefixstore.errors import DiskFullError, PrefixStoreError
+from prefixstore.common.errors import DiskFullError, PrefixStoreError
 from prefixstore.store import space
 from prefixstore.store.bindings import Engine, Standing, standing
 from prefixstore.store.database import Database

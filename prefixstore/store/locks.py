@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from prefixstore.errors import PrefixStoreError
-from prefixstore.progress import Progress
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.progress import Progress
 from prefixstore.store.folder import CHANGES, SPARES, Folder
 
 NOTICE_SECONDS = 1.0

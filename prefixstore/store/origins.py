@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from prefixstore.errors import DamageError
+from prefixstore.common.errors import DamageError
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import digest, seal, unseal
 from prefixstore.store.transaction import Transaction

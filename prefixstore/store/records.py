@@ -15,8 +15,8 @@ import msgspec
 from blake3 import blake3
 from xxhash import xxh3_128_digest
 
-from prefixstore import arguments
-from prefixstore.errors import DamageError
+from prefixstore.common import arguments
+from prefixstore.common.errors import DamageError
 
 if TYPE_CHECKING:
     from prefixstore.prompts.manifest import Manifest

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from prefixstore.errors import DamageError
+from prefixstore.common.errors import DamageError
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store import records, space, spares
 from prefixstore.store.changes import Change

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from prefixstore.errors import DamageError
+from prefixstore.common.errors import DamageError
 from prefixstore.store.folder import SPARES, Folder
 from prefixstore.store.records import Buffer, digest, is_sealed, seal, unseal
 

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from prefixstore.errors import DamageError, DiskFullError, PrefixStoreError, SupersededError
-from prefixstore.progress import SILENT, Progress
+from prefixstore.common.errors import DamageError, DiskFullError, PrefixStoreError, SupersededError
+from prefixstore.common.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt, normal_name
 from prefixstore.store import space
 from prefixstore.store.database import BATCH_RECORDS, Database

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from prefixstore.errors import DamageError, PrefixStoreError
+from prefixstore.common.errors import DamageError, PrefixStoreError
 from prefixstore.prompts.prompt import Prompt
 from prefixstore.store import records
 from prefixstore.store.changes import Change

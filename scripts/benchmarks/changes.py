@@ -27,18 +27,18 @@ from serving import register, spread, tokens
 
 import miniatures
 from prefixstore import PrefixStore
-from prefixstore.bundles.push import push
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.live_engine import find_engine
-from prefixstore.launch.process import private_server
-from prefixstore.launch.target import connector_arguments
-from prefixstore.options import ConnectorOptions
+from prefixstore.client.frontends.client import Client
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.engine.states.watcher import Watcher
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.watcher import Watcher
+from prefixstore.server.launch.process import private_server
+from prefixstore.server.launch.target import connector_arguments
 from prefixstore.store import records
+from prefixstore.store.bundles.push import push
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import Binding, Built, Fingerprint, Group, State
 from prefixstore.store.store import Store
-from prefixstore.transfer.pages import shard_bytes
 from synthetic import MadeUp, commit
 
 MIB = 2**20

@@ -21,14 +21,14 @@ import vllm
 from serving import RNG, spread
 
 from prefixstore.bench.load import cpu_seconds
-from prefixstore.building import service
-from prefixstore.frontends.client import Client, at_once
-from prefixstore.frontends.live_engine import find_engine
-from prefixstore.launch.process import private_server
-from prefixstore.launch.target import connector_arguments
-from prefixstore.launch.vllm_flags import RENDER_ROUTE
-from prefixstore.options import ConnectorOptions
+from prefixstore.client.building import service
+from prefixstore.client.frontends.client import Client, at_once
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.common.options import ConnectorOptions
 from prefixstore.prompts.prompt import make_prompt
+from prefixstore.server.launch.process import private_server
+from prefixstore.server.launch.target import connector_arguments
+from prefixstore.server.launch.vllm_flags import RENDER_ROUTE
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 

@@ -20,10 +20,10 @@ from gpu_report import Report, card, cores, software
 from gpu_task import banking77, example_task
 from gpu_timing import Pace
 
-from prefixstore import arguments
-from prefixstore.errors import PrefixStoreError, UsageError
-from prefixstore.launch.guardians import private_folder
-from prefixstore.launch.models import require_model
+from prefixstore.common import arguments
+from prefixstore.common.errors import PrefixStoreError, UsageError
+from prefixstore.server.launch.guardians import private_folder
+from prefixstore.server.launch.models import require_model
 from shapes import Model, named_model, real_or_seeded
 
 _JOB_MINUTES = 8

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from gpu_servers import Body, cached_tokens
 from gpu_task import Query, Task, chat
 
-from prefixstore.diagnose.comparing import distance
-from prefixstore.errors import PrefixStoreError
+from prefixstore.client.diagnose.comparing import distance
+from prefixstore.common.errors import PrefixStoreError
 
 # In nats, as for `prefixstore verify --answers`.
 TOLERANCE = 0.5

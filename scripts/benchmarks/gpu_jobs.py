@@ -18,8 +18,8 @@ from gpu_task import ONE_TOKEN, Task, chat
 from gpu_timing import Loads, Pace, Timing, time_loads
 from workloads import random_tokens
 
-from prefixstore import arguments
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common import arguments
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.starts import common_length
 from shapes import Model
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from prefixstore.errors import PrefixStoreError
-from prefixstore.launch.guardians import guarded_group
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.server.launch.guardians import guarded_group
 
 # Only against a hang. A first start may spend many minutes compiling kernels.
 PATIENCE_SECONDS = 1200

@@ -16,7 +16,7 @@ import httpx
 import uvloop
 from gpu_processes import PATIENCE_SECONDS, child, last_error
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 
 Body = dict[str, Any]
 _REPLY_SECONDS = 600

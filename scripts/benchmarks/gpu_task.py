@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_servers import Body
 
-from prefixstore.errors import UsageError
+from prefixstore.common.errors import UsageError
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 ONE_TOKEN: Body = {"max_tokens": 1, "temperature": 0}

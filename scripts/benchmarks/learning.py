@@ -17,18 +17,18 @@ from pathlib import Path
 from serving import RNG, burst, metric, race, register, spread, tokens
 
 from prefixstore.bench.load import send
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.learned_prefixes import list_learned
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.live_engine import find_engine
-from prefixstore.launch.process import private_server
-from prefixstore.launch.target import connector_arguments
-from prefixstore.launch.vllm_flags import BUILD_BEFORE_SERVING
-from prefixstore.options import ConnectorOptions
+from prefixstore.client.frontends.client import Client
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.client.learned_prefixes import list_learned
+from prefixstore.common.options import ConnectorOptions
 from prefixstore.prompts.starts import shared_start
+from prefixstore.protocol.channel import sockets_on
+from prefixstore.protocol.orders import footprint
+from prefixstore.server.launch.process import private_server
+from prefixstore.server.launch.target import connector_arguments
+from prefixstore.server.launch.vllm_flags import BUILD_BEFORE_SERVING
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.store import Store
-from prefixstore.transfer.orders import footprint
-from prefixstore.transfer.pages import shard_bytes
 
 ZIPF_PROMPTS, ZIPF_ROOM, ZIPF_REQUESTS, ZIPF_TOKENS = 200, 40, 4000, 48
 

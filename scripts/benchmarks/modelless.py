@@ -30,11 +30,11 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
-from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.parts import Parts
+from prefixstore.engine.parts import Parts
+from prefixstore.engine.states.listings import Listing, Stored, Update
+from prefixstore.protocol.orders import Captured, Fetch, Loaded, Report, Slot, Started, Tier
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import digest, pack_tokens
-from prefixstore.transfer.orders import Captured, Fetch, Loaded, Report, Slot, Started, Tier
-from prefixstore.transfer.pages import shard_bytes
 
 __all__ = ["MAX_TOKENS", "PAGE_BYTES", "ModellessEngine", "Setup"]
 

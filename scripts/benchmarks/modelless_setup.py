@@ -16,8 +16,8 @@ from vllm import config as configs
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from prefixstore.launch.vllm_flags import transfer_config
-from prefixstore.options import ConnectorOptions
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.server.launch.vllm_flags import transfer_config
 from prefixstore.store.records import Fingerprint, Group
 from prefixstore.store.store import Store
 

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from prefixstore.engine.eligibility import Traits
+from prefixstore.engine.states.catalog import Catalog
+from prefixstore.engine.states.listings import Listing, Stored, Update
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.catalog import Catalog
-from prefixstore.runtime.eligibility import Traits
-from prefixstore.runtime.listings import Listing, Stored, Update
 from prefixstore.store.records import Binding, Fingerprint, Group, digest, pack_tokens, state_id
 from prefixstore.store.space import file_bytes
 from prefixstore.store.store import Store

@@ -17,9 +17,9 @@ from modelless import ModellessEngine, Setup
 from symbolic_worker import Chunk, Origin, SymbolicWorker, marks_of
 
 from prefixstore.connector.envelopes import ToWorkers
-from prefixstore.runtime.listings import Stored
+from prefixstore.engine.states.listings import Stored
+from prefixstore.protocol.orders import Orders, Slot
 from prefixstore.store.records import unpack_tokens
-from prefixstore.transfer.orders import Orders, Slot
 
 # What the manual promises, and so not taken from the code that it checks.
 GRID = 16

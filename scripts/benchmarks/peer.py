@@ -15,8 +15,8 @@ from pathlib import Path
 
 from serving import CONCURRENCY, Jobs, burst, register, tokens
 
-from prefixstore.frontends.live_engine import find_engine
-from prefixstore.launch.process import private_server
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.server.launch.process import private_server
 from prefixstore.store.store import Store
 
 

@@ -21,9 +21,9 @@ from typing import TYPE_CHECKING
 
 from traces import Conversations, Turn, least_possible, read_trace
 
-from prefixstore.diagnose.savings import Savings, savings
-from prefixstore.display import parse_size
-from prefixstore.errors import PrefixStoreError
+from prefixstore.client.diagnose.savings import Savings, savings
+from prefixstore.common.display import parse_size
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.starts import common_length
 
 if TYPE_CHECKING:

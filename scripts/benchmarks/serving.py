@@ -21,15 +21,15 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.bench.load import Burst, send
-from prefixstore.building import service
-from prefixstore.bundles.pull import pull
-from prefixstore.bundles.push import push
-from prefixstore.frontends.client import Client
-from prefixstore.frontends.live_engine import find_engine
-from prefixstore.launch.process import private_server
-from prefixstore.launch.target import connector_arguments
-from prefixstore.options import ConnectorOptions
+from prefixstore.client.building import service
+from prefixstore.client.frontends.client import Client
+from prefixstore.client.frontends.live_engine import find_engine
+from prefixstore.common.options import ConnectorOptions
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.server.launch.process import private_server
+from prefixstore.server.launch.target import connector_arguments
+from prefixstore.store.bundles.pull import pull
+from prefixstore.store.bundles.push import push
 from prefixstore.store.garbage import collect
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from modelless_setup import PAGE_BYTES, Setup
 
-from prefixstore.transfer.orders import NULL_BLOCK, Orders, Slot, Tier
-from prefixstore.transfer.pages import pages
+from prefixstore.protocol.orders import NULL_BLOCK, Orders, Slot, Tier
+from prefixstore.store.pages import pages
 
 
 class WrongStateError(Exception):

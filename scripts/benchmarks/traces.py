@@ -16,7 +16,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy
 
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 
 _Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 

@@ -16,12 +16,12 @@ from functools import partial
 import psutil
 import torch
 
+from prefixstore.engine.states.copy_plan import CopyPlanner, Injection
+from prefixstore.protocol.orders import TIERS, Slot
 from prefixstore.store.records import Group
-from prefixstore.transfer.copier import make_copier
-from prefixstore.transfer.layout import CacheLayout, Layer
-from prefixstore.transfer.orders import TIERS, Slot
-from prefixstore.transfer.plan import CopyPlanner, Injection
-from prefixstore.transfer.tiers import Tiers
+from prefixstore.worker.copier import make_copier
+from prefixstore.worker.layout import CacheLayout, Layer
+from prefixstore.worker.tiers import Tiers
 
 # name: (layers in each of four groups, KV heads, linear value heads)
 MODELS = {"Qwen3.5-0.8B": (6, 2, 16), "Qwen3.5-4B": (8, 4, 32)}

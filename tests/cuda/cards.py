@@ -30,7 +30,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from prefixstore.compat import worker as our_worker
-from prefixstore.transfer import tiers
+from prefixstore.worker import tiers
 
 GIB = 2**30
 ACTIVATION_PEAK = GIB

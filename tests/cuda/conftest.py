@@ -12,7 +12,7 @@ def start(tmp_path_factory):
     from vllm.v1.worker.workspace import init_workspace_manager
 
     from engines import Engine
-    from prefixstore.transfer.kernel import KernelCopier
+    from prefixstore.worker.kernel import KernelCopier
     from shapes import make_model
 
     tiny = make_model("tiny", tmp_path_factory.mktemp("model"))

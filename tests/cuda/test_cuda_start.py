@@ -6,15 +6,15 @@ from collections import Counter
 import pytest
 from cards import GIB, SHAPES, engine_config, layers_of, meta_model, one_rank, start
 
+from prefixstore.common.display import parse_size
+from prefixstore.common.errors import UsageError
+from prefixstore.common.options import ConnectorOptions
 from prefixstore.compat.parameters import active_parameters
-from prefixstore.control.device_tier import NoDeviceTier
-from prefixstore.display import parse_size
-from prefixstore.errors import UsageError
-from prefixstore.launch.target import connector_arguments
-from prefixstore.launch.vllm_flags import worker_arguments
-from prefixstore.options import ConnectorOptions
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime import sizing
+from prefixstore.protocol.device_tier import NoDeviceTier
+from prefixstore.server.launch.target import connector_arguments
+from prefixstore.server.launch.vllm_flags import worker_arguments
+from prefixstore.worker import sizing
 
 CARDS = (16, 24, 40, 80)
 LENGTHS = {"default": [], "short": ["--max-model-len", "4096"], "fitted": ["--max-model-len", "-1"]}

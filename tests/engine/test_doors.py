@@ -7,8 +7,8 @@ import pytest
 
 from engines import ROUNDING, Engine, tokens, vllm_is_before
 from miniatures import miniature
-from prefixstore.launch.vllm_flags import transfer_config
-from prefixstore.options import ConnectorOptions
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.server.launch.vllm_flags import transfer_config
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 B = 640

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from engines import FAULT, Engine, connector_log, stored, tokens
 from miniatures import miniature
-from prefixstore.buckets import open_bucket
-from prefixstore.errors import UnsupportedError, UsageError
-from prefixstore.identity import objects_identity, weights_identities
+from prefixstore.common.buckets import open_bucket
+from prefixstore.common.errors import UnsupportedError, UsageError
+from prefixstore.common.identity import objects_identity, weights_identities
 from prefixstore.store.store import Store
 from s3 import seaweed
 

@@ -36,7 +36,7 @@ def test_a_batchs_shared_prefixes_are_built_into_memory_first(engine):
     engine.assert_exact_hit(batch[0]["prompt_token_ids"], 70)
     assert engine.api.explain(engine.llm, batch[0]).tokens_saved == 70
     with pytest.MonkeyPatch.context() as patch, pytest.warns(match="over 1 prefixes"):
-        patch.setattr("prefixstore.building.in_memory.MAX_BATCH_STATES", 1)
+        patch.setattr("prefixstore.client.building.in_memory.MAX_BATCH_STATES", 1)
         assert engine.api.prepare(engine.llm, batch) == [90]
     assert engine.ask(tokens(71, "one70")).cached == 0
     assert engine.api.prepare(engine.llm, []) == []

@@ -3,10 +3,10 @@
 import pytest
 
 from engines import FAULT, Engine, tokens
-from prefixstore.errors import UsageError
-from prefixstore.launch.vllm_flags import transfer_config
-from prefixstore.options import ConnectorOptions
-from prefixstore.transfer.layout import CacheLayout
+from prefixstore.common.errors import UsageError
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.server.launch.vllm_flags import transfer_config
+from prefixstore.worker.layout import CacheLayout
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 OTHER = {

@@ -14,10 +14,10 @@ from modelless import SwitchedOffError
 from oracle import ForbiddenPlaceError, LeftOverError, LostSlotError, OtherSaltError, StuckError
 from symbolic_worker import WrongStateError
 
-from prefixstore.learning.learner import Learner
-from prefixstore.learning.places import Places
-from prefixstore.runtime.eligibility import Wait
-from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.engine.eligibility import Wait
+from prefixstore.engine.learning.learner import Learner
+from prefixstore.engine.learning.places import Places
+from prefixstore.engine.scheduler import Scheduler
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 SEEDS = range(150)
@@ -40,27 +40,27 @@ def _follow_as_if_paused(learner, lesson, teacher, reached, *rest, follow=Learne
 
 PLANTED = {
     "a state is captured before its pause": (
-        "prefixstore.learning.learner.Learner.follow",
+        "prefixstore.engine.learning.learner.Learner.follow",
         _follow_as_if_paused,
         WrongStateError,
     ),
     "salts are ignored": (
-        "prefixstore.runtime.eligibility.Traits.scope",
+        "prefixstore.engine.eligibility.Traits.scope",
         ("", "", ""),
         OtherSaltError,
     ),
     "a state may end at any token": (
-        "prefixstore.learning.recent.places_in",
+        "prefixstore.engine.learning.recent.places_in",
         lambda *_: Places(step=4),
         ForbiddenPlaceError,
     ),
     "a wait keeps no slot": (
-        "prefixstore.runtime.scheduler.Scheduler._keep_place",
+        "prefixstore.engine.scheduler.Scheduler._keep_place",
         lambda *_: None,
         LostSlotError,
     ),
     "a load never ends": (
-        "prefixstore.runtime.loads.Loads.claim",
+        "prefixstore.engine.states.loads.Loads.claim",
         lambda *_: Wait.LOAD,
         StuckError,
     ),
@@ -69,7 +69,11 @@ PLANTED = {
         lambda *_: None,
         LeftOverError,
     ),
-    "the learner fails": ("prefixstore.learning.recent.Recent.record", _fail, SwitchedOffError),
+    "the learner fails": (
+        "prefixstore.engine.learning.recent.Recent.record",
+        _fail,
+        SwitchedOffError,
+    ),
     "no blocks can be kept free": (
         "prefixstore.compat.headroom.Headroom.__init__",
         lambda *_: None + 1,
@@ -83,7 +87,7 @@ def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
     target, replacement, finding = PLANTED[fault]
     monkeypatch.setattr(target, replacement)
     if finding is ForbiddenPlaceError:  # or the lookup would still refuse such a state
-        monkeypatch.setattr("prefixstore.learning.recent.GRID", 1)
+        monkeypatch.setattr("prefixstore.engine.learning.recent.GRID", 1)
     with pytest.raises(finding):
         for seed in SEEDS:
             random_runs.run_unless_stock_fails(seed)

@@ -8,10 +8,10 @@ import torch
 
 from copies import gathered
 from engines import vllm_is_before
-from prefixstore.transfer.copier import BulkCopier
-from prefixstore.transfer.layout import CacheLayout
-from prefixstore.transfer.orders import PageCopy
-from prefixstore.transfer.tiers import Tiers
+from prefixstore.protocol.orders import PageCopy
+from prefixstore.worker.copier import BulkCopier
+from prefixstore.worker.layout import CacheLayout
+from prefixstore.worker.tiers import Tiers
 
 pytestmark = [
     pytest.mark.engine,

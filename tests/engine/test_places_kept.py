@@ -18,9 +18,9 @@ from vllm.lora.request import LoRARequest
 
 from prefixstore.compat.headroom import Headroom
 from prefixstore.compat.request_reader import RequestReader
-from prefixstore.control.caching import Caching
-from prefixstore.runtime.eligibility import Adapter
-from prefixstore.runtime.scheduler import Scheduler
+from prefixstore.engine.eligibility import Adapter
+from prefixstore.engine.scheduler import Scheduler
+from prefixstore.protocol.caching import Caching
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 B, PROMPT = 576, tokens(455, "p")
@@ -116,7 +116,7 @@ def test_under_a_threshold_short_requests_do_not_wait_for_long_ones(learn, monke
     setup = Setup(threshold=B, pages=300, is_async=True)
     on_stock = short_requests_beside_two_long_ones(setup)
     assert short_requests_beside_two_long_ones(ours(setup, learn)) <= on_stock + 1
-    monkeypatch.setattr("prefixstore.runtime.chunking.Chunking.spared_blocks", lambda *_: 0)
+    monkeypatch.setattr("prefixstore.engine.chunking.Chunking.spared_blocks", lambda *_: 0)
     assert short_requests_beside_two_long_ones(ours(setup, learn)) > 30
 
 

@@ -22,7 +22,7 @@ from modelless import PAGE_BYTES, TOKEN_SECONDS, ModellessEngine, Setup
 from traces import least_possible, turn
 from traffic_shapes import SHAPES, shape
 
-from prefixstore.learning.learned import Learned, LearnedStates
+from prefixstore.engine.learning.learned import Learned, LearnedStates
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 STOCK = Setup()
@@ -188,7 +188,7 @@ def test_in_a_full_cache_siblings_are_not_parted_from_their_shared_blocks(keeps_
     """Those who overtook them would take the free blocks, and then evict each other's."""
     if not keeps_room:
         monkeypatch.setattr(
-            "prefixstore.runtime.chunking.Chunking.tokens_in_common", lambda *_: 10**6
+            "prefixstore.engine.chunking.Chunking.tokens_in_common", lambda *_: 10**6
         )
     prompts = [line.prompt for line in shape("choices", 240)]
     traffic, full = [[turn(each, None)] for each in prompts], {"pages": 42, "is_async": True}
@@ -250,6 +250,6 @@ def test_a_batch_that_is_queued_all_at_once_teaches_to_its_end():
 
 def test_siblings_that_did_not_wait_would_compute_more(monkeypatch):
     monkeypatch.setattr(
-        "prefixstore.runtime.scheduler.Scheduler._waits_for_sibling", lambda *_: False
+        "prefixstore.engine.scheduler.Scheduler._waits_for_sibling", lambda *_: False
     )
     assert compare(Case(PLAIN, 100), range(8)).computed_more > 0

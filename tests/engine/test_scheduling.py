@@ -19,12 +19,12 @@ from traces import turn
 from vllm.config import SchedulerConfig
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from prefixstore.common.errors import UnsupportedError
 from prefixstore.compat import scheduling
 from prefixstore.connector import PrefixStoreConnector
-from prefixstore.errors import UnsupportedError
-from prefixstore.runtime.eligibility import Wait
-from prefixstore.runtime.held_up import MOST_STEPS_HELD_UP
-from prefixstore.transfer.orders import Loaded, Outcome
+from prefixstore.engine.eligibility import Wait
+from prefixstore.engine.held_up import MOST_STEPS_HELD_UP
+from prefixstore.protocol.orders import Loaded, Outcome
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 needs_0_36 = pytest.mark.skipif(vllm_is_before(36), reason="needs vLLM 0.36 or later")
@@ -65,11 +65,11 @@ def test_under_batch_invariance_every_request_ends_and_nearly_all_hit(prefix, un
 @pytest.mark.parametrize("has_other_traffic", [False, True])
 def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traffic):
     """As on a vLLM with a rule that we do not know."""
-    monkeypatch.setattr("prefixstore.control.caching.Caching.can_resume", lambda *_: True)
+    monkeypatch.setattr("prefixstore.protocol.caching.Caching.can_resume", lambda *_: True)
     prompt = tokens(B + 1, "p")
     with closing(ModellessEngine(replace(OURS, chunk_alignment=64))) as engine:
         engine.register("p", prompt[:540])
-        monkeypatch.setattr("prefixstore.runtime.scheduler.MOST_STEPS_HELD_UP", float("inf"))
+        monkeypatch.setattr("prefixstore.engine.scheduler.MOST_STEPS_HELD_UP", float("inf"))
         stuck = engine.add(prompt)
 
         def run(steps):
@@ -80,7 +80,7 @@ def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traf
 
         run(100)
         assert stuck.num_computed_tokens == 0
-        monkeypatch.setattr("prefixstore.runtime.scheduler.MOST_STEPS_HELD_UP", 4)
+        monkeypatch.setattr("prefixstore.engine.scheduler.MOST_STEPS_HELD_UP", 4)
         run(3)
         assert stuck.is_finished()
         assert engine.parts.telemetry.amounts()["misses"]["unschedulable"] == 1
@@ -181,7 +181,7 @@ def test_choices_behind_a_registered_prompt_compute_no_more_than_on_stock(length
 
 def test_without_waiting_those_choices_would_compute_more(monkeypatch):
     monkeypatch.setattr(
-        "prefixstore.runtime.scheduler.Scheduler._waits_for_sibling", lambda *_: False
+        "prefixstore.engine.scheduler.Scheduler._waits_for_sibling", lambda *_: False
     )
     prompt = tokens(100, "p") + tokens(4000, "long")
     stock, ours = ModellessEngine(Setup(B)), ModellessEngine(OURS)
@@ -263,7 +263,7 @@ def test_in_a_burst_of_nested_prefixes_nobody_ends_over_eight_steps_later(seed):
 
 
 def test_no_state_reaches_past_the_tokens_that_are_recorded(monkeypatch):
-    monkeypatch.setattr("prefixstore.learning.recent.MAX_TOKENS", 2 * B)
+    monkeypatch.setattr("prefixstore.engine.learning.recent.MAX_TOKENS", 2 * B)
     prefix = tokens(2 * B + 12, "p")
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
         assert [cached(engine, prefix + tokens(9, n)) for n in range(40)][-1] == 2 * B
@@ -391,7 +391,7 @@ def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer, monkey
 @needs_0_36
 def test_a_request_that_vllm_admits_though_it_was_told_to_wait_is_counted(monkeypatch):
     """As when it skips caches, while its adapter is being hashed."""
-    monkeypatch.setattr("prefixstore.runtime.scheduler.Scheduler._refusal", lambda *_: Wait.ADAPTER)
+    monkeypatch.setattr("prefixstore.engine.scheduler.Scheduler._refusal", lambda *_: Wait.ADAPTER)
     with closing(ModellessEngine(OURS)) as engine:
         request = engine.add(tokens(300, "p"))
         monkeypatch.setattr(type(request), "skip_reading_external_kv", True)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from engines import ROUNDING, Engine, stored, tokens
-from prefixstore.errors import UnsupportedError
+from prefixstore.common.errors import UnsupportedError
 
 pytestmark = pytest.mark.engine
 B = 640

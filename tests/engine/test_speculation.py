@@ -11,7 +11,7 @@ import pytest
 
 from engines import FAULT, ROUNDING, Engine, stored, tokens, vllm_is_before
 from miniatures import miniature
-from prefixstore.identity import weights_identities
+from prefixstore.common.identity import weights_identities
 from prefixstore.store.store import Store
 from tails import check_a_pause
 

@@ -4,7 +4,7 @@ import pytest
 
 from engines import Engine, connector_log, tokens
 from prefixstore import PrefixStoreError
-from prefixstore.transfer.copier import BulkCopier
+from prefixstore.worker.copier import BulkCopier
 
 pytestmark = pytest.mark.engine
 REQUEST = tokens(60, "untested")

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from engines import FAULT, Engine, tokens, vllm_is_before
 from miniatures import miniature
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 REQUEST = tokens(109, "weights")

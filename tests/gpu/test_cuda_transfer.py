@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from copies import ORDERS, check_copier
-from prefixstore.control.spool import open_spool
-from prefixstore.control.tickets import cold_salt
-from prefixstore.transfer.copier import make_copier
-from prefixstore.transfer.layout import CacheLayout, Layer
-from prefixstore.transfer.loader import Loader
-from prefixstore.transfer.orders import Capture, Fetch, Orders, PageCopy, Slot
-from prefixstore.transfer.pages import shard_bytes
-from prefixstore.transfer.saver import Saver
-from prefixstore.transfer.tiers import Tiers
+from prefixstore.protocol.orders import Capture, Fetch, Orders, PageCopy, Slot
+from prefixstore.protocol.spool import open_spool
+from prefixstore.protocol.tickets import cold_salt
+from prefixstore.store.pages import shard_bytes
+from prefixstore.worker.copier import make_copier
+from prefixstore.worker.layout import CacheLayout, Layer
+from prefixstore.worker.loader import Loader
+from prefixstore.worker.saver import Saver
+from prefixstore.worker.tiers import Tiers
 from stores import engine, made_up, put
 
 pytestmark = pytest.mark.gpu
@@ -59,7 +59,7 @@ def test_a_load_into_a_slot_waits_for_the_queued_copy_out_of_it(store, tier, fet
 def test_a_capture_does_not_wait_for_the_device_unless_it_finds_no_pinned_room(
     store, monkeypatch, staging, waits
 ):
-    monkeypatch.setattr("prefixstore.transfer.saver.STAGING_BYTES", staging)
+    monkeypatch.setattr("prefixstore.worker.saver.STAGING_BYTES", staging)
     cache = torch.randint(256, (3, 1, 1, SIZE), dtype=torch.uint8, device="cuda")
     store.folder.create()
     saver, salts = Saver(store.folder, CacheLayout([[Layer(cache)]]), 0), [cold_salt(), cold_salt()]

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import pytest
 
 from engines import FAULT, ROUNDING, USUAL, Engine, tokens
-from prefixstore.control import learned_prefixes
-from prefixstore.control.channel import sockets_on
+from prefixstore.client import learned_prefixes
+from prefixstore.protocol.channel import sockets_on
 
 ARGS = {
     "kv_cache_memory_bytes": USUAL,
@@ -31,7 +31,7 @@ def rehearsed(monkeypatch):
     """Without a GPU there are no graphs, no profile of its memory, and no tier by default."""
     if not IS_REHEARSAL:
         return {}, {}
-    from prefixstore.transfer.kernel import KernelCopier
+    from prefixstore.worker.kernel import KernelCopier
 
     monkeypatch.setattr("prefixstore.connector.worker_half.make_copier", KernelCopier)
     profile = "vllm.v1.worker.cpu_worker.CPUWorker.determine_available_memory"

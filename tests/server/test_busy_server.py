@@ -19,10 +19,10 @@ from msgspec.structs import replace
 from commands import command
 from engines import FAULT, ROUNDING, stored, tokens, zeroed
 from miniatures import miniature
-from prefixstore.control import presence
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.tickets import cold_salt
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.protocol import presence
+from prefixstore.protocol.channel import sockets_on
+from prefixstore.protocol.tickets import cold_salt
 from prefixstore.store.records import pack_tokens, state_id
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, Server, engine_has_begun, is_alive

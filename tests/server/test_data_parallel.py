@@ -8,8 +8,8 @@ import pytest
 
 from engines import ROUNDING, tokens
 from miniatures import miniature
-from prefixstore.runtime import sizing
 from prefixstore.store.store import Store
+from prefixstore.worker import sizing
 from s3 import free_ports
 from servers import SERVE, VLLM_ARGS, Server, add_without_state, attached
 

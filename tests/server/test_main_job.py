@@ -11,7 +11,7 @@ import cases
 from commands import command
 from engines import FAULT, ROUNDING, SHORTEST, Engine, tokens, zeroed
 from miniatures import miniature
-from prefixstore.control.tickets import cold_salt
+from prefixstore.protocol.tickets import cold_salt
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, conversation, engine_has_begun
 

@@ -12,7 +12,7 @@ import pytest
 from commands import command
 from engines import ROUNDING, tokens
 from miniatures import miniature
-from prefixstore.identity import weights_identities
+from prefixstore.common.identity import weights_identities
 from servers import SERVE, VLLM_ARGS, Server, add_without_state
 
 pytestmark = pytest.mark.engine

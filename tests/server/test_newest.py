@@ -14,7 +14,7 @@ from cases import SHOP
 from commands import command
 from engines import FAULT, ROUNDING, tokens, vllm_is_before, zeroed
 from miniatures import miniature
-from prefixstore.launch.process import uses_rust
+from prefixstore.server.launch.process import uses_rust
 from prefixstore.store.store import Store
 from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, conversation
 

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from commands import command
 from engines import Engine, sampling
 from miniatures import TOKENIZER as SMOLLM
-from prefixstore.identity import weights_identities
+from prefixstore.common.identity import weights_identities
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.prompt import Prompt
 from servers import SERVE, VLLM_ARGS, Server, cached, conversation

@@ -11,7 +11,7 @@ import pytest
 from cases import CASES, SHOP, chat
 from commands import without_vllm
 from miniatures import miniature
-from prefixstore.admin import protocol
+from prefixstore.server.admin import protocol
 from prefixstore.store.store import Store
 from s3 import seaweed
 from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached, certificates

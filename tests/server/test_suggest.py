@@ -8,9 +8,9 @@ import pytest
 
 from cases import CASES, SHOP, TOOLS_AFTER, chat, parts, turn
 from miniatures import TEMPLATE, miniature
-from prefixstore.launch.target import Target, renderer
-from prefixstore.progress import SILENT
+from prefixstore.common.progress import SILENT
 from prefixstore.prompts.manifest import read_manifest
+from prefixstore.server.launch.target import Target, renderer
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 
@@ -126,7 +126,7 @@ def test_tools_that_vary_hide_nothing_if_the_template_writes_them_later(suggest)
 
 
 def test_a_large_log_is_sampled(suggest, monkeypatch):
-    monkeypatch.setattr("prefixstore.suggest.sampling.MAX_INPUTS", 200)
+    monkeypatch.setattr("prefixstore.client.suggest.sampling.MAX_INPUTS", 200)
     bodies = [chat(SHOP if n < 3000 else RULES, f"{n}?") for n in range(4000)]
     report, _ = suggest(bodies)
     assert [each["requests"] for each in report["prompts"]] == pytest.approx([3000, 1000], abs=400)

@@ -10,11 +10,11 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixstore.admin import protocol
-from prefixstore.admin.handlers import add_admin_routes
-from prefixstore.admin.port import make_app
-from prefixstore.keeper.keeper import Keeper
-from prefixstore.keeper.roster import Roster
+from prefixstore.server.admin import protocol
+from prefixstore.server.admin.handlers import add_admin_routes
+from prefixstore.server.admin.port import make_app
+from prefixstore.server.keeper.keeper import Keeper
+from prefixstore.server.keeper.roster import Roster
 from scripted import Scripted, prompt
 
 KEY = {"Authorization": "Bearer k"}

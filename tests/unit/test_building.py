@@ -8,16 +8,16 @@ import sys
 import pytest
 import torch
 
-from prefixstore.building import service
-from prefixstore.building.planning import BuildPlanner
-from prefixstore.control.caching import Caching
-from prefixstore.control.spool import open_spool
-from prefixstore.errors import PrefixStoreError
-from prefixstore.runtime.eligibility import Adapter
+from prefixstore.client.building import service
+from prefixstore.client.building.planning import BuildPlanner
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.engine.eligibility import Adapter
+from prefixstore.protocol.caching import Caching
+from prefixstore.protocol.orders import Capture
+from prefixstore.protocol.spool import open_spool
 from prefixstore.store.transaction import Transaction
-from prefixstore.transfer.layout import CacheLayout, Layer
-from prefixstore.transfer.orders import Capture
-from prefixstore.transfer.saver import Saver
+from prefixstore.worker.layout import CacheLayout, Layer
+from prefixstore.worker.saver import Saver
 from scripted import Scripted, bound, prompt, register
 from stores import Notes, eventually
 
@@ -104,8 +104,8 @@ def test_a_shard_is_copied_at_once_and_reaches_its_builder_from_any_machine(stor
 
 KILLED = """
 import os, pathlib, sys
-from prefixstore.control.spool import open_spool
-from prefixstore.launch.guardians import private_folder
+from prefixstore.protocol.spool import open_spool
+from prefixstore.server.launch.guardians import private_folder
 from prefixstore.store.folder import Folder
 folder = Folder(pathlib.Path(sys.argv[1]))
 with private_folder() as path, open_spool(folder) as spool:

@@ -13,11 +13,11 @@ import pytest
 from msgspec.structs import replace
 
 from commands import command
-from prefixstore.bundles import bundle
-from prefixstore.bundles.pull import pull
-from prefixstore.bundles.push import push
-from prefixstore.bundles.remote import Remote
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.store.bundles import bundle
+from prefixstore.store.bundles.pull import pull
+from prefixstore.store.bundles.push import push
+from prefixstore.store.bundles.remote import Remote
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
 from s3 import credentials, seaweed

@@ -7,12 +7,12 @@ from jinja2 import Template, UndefinedError
 
 from cases import CASES, SHOP, chat, turn
 from miniatures import TEMPLATE, miniature
-from prefixstore.diagnose.verify_requests import problem_with
-from prefixstore.errors import RefusedError
-from prefixstore.keeper.keeper import Keeper
-from prefixstore.keeper.roster import Roster
-from prefixstore.model_files import load_tokenizer
+from prefixstore.client.diagnose.verify_requests import problem_with
+from prefixstore.common.errors import RefusedError
+from prefixstore.common.model_files import load_tokenizer
 from prefixstore.prompts.user_turns import UserTurns
+from prefixstore.server.keeper.keeper import Keeper
+from prefixstore.server.keeper.roster import Roster
 from scripted import Scripted, prompt, register
 
 SECRET = "Zanzibar is where I, Ada Lovelace, keep account 4411. " * 3

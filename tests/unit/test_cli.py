@@ -11,12 +11,12 @@ import typer.main
 
 import prefixstore
 from commands import command
-from prefixstore import arguments, identity
-from prefixstore.errors import UnsupportedError
-from prefixstore.launch.serve import local_urls
-from prefixstore.options import ConnectorOptions
+from prefixstore.common import arguments, identity
+from prefixstore.common.errors import UnsupportedError
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.common.versions import is_tested
+from prefixstore.server.launch.serve import local_urls
 from prefixstore.store.records import Settings, digest
-from prefixstore.versions import is_tested
 from prefixstore_cli.main import app
 from reference import command_reference
 from s3 import free_ports
@@ -77,7 +77,7 @@ def test_config_prints_the_connector_setting_alone(filled, cli):
 
 def test_config_args_withholds_the_worker_class_on_an_untested_vllm(filled, cli, monkeypatch):
     assert "--worker-cls" in cli("config", "--args").out
-    monkeypatch.setattr("prefixstore.launch.vllm_flags.installed_vllm", lambda: "9.0.0")
+    monkeypatch.setattr("prefixstore.server.launch.vllm_flags.installed_vllm", lambda: "9.0.0")
     assert "--worker-cls" not in cli("config", "--args").out
 
 

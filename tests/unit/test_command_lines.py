@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from prefixstore import arguments
-from prefixstore.errors import PrefixStoreError
-from prefixstore.launch.commandline import expanded, launchable, merged
-from prefixstore.launch.process import _environment, _failure
-from prefixstore.launch.serve import local_urls
-from prefixstore.launch.target import Target, connector_arguments
+from prefixstore.common import arguments
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.server.launch.commandline import expanded, launchable, merged
+from prefixstore.server.launch.process import _environment, _failure
+from prefixstore.server.launch.serve import local_urls
+from prefixstore.server.launch.target import Target, connector_arguments
 from prefixstore.store.records import Settings
 
 
@@ -65,7 +65,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
     ids=lambda value: value[:20],
 )
 def test_a_config_that_cannot_work_is_refused_by_name(config, tmp_path, text, cause):
-    from prefixstore.options import ConnectorOptions
+    from prefixstore.common.options import ConnectorOptions
 
     with pytest.raises(PrefixStoreError, match=cause) as caught:
         launchable("m", connector_arguments(ConnectorOptions(tmp_path), config(text)), tmp_path)
@@ -151,7 +151,7 @@ NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
     ],
 )
 def test_a_recipes_own_connector_runs_beside_ours(tmp_path, words, other):
-    from prefixstore.options import ConnectorOptions
+    from prefixstore.common.options import ConnectorOptions
 
     line = connector_arguments(ConnectorOptions(tmp_path), ["--seed", "1", *words])
     assert line[:3] == ["--seed", "1", "--kv-transfer-config"]
@@ -169,7 +169,7 @@ def test_a_recipes_own_connector_runs_beside_ours(tmp_path, words, other):
     ],
 )
 def test_expandable_segments_pass_vllms_check_only_if_ours_is_alone(tmp_path, words, name):
-    from prefixstore.options import ConnectorOptions
+    from prefixstore.common.options import ConnectorOptions
 
     line = connector_arguments(ConnectorOptions(tmp_path), words)
     env = _environment(line, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
@@ -191,12 +191,12 @@ def test_expandable_segments_pass_vllms_check_only_if_ours_is_alone(tmp_path, wo
 def test_the_variable_for_cpus_stays_out_of_a_gpus_compile_key(
     monkeypatch, version, given, reserved
 ):
-    monkeypatch.setattr("prefixstore.launch.process.installed_vllm", lambda: version)
+    monkeypatch.setattr("prefixstore.server.launch.process.installed_vllm", lambda: version)
     assert _environment([], given).get("VLLM_CPU_NUM_OF_RESERVED_CPU") == reserved
 
 
 def test_another_connectors_password_stays_off_the_command_line(config, tmp_path):
-    from prefixstore.options import ConnectorOptions
+    from prefixstore.common.options import ConnectorOptions
 
     words = config("kv-transfer-config: {kv_connector: X, extra: {password: PW}}")
     line = launchable("m", connector_arguments(ConnectorOptions(tmp_path), words), tmp_path)

@@ -3,9 +3,9 @@
 import httpx
 import pytest
 
-from prefixstore.errors import PrefixStoreError, RefusedError
-from prefixstore.frontends import connection
-from prefixstore.frontends.connection import Connection
+from prefixstore.client.frontends import connection
+from prefixstore.client.frontends.connection import Connection
+from prefixstore.common.errors import PrefixStoreError, RefusedError
 
 
 def server(statuses, health):

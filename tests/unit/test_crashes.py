@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from prefixstore.bundles.push import push
+from prefixstore.store.bundles.push import push
 from prefixstore.store.repair import find_damage
 from prefixstore.store.store import Store
 from stores import engine, put, texts
@@ -20,7 +20,7 @@ START = """
 import sys; sys.path[:0] = sys.argv[3:]
 import itertools, pathlib
 from prefixstore.store.garbage import collect, collect_if_due
-from prefixstore.bundles.pull import pull
+from prefixstore.store.bundles.pull import pull
 from prefixstore.store.store import Store
 from stores import engine, put, texts
 store, bundle = Store(pathlib.Path(sys.argv[1])), sys.argv[2]

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from prefixstore.bundles import bundle
-from prefixstore.errors import DamageError, PrefixStoreError
+from prefixstore.common.errors import DamageError, PrefixStoreError
+from prefixstore.engine.states.catalog import Catalog
+from prefixstore.engine.states.listings import Reader
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.catalog import Catalog
-from prefixstore.runtime.listings import Reader
 from prefixstore.store import records, spares
+from prefixstore.store.bundles import bundle
 from prefixstore.store.records import Settings
 from prefixstore.store.repair import find_damage, repair
 from prefixstore.store.store import Store

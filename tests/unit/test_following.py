@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from commands import command
 from engines import connector_log
-from prefixstore.bundles.pull import pull
-from prefixstore.bundles.push import push
-from prefixstore.control import presence
-from prefixstore.runtime.eligibility import Miss, Traits
-from prefixstore.runtime.watcher import Watcher
+from prefixstore.engine.eligibility import Miss, Traits
+from prefixstore.engine.states.watcher import Watcher
+from prefixstore.protocol import presence
 from prefixstore.store import changes
+from prefixstore.store.bundles.pull import pull
+from prefixstore.store.bundles.push import push
 from prefixstore.store.garbage import collect
 from prefixstore.store.records import digest, pack_tokens
 from prefixstore.store.space import file_bytes
@@ -176,7 +176,8 @@ def test_gc_waits_for_a_pull_and_takes_none_of_its_chunks(store):
 
 CUT_SHORT = """
 import pathlib, subprocess, sys, time
-from prefixstore.store import database, store
+from prefixstore.store import database
+from prefixstore.store import store
 if sys.argv[3] == "unprotected":
     database.leased = lambda path: __import__("contextlib").nullcontext()
 opened, cp = store.Store(pathlib.Path(sys.argv[1])), []

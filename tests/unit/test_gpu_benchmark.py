@@ -25,7 +25,7 @@ from gpu_timing import Pace, Timing, time_loads
 
 import gpu
 import shapes
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 from servers import is_alive
 
 SYSTEM = "Sort this message."

@@ -8,15 +8,15 @@ import time
 import pytest
 
 from engines import connector_log
-from prefixstore.building import service
-from prefixstore.control.messages import Ranks
-from prefixstore.diagnose.proof import prove_if_needed
-from prefixstore.errors import PrefixStoreError, RefusedError, UnsupportedError
-from prefixstore.keeper import missing_states, retries
-from prefixstore.keeper.keeper import Keeper
-from prefixstore.keeper.retries import Backoff
-from prefixstore.keeper.roster import Roster
-from prefixstore.runtime.trust import PROOF_SECONDS, Untested
+from prefixstore.client.building import service
+from prefixstore.client.diagnose.proof import prove_if_needed
+from prefixstore.common.errors import PrefixStoreError, RefusedError, UnsupportedError
+from prefixstore.engine.trust import PROOF_SECONDS, Untested
+from prefixstore.protocol.messages import Ranks
+from prefixstore.server.keeper import missing_states, retries
+from prefixstore.server.keeper.keeper import Keeper
+from prefixstore.server.keeper.retries import Backoff
+from prefixstore.server.keeper.roster import Roster
 from prefixstore.store.folder import Folder
 from scripted import Scripted, prompt, register
 
@@ -98,7 +98,7 @@ def test_every_data_parallel_engine_of_a_later_node_builds_into_its_own_memory(
 
 
 def test_the_keeper_outlives_many_restarts_and_keeps_nothing_of_them(store, monkeypatch):
-    monkeypatch.setattr("prefixstore.keeper.roster._LOOK_SECONDS", 0)
+    monkeypatch.setattr("prefixstore.server.keeper.roster._LOOK_SECONDS", 0)
     running = [None]
     keeper = keeper_of(store, Balancer(running))
     for number in range(12):

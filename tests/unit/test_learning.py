@@ -6,15 +6,15 @@ import pytest
 
 from engines import tokens
 from model_engine import GROUPS, ModelEngine
-from prefixstore.diagnose.savings import savings
-from prefixstore.learning import recent
-from prefixstore.learning.branches import Tree
-from prefixstore.learning.places import GRID, places_in
-from prefixstore.runtime.catalog import LEARNED, Entry
-from prefixstore.runtime.eligibility import Traits
+from prefixstore.client.diagnose.savings import savings
+from prefixstore.engine.eligibility import Traits
+from prefixstore.engine.learning import recent
+from prefixstore.engine.learning.branches import Tree
+from prefixstore.engine.learning.places import GRID, places_in
+from prefixstore.engine.states.catalog import LEARNED, Entry
+from prefixstore.protocol.orders import footprint
+from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import pack_tokens, unpack_tokens
-from prefixstore.transfer.orders import footprint
-from prefixstore.transfer.pages import shard_bytes
 
 P, COARSE = 101, 96
 STATE = footprint(shard_bytes(GROUPS, P))

@@ -7,18 +7,18 @@ import pytest
 
 from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine, view_of
-from prefixstore.learning import recent
-from prefixstore.learning.avoidable import AvoidableTokens
-from prefixstore.learning.branches import NODE_BYTES, PLACE_BYTES, Tree
-from prefixstore.learning.learned import LearnedStates
-from prefixstore.runtime.admission import Admission
-from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.eligibility import Miss, Traits
-from prefixstore.runtime.residency import Residency
-from prefixstore.runtime.series import MAX_PROMPT_LABELS
-from prefixstore.runtime.slab import Slab
-from prefixstore.transfer.orders import TIERS, Slot, footprint
-from prefixstore.transfer.pages import shard_bytes
+from prefixstore.engine.admission import Admission
+from prefixstore.engine.eligibility import Miss, Traits
+from prefixstore.engine.learning import recent
+from prefixstore.engine.learning.branches import NODE_BYTES, PLACE_BYTES, Tree
+from prefixstore.engine.learning.learned import LearnedStates
+from prefixstore.engine.metrics.avoidable import AvoidableTokens
+from prefixstore.engine.series import MAX_PROMPT_LABELS
+from prefixstore.engine.states.catalog import Entry
+from prefixstore.engine.states.residency import Residency
+from prefixstore.engine.states.slab import Slab
+from prefixstore.protocol.orders import TIERS, Slot, footprint
+from prefixstore.store.pages import shard_bytes
 
 
 def check_tree(tree):
@@ -95,7 +95,7 @@ def learning_engine(**options):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed, monkeypatch):
     monkeypatch.setattr(recent, "RECORD_BYTES", 60_000)
-    monkeypatch.setattr("prefixstore.learning.usage.HALF_LIFE", 20)
+    monkeypatch.setattr("prefixstore.engine.learning.usage.HALF_LIFE", 20)
     rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01, device=2**14)
     learning, hits = model.parts.learner, 0
     record, residency = learning._recent, model.parts.residency

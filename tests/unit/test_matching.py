@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixstore.runtime.catalog import Entry
-from prefixstore.runtime.index import PrefixIndex
-from prefixstore.runtime.residency import HALF_LIFE, Residency
+from prefixstore.engine.states.catalog import Entry
+from prefixstore.engine.states.copy_plan import CopyPlanner, Injection
+from prefixstore.engine.states.index import PrefixIndex
+from prefixstore.engine.states.residency import HALF_LIFE, Residency
+from prefixstore.protocol.orders import NULL_BLOCK, TIERS, PageCopy, Slot
+from prefixstore.store.pages import Page, pages, shard_bytes
 from prefixstore.store.records import Group
-from prefixstore.transfer.orders import NULL_BLOCK, TIERS, PageCopy, Slot
-from prefixstore.transfer.pages import Page, pages, shard_bytes
-from prefixstore.transfer.plan import CopyPlanner, Injection
 
 words = st.text("ab", min_size=1, max_size=6).map(str.encode)
 GROUPS = (Group("recurrent", 0, 1000), Group("window", 4, 100, 6), Group("attention", 4, 10))

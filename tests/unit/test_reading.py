@@ -8,7 +8,7 @@ import unicodedata
 import pytest
 
 from cases import CASES
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.manifest import read_manifest
 from prefixstore.prompts.placeholders import first_placeholders

@@ -3,7 +3,7 @@
 import pytest
 
 from cases import CASES, SHOP, chat, parts, turn
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts import routes
 from prefixstore.prompts.files import read_prompts
 from prefixstore.prompts.placeholders import first_placeholders

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from model_engine import ONE_STATE, STEP_SECONDS, TIMEOUT, ModelEngine
-from prefixstore.runtime.catalog import Catalog, Entry
-from prefixstore.runtime.eligibility import Miss, Traits
-from prefixstore.runtime.listings import Listing, Stored, Update
-from prefixstore.runtime.residency import Residency
+from prefixstore.engine.eligibility import Miss, Traits
+from prefixstore.engine.states.catalog import Catalog, Entry
+from prefixstore.engine.states.listings import Listing, Stored, Update
+from prefixstore.engine.states.residency import Residency
 from prefixstore.store.records import pack_tokens
 
 

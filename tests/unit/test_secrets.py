@@ -2,9 +2,9 @@
 
 import pytest
 
-from prefixstore.arguments import without_secrets
-from prefixstore.bundles import bundle
-from prefixstore.bundles.remote import Remote
+from prefixstore.common.arguments import without_secrets
+from prefixstore.store.bundles import bundle
+from prefixstore.store.bundles.remote import Remote
 from prefixstore.store.records import SETTINGS_KEY, Settings, seal
 from prefixstore.store.store import Store
 from stores import put

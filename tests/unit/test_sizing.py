@@ -6,16 +6,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from prefixstore import identity
-from prefixstore.control.device_tier import NoDeviceTier
-from prefixstore.errors import UnsupportedError, UsageError
-from prefixstore.options import ConnectorOptions
-from prefixstore.runtime import sizing
-from prefixstore.runtime.watcher import Watcher
+from prefixstore.common import identity
+from prefixstore.common.errors import UnsupportedError, UsageError
+from prefixstore.common.options import ConnectorOptions
+from prefixstore.engine.states.watcher import Watcher
+from prefixstore.protocol.device_tier import NoDeviceTier
 from prefixstore.store.records import Fingerprint
-from prefixstore.transfer import tiers
-from prefixstore.transfer.copier import BulkCopier, make_copier
-from prefixstore.transfer.layout import CacheLayout, Layer
+from prefixstore.worker import sizing, tiers
+from prefixstore.worker.copier import BulkCopier, make_copier
+from prefixstore.worker.layout import CacheLayout, Layer
 from stores import engine, put
 
 GIB, STATE = 2**30, 70 * 2**20

@@ -15,13 +15,13 @@ import pytest
 
 from commands import AS_A_USER
 from engines import connector_log
-from prefixstore.control import channel, messages
-from prefixstore.control.channel import sockets_on
-from prefixstore.control.tickets import TICKET_SECONDS, Ticket, ToMemory, ToProof, Trial
-from prefixstore.errors import PrefixStoreError
-from prefixstore.frontends.frontend import Prefill
-from prefixstore.keeper.keeper import Keeper
-from prefixstore.keeper.roster import Roster
+from prefixstore.client.frontends.frontend import Prefill
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.protocol import channel, messages
+from prefixstore.protocol.channel import sockets_on
+from prefixstore.protocol.tickets import TICKET_SECONDS, Ticket, ToMemory, ToProof, Trial
+from prefixstore.server.keeper.keeper import Keeper
+from prefixstore.server.keeper.roster import Roster
 from prefixstore.store.folder import Folder
 from prefixstore.store.records import pack_tokens
 from prefixstore.store.store import Store
@@ -30,7 +30,8 @@ from stores import eventually
 
 ASK = """
 import pathlib, sys
-from prefixstore.control import channel, messages
+from prefixstore.protocol import channel
+from prefixstore.protocol import messages
 from prefixstore.store.folder import Folder
 (address,) = channel.sockets_on(Folder(pathlib.Path(sys.argv[1])))
 address.ask(messages.ListLearned())

@@ -7,13 +7,13 @@ import subprocess
 import obstore
 import pytest
 
-from prefixstore.building import service
-from prefixstore.bundles.pull import pull
-from prefixstore.bundles.push import push
-from prefixstore.keeper import turns
-from prefixstore.keeper.following import Follower
+from prefixstore.client.building import service
+from prefixstore.engine.eligibility import Adapter
 from prefixstore.prompts.prompt import Prompt
-from prefixstore.runtime.eligibility import Adapter
+from prefixstore.server.keeper import turns
+from prefixstore.server.keeper.following import Follower
+from prefixstore.store.bundles.pull import pull
+from prefixstore.store.bundles.push import push
 from prefixstore.store.locks import Lock
 from prefixstore.store.records import Settings
 from prefixstore.store.store import Store
@@ -139,7 +139,7 @@ def test_a_half_written_bundle_changes_nothing_until_it_is_whole(store, publish,
 
 
 def test_a_configmap_is_followed_through_its_links(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefixstore.bundles.sources.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("prefixstore.store.bundles.sources.SETTLE_SECONDS", 0)
     (mount := tmp_path / "mount").mkdir()
 
     def swap(version, ids, file="a.json"):
@@ -223,7 +223,7 @@ def test_a_stopped_neighbour_holds_up_no_follower_for_good(store, publish, monke
 
 
 def test_a_manifest_removes_every_prompt_only_if_it_says_so(store, tmp_path, monkeypatch, cli):
-    monkeypatch.setattr("prefixstore.bundles.sources.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("prefixstore.store.bundles.sources.SETTLE_SECONDS", 0)
     (tmp_path / "a.json").write_text('{"prompt_token_ids": [1, 2]}')
     (manifest := tmp_path / "m.toml").write_text('# Ours\n[[prompt]]\nfile = "a.json"')
     following = Following(store, manifest)

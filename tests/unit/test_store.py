@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from commands import AS_A_USER, command
-from prefixstore.bundles.pull import pull
-from prefixstore.bundles.push import push
-from prefixstore.control.spool import open_spool
-from prefixstore.errors import PrefixStoreError
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.protocol.spool import open_spool
+from prefixstore.store.bundles.pull import pull
+from prefixstore.store.bundles.push import push
 from prefixstore.store.garbage import collect, collect_if_due
 from prefixstore.store.records import Settings, digest
 from prefixstore.store.repair import find_damage

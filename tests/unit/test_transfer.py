@@ -7,9 +7,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
 from copies import ORDERS, cache, check_copier, gathered
-from prefixstore.transfer import kernel
-from prefixstore.transfer.copier import BulkCopier
-from prefixstore.transfer.layout import CacheLayout, Layer, memory_order
+from prefixstore.worker import kernel
+from prefixstore.worker.copier import BulkCopier
+from prefixstore.worker.layout import CacheLayout, Layer, memory_order
 
 
 @pytest.fixture(params=["bulk", "kernel"])

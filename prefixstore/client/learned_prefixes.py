@@ -1,0 +1,114 @@
+"""Asking running engines about their learned prefixes. `show` and `remove` take their ids too."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from prefixstore.common.errors import PrefixStoreError
+from prefixstore.prompts.prompt import normal_name
+from prefixstore.prompts.starts import shared_start
+from prefixstore.protocol.channel import Address
+from prefixstore.protocol.messages import Forget, LearnedState, ListLearned
+from prefixstore.store import summary
+from prefixstore.store.records import pack_tokens, unpack_tokens
+from prefixstore.store.store import Store
+
+_START_TOKENS, _END_TOKENS = 64, 16
+
+
+@dataclass(frozen=True)
+class LearnedInfo:
+    id: str
+    tokens: int
+    hits: int
+    tokens_saved: int
+    bytes: int
+    salted: bool
+    adapter: str | None
+    start: str
+    end: str
+    cost: int
+    """Tokens that the requests which taught it computed on the way."""
+    seconds_since_hit: int | None
+
+
+def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
+    answers = [each.ask(ListLearned(), list[LearnedState] | None) for each in engines]
+    if all(each is None for each in answers):
+        raise PrefixStoreError(
+            "No server that learns is running on this store. Start one with `prefixstore serve "
+            "--learn`, or name one with --store or --url."
+        )
+    return [state for each in answers for state in each or ()]
+
+
+def states_by_id(engines: Sequence[Address]) -> dict[str, LearnedState]:
+    """Several engines may hold one prefix. Its shared tokens are then those that all agree on."""
+    found: dict[str, LearnedState] = {}
+    for state in learned_states(engines):
+        alike = (found.get(state.id, state), state)
+        shared = shared_start([unpack_tokens(each.shared_tokens) for each in alike])
+        found[state.id] = replace(state, shared_tokens=pack_tokens(shared))
+    return found
+
+
+def list_learned(
+    engines: Sequence[Address], decode: Callable[[list[int]], str]
+) -> list[LearnedInfo]:
+    """Those that have saved most come first. A prefix that several engines hold is listed once."""
+    alike: dict[str, list[LearnedState]] = {}
+    for state in learned_states(engines):
+        alike.setdefault(state.id, []).append(state)
+    found = []
+    for name, states in alike.items():
+        tokens = unpack_tokens(states[0].tokens)
+        ages = [round(s.seconds_since_hit) for s in states if s.seconds_since_hit is not None]
+        info = LearnedInfo(
+            name,
+            len(tokens),
+            sum(each.hits for each in states),
+            sum(each.tokens_saved for each in states),
+            states[0].size,
+            bool(states[0].salt),
+            states[0].adapter or None,
+            decode(tokens[:_START_TOKENS]),
+            decode(tokens[-_END_TOKENS:]),
+            sum(each.cost for each in states),
+            min(ages, default=None),
+        )
+        found.append(info)
+    return sorted(found, key=lambda each: -each.tokens_saved)
+
+
+def show(store: Store, engines: Sequence[Address], name: str) -> summary.Shown:
+    if (state := _learned_among(store, engines, [name]).get(name)) is None:
+        return summary.show(store, name)
+    tokens, adapter = unpack_tokens(state.shared_tokens), state.adapter or None
+    info = summary.PromptInfo(
+        name, len(tokens), state.stock_tokens, state.size, False, False, adapter
+    )
+    return summary.Shown(info, {"prompt_token_ids": tokens}, [], learned=True)
+
+
+def remove(store: Store, engines: Sequence[Address], names: Sequence[str]) -> None:
+    """All of these prompts and learned prefixes, or none."""
+    learned = _learned_among(store, engines, names)
+    if prompts := [name for name in names if name not in learned]:
+        store.remove(prompts)
+    if learned:
+        for engine in engines:
+            engine.ask(Forget(list(learned)))
+
+
+def _learned_among(
+    store: Store, engines: Sequence[Address], names: Sequence[str]
+) -> dict[str, LearnedState]:
+    """A stored prompt's name comes before a learned prefix's id."""
+    with suppress(PrefixStoreError):  # no server learns, so these can only be prompts
+        with store.read() as txn:
+            others = {name for name in names if txn.prompt(normal_name(name)) is None}
+        if others:
+            return {name: each for name, each in states_by_id(engines).items() if name in others}
+    return {}

@@ -1,0 +1,1 @@
+"""What any part may use: errors, options, sizes and text, and the identity of weights."""

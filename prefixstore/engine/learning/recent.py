@@ -1,0 +1,149 @@
+"""The record of recent requests, and what it shows of each new one.
+
+Each scope has a record, a clock and expectations of its own, so that no tenant's traffic changes
+what is decided for another.
+"""
+
+from collections import OrderedDict
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from prefixstore.engine.eligibility import Traits
+from prefixstore.engine.learning.branches import Tree, Visit
+from prefixstore.engine.learning.checkpoints import Checkpoints
+from prefixstore.engine.learning.choosing import MIN_DEEPER
+from prefixstore.engine.learning.places import GRID, ON_GRID, Places, places_in
+from prefixstore.engine.learning.usage import Outlook, Usage
+from prefixstore.store.records import TOKEN_BYTES
+
+# The second size is for a server that does not learn, and keeps the record only for its advice.
+RECORD_BYTES, SMALL_RECORD_BYTES = 48 * 2**20, 8 * 2**20
+MAX_TOKENS = 2**16
+SCOPE_BYTES = 2500
+_ONE_SCOPES_SHARE, _LARGE_SHARE = 2 / 3, 1 / 8
+
+ScopeKey = tuple[str, str, str]
+"""A salt, and an adapter's name and digest."""
+
+
+class Scope(Usage):
+    """Requests share cached tokens only within one, as they do in vLLM's own cache."""
+
+    def __init__(self, key: ScopeKey, tree: Tree) -> None:
+        super().__init__()
+        self.key, self.tree = key, tree
+        self.now = 0
+        self.outlook, self.checkpoints = Outlook(), Checkpoints()
+
+
+class Sighting(msgspec.Struct, gc=False):
+    scope: Scope
+    tokens: bytes
+    """Those that a state may hold."""
+    places: Places
+    """Where in them a state may end."""
+    is_recorded: bool = False
+    shared: int = 0
+    """Tokens that an earlier request began with too."""
+    is_next_turn: bool = False
+    """Those tokens are the whole of that request."""
+    branch: int = 0
+    """The longest prefix that two earlier requests shared with it, and then parted."""
+    crowded_out: int = 0
+    """The longest prefix that it would hit if learned states had more room."""
+    checkpoint: int = 0
+    """Where vLLM is to keep a recurrent state for later requests like it, or 0."""
+
+    @property
+    def last_place(self) -> int:
+        """In tokens."""
+        return self.places.up_to(len(self.tokens)) // TOKEN_BYTES
+
+    def has_room_after(self, tokens: int) -> bool:
+        """Whether it has a place for a state that is worth having beside one of so many tokens."""
+        last_turn = self.places.others[-1] // TOKEN_BYTES if self.places.others else 0
+        return last_turn > tokens or self.last_place >= tokens + MIN_DEEPER
+
+
+class Recent:
+    def __init__(self, learns: bool, user_header: bytes = b"") -> None:
+        """`user_header` is what the chat template writes before a user's words."""
+        self._user_header = user_header
+        self._max_bytes = RECORD_BYTES if learns else SMALL_RECORD_BYTES
+        self.bytes = self.now = self.step = 0
+        self._recorded: OrderedDict[ScopeKey, Scope] = OrderedDict()
+        self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
+        """A scope outlives its record for as long as it has a state or a request."""
+
+    def see(self, tokens: bytes, traits: Traits) -> Sighting:
+        """Call once for each request."""
+        key = traits.scope
+        if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
+            scope = self._in_use[key] = Scope(key, self._new_tree())
+        self.now += 1
+        scope.now += 1
+        scope.count(self.now)
+        # One token is always left to compute, and an image's tokens do not say which image it is.
+        tokens = tokens[:-TOKEN_BYTES][: MAX_TOKENS * TOKEN_BYTES]
+        image = traits.first_media_token
+        if image is not None:
+            tokens = tokens[: image * TOKEN_BYTES]
+        ends_at_image = image == len(tokens) // TOKEN_BYTES
+        return Sighting(scope, tokens, places_in(tokens, self._user_header, ends_at_image))
+
+    def may_end_at(self, tokens: bytes, traits: Traits, length: int) -> bool:
+        """Whether a request's own tokens let a state end after so many. `see` finds the same."""
+        image, end = traits.first_media_token, length * TOKEN_BYTES
+        if end >= len(tokens) or (image is not None and image < length):
+            return False
+        header = self._user_header
+        starts_a_turn = bool(header) and tokens.endswith(header, 0, end)
+        return length % GRID == 0 or starts_a_turn or image == length
+
+    def record(self, sighting: Sighting, cached_tokens: int = 0) -> Visit:
+        """The request has so many tokens without any new state."""
+        scope, tokens = sighting.scope, sighting.tokens
+        while self.bytes > self._max_bytes:
+            self._forget(scope)
+        before = _cost(scope) if self._recorded.pop(scope.key, None) else 0
+        self._recorded[scope.key] = scope
+        whole_pieces = tokens[: sighting.last_place * TOKEN_BYTES]
+        visit = scope.tree.add(
+            whole_pieces, sighting.places, cached_tokens * TOKEN_BYTES, scope.now, self.step
+        )
+        self.bytes += _cost(scope) - before
+        sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
+        sighting.shared = visit.fork.end // TOKEN_BYTES
+        for node in visit.path[1:]:
+            earlier_ways = node.ways - 1 if node is visit.fork else node.ways
+            if earlier_ways >= 2:
+                sighting.branch = node.end // TOKEN_BYTES
+        return visit
+
+    def clear(self, scope: Scope) -> None:
+        if self._recorded.pop(scope.key, None):
+            self.bytes -= _cost(scope)
+        scope.tree = self._new_tree()
+
+    def clear_all(self) -> None:
+        for scope in list(self._recorded.values()):
+            self.clear(scope)
+
+    def _new_tree(self) -> Tree:
+        return Tree(ON_GRID.step, int(self._max_bytes * _ONE_SCOPES_SHARE), stub=0)
+
+    def _forget(self, newcomer: Scope) -> None:
+        """From the least recent scope, unless the one that needs room is both large and larger."""
+        scope = next(iter(self._recorded.values()))
+        if newcomer.tree.bytes > max(scope.tree.bytes, self._max_bytes * _LARGE_SHARE):
+            scope = newcomer
+        if before := scope.tree.bytes:
+            scope.tree.forget()
+            self.bytes -= before - scope.tree.bytes
+        else:
+            self.clear(scope)
+
+
+def _cost(scope: Scope) -> int:
+    return SCOPE_BYTES + len(scope.key[0]) + scope.tree.bytes

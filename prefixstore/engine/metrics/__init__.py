@@ -1,0 +1,1 @@
+"""Counting what becomes of requests, and what other settings would have saved."""

@@ -1,0 +1,75 @@
+"""Counting the tokens that other settings would have saved. `status` turns them into advice."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from prefixstore.engine.admission import Admission
+from prefixstore.engine.counters import Counters
+from prefixstore.engine.eligibility import Miss
+from prefixstore.engine.learning.choosing import MIN_DEEPER, MIN_TOKENS
+from prefixstore.engine.learning.recent import Recent, Sighting
+from prefixstore.engine.optional import OptionalPart, optional
+from prefixstore.engine.states.catalog import Catalog
+from prefixstore.engine.view import RequestView
+from prefixstore.protocol.caching import Caching
+
+ADVISED_UNIT = 64
+# A hit that leaves fewer has little more to gain, so no time is spent on advice for it.
+_FEW_TOKENS = 48
+# With these, a stored state is there, and another setting would let the request use it.
+_REMEDIABLE = (Miss.SALTED, Miss.OVER_BUDGET, Miss.LOAD_TIMEOUT)
+
+
+class AvoidableTokens(OptionalPart):
+    part = "advice"
+
+    def __init__(
+        self, catalog: Catalog, recent: Recent, learns: bool, caching: Caching, counters: Counters
+    ) -> None:
+        self._catalog, self._recent, self._learns = catalog, recent, learns
+        self._caching, self._counters = caching, counters
+
+    @optional
+    def record(self, view: RequestView, longest_stored: int) -> Sighting | None:
+        """Record a client's request, in an engine that has no learner to do so."""
+        if longest_stored and view.length - longest_stored < _FEW_TOKENS:
+            return None
+        sighting = self._recent.see(view.tokens, view.traits)
+        self._recent.record(sighting)
+        return sighting
+
+    @optional
+    def count(self, clients: Sequence[tuple[Admission, Sighting | None]]) -> None:
+        for admission, sighting in clients:
+            if isinstance(admission.decision, Miss) and admission.decision in _REMEDIABLE:
+                self._count_denied(admission)
+            if sighting is not None and sighting.shared > admission.cached_tokens:
+                self._count_repeated(sighting, admission.cached_tokens)
+
+    def _count_denied(self, admission: Admission) -> None:
+        view, is_salted = admission.view, admission.decision is Miss.SALTED
+        traits = replace(view.traits, salt=None) if is_salted else view.traits
+        found = self._catalog.lookup(view.tokens, view.length, traits)
+        if isinstance(found, Miss) or (lost := found[0].length - admission.cached_tokens) <= 0:
+            return
+        if is_salted:
+            label = self._counters.prompt_label("salted_tokens", found[0].name)
+            self._counters.add("salted_tokens", label, lost)
+        else:
+            self._add("host_budget", lost)
+
+    def _count_repeated(self, sighting: Sighting, cached: int) -> None:
+        shared = sighting.shared
+        if self._learns:
+            self._add("any", shared - cached)
+            self._add("learn_budget", sighting.crowded_out - cached)
+        if cached < self._caching.whole_blocks(sighting.branch):  # vLLM has evicted it
+            return
+        if not self._learns and sighting.branch >= max(MIN_TOKENS, cached + MIN_DEEPER):
+            self._add("learn", sighting.branch - cached)
+        if sighting.is_next_turn and cached >= self._caching.whole_blocks(shared):
+            self._add("unit", shared - shared % ADVISED_UNIT - cached)
+
+    def _add(self, remedy: str, tokens: int) -> None:
+        self._counters.add("avoidable_tokens", remedy, max(0, tokens))

@@ -1,0 +1,1 @@
+"""What our processes tell each other: orders, messages, the socket and the `run` folder."""

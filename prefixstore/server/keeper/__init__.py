@@ -1,0 +1,1 @@
+"""What builds missing states and follows a source, beside a running engine."""

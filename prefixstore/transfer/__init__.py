@@ -1,1 +1,0 @@
-"""Moving state bytes between the store, the memory tiers and an engine's cache."""

@@ -1,0 +1,1 @@
+"""Moving state bytes between the store, the memory tiers and vLLM's cache."""
