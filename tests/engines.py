@@ -214,7 +214,7 @@ class Engine:
     @property
     def learner(self):
         ours = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])[0]
-        return ours._scheduler.parts.learner
+        return ours.scheduler_half.parts.learner
 
     def learn(self, prefix, salt=None):
         """Send new continuations until the prefix is learned, and return its state. It must end
@@ -242,7 +242,7 @@ class Engine:
 
         for slots in self.learner.states._residency._slots.values():
             if slot := slots.get(state.entry.revision):
-                get_kv_transfer_group()._worker._tiers.memory(slot).zero_()
+                get_kv_transfer_group()._worker_half._tiers.memory(slot).zero_()
 
     def blocks_in_use(self):
         for _ in range(3):  # requests that ended are freed in the next step that is not in flight

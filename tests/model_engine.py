@@ -56,7 +56,7 @@ class Client:
     traits: Traits
     salt: str | None = None
     waited: float = 0.0
-    verdict: object = None
+    decision: object = None
     tables: tuple = ()
     computed: int = 0
     pauses: int = 0
@@ -191,17 +191,17 @@ class ModelEngine:
                 self.waiting.remove(client)
                 continue
             view = view_of(client.id, client.tokens, client.traits)
-            client.verdict = self.scheduler.decide(view).outcome
-            if client.verdict is Wait.LOAD:
+            client.decision = self.scheduler.decide(view)
+            if client.decision is Wait.LOAD:
                 client.waited += STEP_SECONDS
-            self.flushes += client.verdict is Wait.FLUSH
-            if isinstance(client.verdict, Wait):
+            self.flushes += client.decision is Wait.FLUSH
+            if isinstance(client.decision, Wait):
                 continue
-            if isinstance(client.verdict, Entry):
-                if client.verdict.name != LEARNED:
-                    assert self.stored[client.verdict.name].revision == client.verdict.revision
-                assert pack_tokens(client.tokens).startswith(client.verdict.tokens)
-            client.computed = getattr(client.verdict, "length", 0)
+            if isinstance(client.decision, Entry):
+                if client.decision.name != LEARNED:
+                    assert self.stored[client.decision.name].revision == client.decision.revision
+                assert pack_tokens(client.tokens).startswith(client.decision.tokens)
+            client.computed = getattr(client.decision, "length", 0)
             chunk = self._chunk(client)
             if self._unlucky():  # no blocks are free, so the offer is dropped
                 break
@@ -238,7 +238,7 @@ class ModelEngine:
         for client in admitted:
             got = {written[block] for table in client.tables for block in table if block in written}
             assert got == (
-                {client.verdict.revision} if isinstance(client.verdict, Entry) else set()
+                {client.decision.revision} if isinstance(client.decision, Entry) else set()
             )
         for capture in orders.capture:
             if not isinstance(capture.target, str):

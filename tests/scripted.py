@@ -107,9 +107,9 @@ class Scripted:
             if is_our_salt(traits.salt):
                 self.parts.tickets.arrive(name, traits.salt, pack_tokens(tokens), True)
             view = view_of(name, tokens, traits)
-            while isinstance(verdict := self._decide(view), Wait):
+            while isinstance(decision := self._decide(view), Wait):
                 self._step(Step({}, None, {}), tokens, wave)
-            saved = verdict.length if isinstance(verdict, Entry) else 0
+            saved = decision.length if isinstance(decision, Entry) else 0
             scheduler.admit(view, saved)
             tables = [[next(self._numbers) for _ in tokens[::16]] for _ in range(2)]
             admitted = {name: saved}
@@ -120,7 +120,7 @@ class Scripted:
 
     def _decide(self, view):
         self.scheduler.begin_step()
-        return self.scheduler.decide(view).outcome
+        return self.scheduler.decide(view)
 
     def _step(self, step, tokens, wave):
         orders = self.scheduler.end_step(step)

@@ -62,7 +62,7 @@ def check_a_tail(engine, new_tokens):
 
     def allocate_then_evict(*arguments, allocate=connector.update_state_after_alloc):
         allocate(*arguments)
-        connector._scheduler._cache.forget(())
+        connector.scheduler_half._cache.forget(())
 
     # Once it has its blocks, the request keeps them.
     with pytest.MonkeyPatch.context() as patch:

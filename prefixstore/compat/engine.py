@@ -10,7 +10,7 @@ from typing import Any
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank as worker_rank
 
 from prefixstore.common.errors import UnsupportedError
-from prefixstore.compat.doors import set_salt
+from prefixstore.compat.client_inputs import set_salt
 from prefixstore.compat.lookup import vllm_version
 from prefixstore.engine.states.copy_plan import Step
 from prefixstore.protocol.caching import Caching

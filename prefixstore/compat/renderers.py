@@ -12,7 +12,7 @@ import vllm
 
 from prefixstore.common.options import ConnectorOptions
 from prefixstore.common.versions import is_tested
-from prefixstore.compat import doors
+from prefixstore.compat import client_inputs
 from prefixstore.compat.config import connector_options
 from prefixstore.compat.lookup import offered
 from prefixstore.store.folder import Folder
@@ -48,7 +48,7 @@ def _subclass(module: str, name: str) -> type:
                 _prepare(config, options)
             super().__init__(config, *args, **kwargs)
             if options is not None:
-                self.config = doors.without_our_connector(config)
+                self.config = client_inputs.without_our_connector(config)
 
     Renderer.__name__ = Renderer.__qualname__ = name
     return Renderer
@@ -61,5 +61,5 @@ def _prepare(config: Any, options: ConnectorOptions) -> None:
         check_supported(config)
     if not options.fills_itself:
         Folder(options.store).require()
-    roles = [each.get("kv_role") for each in doors.other_connectors(config)]
-    doors.refuse_embeddings(config, roles)
+    roles = [each.get("kv_role") for each in client_inputs.other_connectors(config)]
+    client_inputs.refuse_embeddings(config, roles)

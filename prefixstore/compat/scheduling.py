@@ -59,9 +59,9 @@ def __getattr__(name: str) -> type:
 
     class PausingScheduler(base):
         need_mamba_block_aligned_split: bool
-        _ours: Any = None
+        _our_connector: Any = None
         """Our connector, once vLLM has made it."""
-        _deciding: Scheduler | None = None
+        _our_scheduler: Scheduler | None = None
         """Our own scheduler, during a step in which it takes part."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -83,12 +83,14 @@ def __getattr__(name: str) -> type:
                     can_keep_blocks=self._headroom is not None,
                     would_fit=self._headroom.would_fit if self._headroom else lambda _: True,
                 )
-                self._ours = next(c for c in connectors if hasattr(c, "hear_of_scheduler_class"))
-                self._ours.hear_of_scheduler_class(facts)
+                self._our_connector = next(
+                    c for c in connectors if hasattr(c, "hear_of_scheduler_class")
+                )
+                self._our_connector.hear_of_scheduler_class(facts)
                 self.need_mamba_block_aligned_split = True  # or our split is not called
 
         def schedule(self, *args: Any, **kwargs: Any) -> Any:
-            self._deciding = ours = self._ours and self._ours.scheduler
+            self._our_scheduler = ours = self._our_connector and self._our_connector.scheduler
             if self._headroom is not None:
                 self._headroom.begin_step()
             if ours is not None:
@@ -100,7 +102,7 @@ def __getattr__(name: str) -> type:
             try:
                 return super().schedule(*args, **kwargs)
             finally:
-                self._deciding = None
+                self._our_scheduler = None
 
         def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             if self.scheduler_config.policy == "priority":
@@ -115,9 +117,9 @@ def __getattr__(name: str) -> type:
                 return *manager.get_computed_blocks(request, *args, **kwargs), False
             found = super()._get_local_prefix_cache_hit(request, *args, **kwargs)
             blocks, attention, _, lacks_recurrent_state = found
-            if not (lacks_recurrent_state and self._ours):
+            if not (lacks_recurrent_state and self._our_connector):
                 return found
-            if (shared := self._ours.tokens_to_share(request, attention)) == attention:
+            if (shared := self._our_connector.tokens_to_share(request, attention)) == attention:
                 return found
             *as_on_stock, boundary = manager.get_computed_blocks(request, *args, **kwargs)
             if shared:
@@ -133,7 +135,7 @@ def __getattr__(name: str) -> type:
         ) -> int:
             local, external = num_new_local_computed_tokens, num_external_computed_tokens
             start: int = request.num_computed_tokens + local + external
-            ours, end = self._deciding, start + num_new_tokens
+            ours, end = self._our_scheduler, start + num_new_tokens
             if self._vllm_splits and not (external and self._runs_on(request, start, end)):
                 tokens = super()._mamba_block_aligned_split(
                     request, num_new_tokens, local, external
@@ -160,11 +162,11 @@ def __getattr__(name: str) -> type:
         def _runs_on(self, request: Any, start: int, end: int) -> bool:
             """The one case where a chunk is longer than vLLM would make it."""
             return (
-                self._deciding is not None
-                and self._deciding.parts.caching.can_run_on
+                self._our_scheduler is not None
+                and self._our_scheduler.parts.caching.can_run_on
                 and end == request.num_prompt_tokens == request.num_tokens
                 and request.shared_prefix_boundary <= start
-                and self._deciding.parts.caching.runs_on(start, end)
+                and self._our_scheduler.parts.caching.runs_on(start, end)
             )
 
         def add_request(self, request: Any) -> None:
@@ -199,7 +201,7 @@ def _slot_limit() -> str:
 
 def _slots_on_offer(scheduler: Any) -> int:
     """vLLM passes over a request that waits, and would give its slot to a later one."""
-    waiters = scheduler._deciding.plan.waiters if scheduler._deciding else ()
+    waiters = scheduler._our_scheduler.plan.waiters if scheduler._our_scheduler else ()
     return int(scheduler._all_slots) - len(waiters)
 
 

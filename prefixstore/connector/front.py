@@ -14,7 +14,7 @@ from prefixstore.common.errors import UnsupportedError, UsageError
 from prefixstore.common.log import log
 from prefixstore.common.options import ConnectorOptions
 from prefixstore.common.versions import RANGE, is_tested
-from prefixstore.compat import doors, interfaces, scheduling
+from prefixstore.compat import client_inputs, interfaces, scheduling
 from prefixstore.compat.lookup import vllm_version
 from prefixstore.compat.neighbours import is_in_a_foreign_multi, other_roles
 from prefixstore.compat.zeroing import spare_overwritten_blocks
@@ -66,8 +66,8 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         self._may_stand_down = not is_tested(vllm_version()) and options.untested_vllm != "fatal"
         self._fault, self._fault_is_known = "", False
         self._kv_caches: dict[str, Any] = {}
-        self._worker: WorkerHalf | None = None
-        self._scheduler: SchedulerHalf | None = None
+        self._worker_half: WorkerHalf | None = None
+        self._scheduler_half: SchedulerHalf | None = None
         self._is_alone = False
         """Whether the handshake has shown that the engine has no other connector."""
         self._multi: Any = None
@@ -111,21 +111,21 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
             "and gave %s",
             *(vllm_version(), RANGE, printable(self._fault)),
         )
-        if self._scheduler is not None:
-            self._scheduler.parts.trust.stand_down()
+        if self._scheduler_half is not None:
+            self._scheduler_half.parts.trust.stand_down()
 
     def shutdown(self) -> None:
-        for half in (self._worker, self._scheduler):
+        for half in (self._worker_half, self._scheduler_half):
             if half is not None:
                 half.close()
-        self._worker, self._scheduler, self._kv_caches = None, None, {}
-        self.__dict__.pop("deciding", None)
+        self._worker_half, self._scheduler_half, self._kv_caches = None, None, {}
+        self.__dict__.pop("scheduler_half", None)
 
     # Worker side
 
     @_or_else()
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        if self._worker is not None:
+        if self._worker_half is not None:
             raise UnsupportedError(
                 "vLLM gave prefixstore a second cache. Run one engine in a process."
             )
@@ -145,9 +145,11 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     def _start_worker(self) -> Handshake:
         from prefixstore.connector.worker_half import WorkerHalf
 
-        if self._worker is None:
-            self._worker = WorkerHalf(self._config, self._groups, self._kv_caches, self._options)
-        return self._worker.handshake
+        if self._worker_half is None:
+            self._worker_half = WorkerHalf(
+                self._config, self._groups, self._kv_caches, self._options
+            )
+        return self._worker_half.handshake
 
     def handle_preemptions(self, kv_connector_metadata: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(kv_connector_metadata, ToWorkers):
@@ -156,13 +158,13 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else()
     def _before_forward(self, orders: Orders) -> None:
-        if self._worker is not None:
-            self._worker.before_forward(orders)
+        if self._worker_half is not None:
+            self._worker_half.before_forward(orders)
 
     @_or_else()
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
-        if self._worker is not None:
-            self._worker.inject(self._get_connector_metadata().orders)
+        if self._worker_half is not None:
+            self._worker_half.inject(self._get_connector_metadata().orders)
 
     def wait_for_layer_load(self, *args: Any, **kwargs: Any) -> None:
         """Never called for Mamba layers or under full CUDA graphs, so nothing relies on it."""
@@ -172,8 +174,8 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else()
     def wait_for_save(self) -> None:
-        if self._worker is not None and self.has_connector_metadata():
-            self._worker.after_forward(self._get_connector_metadata().orders)
+        if self._worker_half is not None and self.has_connector_metadata():
+            self._worker_half.after_forward(self._get_connector_metadata().orders)
 
     def _report_fault(self) -> FromWorkers | None:
         is_news, self._fault_is_known = not self._fault_is_known, True
@@ -181,7 +183,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @_or_else(_report_fault)
     def build_connector_worker_meta(self) -> FromWorkers | None:
-        report = None if self._worker is None else self._worker.take_report()
+        report = None if self._worker_half is None else self._worker_half.take_report()
         return None if report is None else FromWorkers(report)
 
     # Scheduler side
@@ -201,13 +203,15 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
     @property
     def scheduler(self) -> "Scheduler | None":
         """None before the handshake, and once the connector has stood down."""
-        return None if self._fault or self._scheduler is None else self._scheduler.scheduler
+        return (
+            None if self._fault or self._scheduler_half is None else self._scheduler_half.scheduler
+        )
 
     @functools.cached_property
-    def deciding(self) -> "SchedulerHalf":
-        if self._scheduler is None:
+    def scheduler_half(self) -> "SchedulerHalf":
+        if self._scheduler_half is None:
             raise UnsupportedError("vLLM never passed on the workers' handshake to prefixstore.")
-        return self._scheduler
+        return self._scheduler_half
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -220,12 +224,14 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     @property
     def may_share_blocks(self) -> bool:
-        return self._scheduler is not None and not self._fault and self._scheduler.can_share
+        return (
+            self._scheduler_half is not None and not self._fault and self._scheduler_half.can_share
+        )
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
         """It makes vLLM's lookups slower, so it waits for a state of more than a block."""
-        half = self._scheduler
+        half = self._scheduler_half
         return half is not None and half.has_long_state and self.may_share_blocks
 
     @_or_else(lambda self: 0)
@@ -235,13 +241,17 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
             others_can_share = self._multi.others_can_share
         else:  # vLLM's own MultiConnector gives a request such blocks only if all in it can share
             others_can_share = not self._is_alone
-        return self.deciding.tokens_to_share(request, attention, others_can_share, self._is_alone)
+        return self.scheduler_half.tokens_to_share(
+            request, attention, others_can_share, self._is_alone
+        )
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         handshakes = [metadata[rank] for rank in sorted(metadata)]
         if handshakes and isinstance(first := handshakes[0], Handshake):
             self._is_alone = not first.other_roles
-            doors.refuse_embeddings(self._config, first.other_roles)  # for the Rust front end
+            client_inputs.refuse_embeddings(
+                self._config, first.other_roles
+            )  # for the Rust front end
         self._start_scheduler(handshakes)
 
     @_or_else()
@@ -249,7 +259,7 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         from prefixstore.compat import engine, support
         from prefixstore.connector.scheduler_half import SchedulerHalf
 
-        if self._scheduler is not None:
+        if self._scheduler_half is not None:
             return  # sent again on waking, when nothing of ours has changed
         if not all(isinstance(each, Handshake) for each in handshakes):
             raise UnsupportedError(
@@ -261,19 +271,23 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         support.check_alignment(self._config, self._groups)
         engine.keep_block_size(self._config)
         cache = engine.OwnCache(self)
-        self._scheduler = SchedulerHalf(
+        self._scheduler_half = SchedulerHalf(
             self._config, self._groups, cache, handshakes, self._options, self._scheduler_class
         )
 
     def on_new_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(request, "kv_transfer_params", True) is not None:
-            shut = doors.drop_transfer_params if self._is_alone else doors.contain_position_delta
+            shut = (
+                client_inputs.drop_transfer_params
+                if self._is_alone
+                else client_inputs.contain_position_delta
+            )
             shut(request)
         self._on_new_request(request, *args, **kwargs)
 
     @_or_else()
     def _on_new_request(self, request: Any) -> None:
-        self.deciding.on_new_request(request)
+        self.scheduler_half.on_new_request(request)
 
     @_or_else(lambda self: (0, False))
     def get_num_new_matched_tokens(
@@ -282,18 +296,18 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         """Our MultiConnector asks again once the others have offered `others_tokens`."""
         if self._multi is not None and others_tokens is None:
             return 0, False
-        offer = self.deciding.match(request, num_computed_tokens, others_tokens or 0)
+        offer = self.scheduler_half.match(request, num_computed_tokens, others_tokens or 0)
         if offer and self._may_stand_down:
             self._may_stand_down = is_our_salt(request.cache_salt)
         return offer, False
 
     @_or_else()
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self.deciding.on_allocated(request, num_external_tokens)
+        self.scheduler_half.on_allocated(request, num_external_tokens)
 
     @_or_else(lambda self: ToWorkers(Orders()))
     def build_connector_meta(self, scheduler_output: Any) -> ToWorkers:
-        orders = self.deciding.build_orders(scheduler_output)
+        orders = self.scheduler_half.build_orders(scheduler_output)
         orders.promised = not self._may_stand_down
         if self._is_alone:
             spare_overwritten_blocks(scheduler_output, orders.inject)
@@ -304,28 +318,30 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
         if (message := connector_output.kv_connector_worker_meta) is not None:
             if message.report.fault:
                 raise UnsupportedError(message.report.fault)
-            self.deciding.scheduler.report(message.report)
+            self.scheduler_half.scheduler.report(message.report)
 
     def request_finished(self, request: Any, block_ids: Any, *args: Any, **kwargs: Any) -> Any:
         return self.request_finished_all_groups(request, [block_ids], *args, **kwargs)
 
     @_or_else(lambda self: (False, None))
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self.deciding.on_finished(request)
+        self.scheduler_half.on_finished(request)
         return False, None
 
     @_or_else(lambda self: False)
     def has_pending_push_work(self) -> bool:
-        return self._scheduler is not None and self._scheduler.parts.captures.awaits_workers
+        return (
+            self._scheduler_half is not None and self._scheduler_half.parts.captures.awaits_workers
+        )
 
     @_or_else(lambda self: True)
     def reset_cache(self) -> bool:
-        self.deciding.scheduler.reset()
+        self.scheduler_half.scheduler.reset()
         return True
 
     @_or_else(lambda self: Stats({"disabled": {"interface": 1, "unproved": 0}}))
     def get_kv_connector_stats(self) -> Stats | None:
-        news = self._scheduler and self._scheduler.parts.telemetry.take_news()
+        news = self._scheduler_half and self._scheduler_half.parts.telemetry.take_news()
         return Stats(news) if news else None
 
     @classmethod

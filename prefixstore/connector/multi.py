@@ -54,10 +54,10 @@ class MultiConnector(interfaces.MultiBase):
         self, request: Any, num_computed_tokens: int, *args: Any, **kwargs: Any
     ) -> tuple[int | None, bool]:
         local = start = num_computed_tokens
-        shares_blocks = self._ours.scheduler and self._ours.deciding.shares_blocks(request)
+        shares_blocks = self._ours.scheduler and self._ours.scheduler_half.shares_blocks(request)
         others_start_earlier = shares_blocks and not self.others_can_share
         if others_start_earlier:
-            start = self._ours.deciding.held_without_sharing(request)
+            start = self._ours.scheduler_half.held_without_sharing(request)
         theirs, is_async = super().get_num_new_matched_tokens(request, start, *args, **kwargs)
         if theirs is None:
             return _WAIT

@@ -126,15 +126,15 @@ class SchedulerHalf:
             scheduler.begin_step()  # if the engine lacks our scheduler class, nobody else has
             if any(os.access(alarm, os.F_OK) for alarm in self._alarms):
                 scheduler.stop_hits()
-        outcome, checkpoint = scheduler.decide(self._view(request, local_tokens, others_tokens))
-        if checkpoint:
+        decision = scheduler.decide(self._view(request, local_tokens, others_tokens))
+        if checkpoint := scheduler.plan.checkpoints.get(request.request_id):
             compat.ask_for_checkpoint(request, checkpoint)
-        if isinstance(outcome, Entry):
-            return max(0, outcome.length - local_tokens)
-        if outcome is Wait.FLUSH:
+        if isinstance(decision, Entry):
+            return max(0, decision.length - local_tokens)
+        if decision is Wait.FLUSH:
             log.info("prefixstore: a state has new bytes, so vLLM's prefix cache is emptied.")
             self._cache.forget(self._running.values())
-        return None if isinstance(outcome, Wait) else 0
+        return None if isinstance(decision, Wait) else 0
 
     def on_allocated(self, request: Any, external_tokens: int) -> None:
         name = request.request_id

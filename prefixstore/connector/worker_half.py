@@ -75,15 +75,15 @@ class WorkerHalf:
         self._loader.start(Orders(load=slots))
         failed = {e.revision: e for e in self._loader.finished(None) if e.outcome != Outcome.DONE}
         resident = [slot for slot in slots if slot.revision not in failed]
-        crossing = 0.0
+        tokens_per_byte = 0.0
         if self._layout.device.type != "cpu":
-            crossing = _FLOPS_PER_BYTE / (2 * active_parameters(config, models[0]))
+            tokens_per_byte = _FLOPS_PER_BYTE / (2 * active_parameters(config, models[0]))
         started = Started(
             fingerprint,
             self._tiers.capacity,
             resident,
             [*failed.values()],
-            crossing,
+            tokens_per_byte,
             _reason_for_no_device_tier(config, options, self._tiers),
             adapters_leak(config, self._layout.device),
         )

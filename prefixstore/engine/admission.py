@@ -6,10 +6,13 @@ from prefixstore.engine.eligibility import Miss, Wait
 from prefixstore.engine.states.catalog import Entry
 from prefixstore.engine.view import RequestView
 
+Decision = Entry | Miss | Wait
+"""A hit on this state, a miss for this reason, or a wait until the next step."""
+
 
 class Admission(msgspec.Struct, frozen=True, gc=False):
     view: RequestView
-    decision: Entry | Miss | Wait | None
+    decision: Decision | None
     external_tokens: int
     """Those that it took from us."""
     cached_tokens: int

@@ -8,7 +8,7 @@ from prefixstore.engine.chunking import CANNOT_PAUSE, Chunking, SchedulerClass
 from prefixstore.engine.counters import Counters
 from prefixstore.engine.injections import Injections
 from prefixstore.engine.learning.learner import Learner
-from prefixstore.engine.learning.recent import Recent
+from prefixstore.engine.learning.request_history import RequestHistory
 from prefixstore.engine.metrics.avoidable import AvoidableTokens
 from prefixstore.engine.metrics.gauges import Gauges
 from prefixstore.engine.metrics.log_advice import LogAdvice
@@ -61,7 +61,7 @@ class Parts(NamedTuple):
     captures: Captures
     trials: Trials
     tickets: TicketDesk
-    recent: Recent
+    history: RequestHistory
     learner: Learner | None
     avoidable: AvoidableTokens
     log_advice: LogAdvice
@@ -80,15 +80,15 @@ def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], flo
 
     wants_to_learn = loads.residency.capacity["learned"] > 0
     learns = wants_to_learn and engine.scheduler_class is not None
-    recent, learner = Recent(learns, engine.user_header), None
+    history, learner = RequestHistory(learns, engine.user_header), None
     if learns:
         learner = Learner(
-            recent, loads.residency, bus, planner, engine.facts, engine.server_id, counters
+            history, loads.residency, bus, planner, engine.facts, engine.server_id, counters
         )
     elif wants_to_learn:
         log.warning("prefixstore: %s", CANNOT_PAUSE)
     log_advice = LogAdvice(catalog, wants_to_learn)
-    avoidable = AvoidableTokens(catalog, recent, wants_to_learn, caching, counters)
+    avoidable = AvoidableTokens(catalog, history, wants_to_learn, caching, counters)
 
     scheduler_class = engine.scheduler_class or SchedulerClass()
     telemetry = Telemetry(
@@ -120,7 +120,7 @@ def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], flo
         captures=captures,
         trials=trials,
         tickets=TicketDesk(captures, trials, clock),
-        recent=recent,
+        history=history,
         learner=learner,
         avoidable=avoidable,
         log_advice=log_advice,

@@ -2,17 +2,16 @@
 
 import msgspec
 
-from prefixstore.engine.eligibility import Miss, Wait
+from prefixstore.engine.admission import Decision
 from prefixstore.engine.learning.lessons import Lesson
-from prefixstore.engine.learning.recent import Sighting
-from prefixstore.engine.states.catalog import Entry
+from prefixstore.engine.learning.request_history import HistoryEntry
 from prefixstore.engine.view import RequestView
 
 
 class Phase(msgspec.Struct, gc=False):
     """What both phases have. vLLM cuts a request's first chunk before it admits the request."""
 
-    decision: Entry | Miss | Wait | None = None
+    decision: Decision | None = None
     pause: int = 0
     """The token at which it is to end a chunk, or 0."""
     lesson: Lesson | None = None
@@ -45,7 +44,7 @@ class Request(msgspec.Struct, gc=False):
     view: RequestView
     """As of its last lookup."""
     phase: Waiting | Running
-    sighting: Sighting | None = None
+    history_entry: HistoryEntry | None = None
     """Its entry among the recent requests, once it has one."""
     is_counted: bool = False
     """It is counted once, though a preemption has it admitted again."""

@@ -15,13 +15,12 @@ given frozen views, and give values back.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from prefixstore.engine.admission import Admission
+from prefixstore.engine.admission import Admission, Decision
 from prefixstore.engine.eligibility import ADVICE, Adapter, Miss, Wait, bar
 from prefixstore.engine.held_up import MOST_STEPS_HELD_UP, is_held_up_by_us
 from prefixstore.engine.learning.lessons import Lesson, Teacher
-from prefixstore.engine.learning.recent import Sighting
+from prefixstore.engine.learning.request_history import HistoryEntry
 from prefixstore.engine.mixed_steps import WHY_NO_STATE
 from prefixstore.engine.parts import Parts
 from prefixstore.engine.request import Phase, Request, Running, Waiting
@@ -35,12 +34,6 @@ from prefixstore.protocol.orders import Orders, Report
 
 # Or nested prefixes would make a request wait for one lesson after another.
 MOST_LESSON_WAITS = 2
-
-
-class Decision(NamedTuple):
-    outcome: Entry | Miss | Wait
-    checkpoint: int
-    """Where vLLM is to keep a recurrent state in this request, or 0."""
 
 
 class Scheduler:
@@ -93,13 +86,15 @@ class Scheduler:
         waiting.lesson = None
         waiting.pause = self.parts.trials.pause_for(view) if view.is_internal else 0
         waiting.may_teach = self._may_teach(view)
-        outcome = self._refusal(view, waiting) or self._hit(request, waiting)
-        waiting.decision = outcome
-        if isinstance(outcome, Wait):
+        decision = self._refusal(view, waiting) or self._hit(request, waiting)
+        waiting.decision = decision
+        if isinstance(decision, Wait):
             self._keep_place(view, view.local_tokens)
         elif waiting.pause or _hit_length(waiting) > view.local_tokens:
             self.plan.changed.append(view.id)
-        return Decision(outcome, _checkpoint(request))
+        if checkpoint := _checkpoint(request):
+            self.plan.checkpoints[view.id] = checkpoint
+        return decision
 
     def stop_sharing(self, request_id: str, local_tokens: int) -> None:
         """The request waits a step, and is then looked up without the blocks that `share` gave."""
@@ -195,7 +190,7 @@ class Scheduler:
         """Forget all that came from clients' requests. Callers reset caches after changing weights,
         but also to sleep, so stored states hit again once the weights have been looked at."""
         self.parts.weights.doubt()
-        self.parts.recent.clear_all()
+        self.parts.history.clear_all()
         self._forget_learned()
 
     def stop_hits(self) -> None:
@@ -235,7 +230,7 @@ class Scheduler:
             return Miss.UNSCHEDULABLE
         return bar(view.traits)
 
-    def _hit(self, request: Request, waiting: Waiting) -> Entry | Miss | Wait:
+    def _hit(self, request: Request, waiting: Waiting) -> Decision:
         """The longest state that the request can have, unless waiting would give it more."""
         view, parts = request.view, self.parts
         shared = self.plan.shared_blocks.get(view.id)
@@ -247,23 +242,21 @@ class Scheduler:
         if not view.is_internal and self._waits_for_lesson(request, waiting, candidates):
             parts.loads.release(view.id)
             return Wait.LESSON
-        outcome = self._claim(view, waiting, candidates)
-        if isinstance(outcome, Wait):
-            return outcome
-        hit_length = outcome.length if isinstance(outcome, Entry) else 0
+        decision = self._claim(view, waiting, candidates)
+        if isinstance(decision, Wait):
+            return decision
+        hit_length = decision.length if isinstance(decision, Entry) else 0
         if self.plan.by_next_block and self._waits_for_sibling(request, hit_length):
             return Wait.SIBLING
         if shared is not None and 0 < hit_length <= shared.tokens:
             self.stop_sharing(view.id, view.local_tokens)  # a longer state was not to be had
             return Wait.UNSHARED
-        return outcome
+        return decision
 
     def _candidates(self, view: RequestView) -> Candidates:
         return find_candidates(view, self.parts.catalog, self.parts.learner, self.parts.caching)
 
-    def _claim(
-        self, view: RequestView, waiting: Waiting, candidates: Candidates
-    ) -> Entry | Miss | Wait:
+    def _claim(self, view: RequestView, waiting: Waiting, candidates: Candidates) -> Decision:
         """The longest usable state that is in memory, or that is worth waiting for."""
         states = candidates.usable(view.local_tokens)
         if isinstance(states, Miss):
@@ -272,26 +265,26 @@ class Scheduler:
             states = [each for each in states if each.length >= view.other_connectors_tokens]
             if not states:
                 return Miss.OTHER_CONNECTOR
-        outcome = self.parts.loads.claim(view.id, states, waiting.loading_since)
-        if outcome is Wait.LOAD and waiting.loading_since is None:
+        decision = self.parts.loads.claim(view.id, states, waiting.loading_since)
+        if decision is Wait.LOAD and waiting.loading_since is None:
             waiting.loading_since = self.parts.clock()
-        return outcome
+        return decision
 
     def _waits_for_lesson(self, request: Request, waiting: Waiting, candidates: Candidates) -> bool:
         """Record a client's request, and take up what the learner proposes. No other code has a
         client's request pause."""
         view, parts = request.view, self.parts
         if parts.learner is None:
-            if request.sighting is None:
-                request.sighting = parts.avoidable.record(view, candidates.longest_stored)
+            if request.history_entry is None:
+                request.history_entry = parts.avoidable.record(view, candidates.longest_stored)
             return False
-        if request.sighting is None:
-            request.sighting = parts.learner.see(view)
-        if request.sighting is None:
+        if request.history_entry is None:
+            request.history_entry = parts.learner.see(view)
+        if request.history_entry is None:
             return False
         running = self._running_teachers()
         proposal = parts.learner.propose(
-            view, request.sighting, candidates, self.plan.lessons, running, waiting.may_teach
+            view, request.history_entry, candidates, self.plan.lessons, running, waiting.may_teach
         )
         if proposal is None:
             return False
@@ -311,8 +304,12 @@ class Scheduler:
         """The unfinished prefills of this step that could still be given a pause."""
         for request_id, chunk in self.plan.chunks.items():
             request = self._requests[request_id]
-            if request.sighting is not None and request.phase.may_teach and not request.phase.pause:
-                yield Teacher(request.view, request.sighting, chunk.end)
+            if (
+                request.history_entry is not None
+                and request.phase.may_teach
+                and not request.phase.pause
+            ):
+                yield Teacher(request.view, request.history_entry, chunk.end)
 
     def _may_teach(self, view: RequestView) -> bool:
         # Another connector's load may yet fail, and leave the request with a wrong state.
@@ -367,7 +364,7 @@ class Scheduler:
                 parts.trials.admit(admission)
                 parts.telemetry.count_internal(admission, parts.trials.is_check(request_id))
             else:
-                clients.append((admission, request.sighting))
+                clients.append((admission, request.history_entry))
         if clients:
             self._count(clients)
         copies = parts.injections.plan(admissions, step) if admissions else []
@@ -379,7 +376,7 @@ class Scheduler:
             parts.telemetry.count_copies(orders)
         return orders
 
-    def _count(self, clients: list[tuple[Admission, Sighting | None]]) -> None:
+    def _count(self, clients: list[tuple[Admission, HistoryEntry | None]]) -> None:
         parts, admissions = self.parts, [admission for admission, _ in clients]
         parts.telemetry.count(admissions)
         parts.log_advice.count(admissions)
@@ -461,4 +458,4 @@ def _our_stops(phase: Phase) -> tuple[int, int]:
 
 
 def _checkpoint(request: Request) -> int:
-    return 0 if request.sighting is None else request.sighting.checkpoint
+    return 0 if request.history_entry is None else request.history_entry.checkpoint

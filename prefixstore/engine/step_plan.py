@@ -46,6 +46,8 @@ class StepPlan:
     last_looked_up: str | None = None
     changed: list[str] = field(default_factory=list)
     """The requests that vLLM has considered with a hit or a pause of ours."""
+    checkpoints: dict[str, int] = field(default_factory=dict)
+    """By request, a token at which vLLM is to keep a recurrent state for later ones."""
     waiters: list[str] = field(default_factory=list)
     """The requests that we make wait. Each keeps its slot."""
     chunks: dict[str, Chunk] = field(default_factory=dict)

@@ -247,12 +247,12 @@ class ModellessEngine:
             connector = connector._ours
         capacity: dict[Tier, int] = {"device": setup.device_budget, "host": setup.host_budget}
         capacity["learned"] = setup.learn_budget if setup.learn else 0
-        crossing = 1 / (setup.bus_bytes_a_second * TOKEN_SECONDS)
-        started = Started(self.fingerprint, capacity, tokens_per_byte=crossing)
+        tokens_per_byte = 1 / (setup.bus_bytes_a_second * TOKEN_SECONDS)
+        started = Started(self.fingerprint, capacity, tokens_per_byte=tokens_per_byte)
         handshake = Handshake(started, "/no/alarm", other_roles=roles)
         with mock.patch("prefixstore.connector.scheduler_half.monotonic", lambda: self.now):
             connector.set_xfer_handshake_metadata_pp_aware({(0, 0): handshake})
-        parts: Parts = connector.deciding.parts
+        parts: Parts = connector.scheduler_half.parts
         return parts
 
     def _send(

@@ -70,7 +70,7 @@ class Oracle(ModellessEngine):
         free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks() + about_to_be_freed
         left: dict[str, object] = {"blocks": self.setup.pages - 1 - free}  # less the null block
         if self.parts is not None:
-            half = scheduler.connector.deciding
+            half = scheduler.connector.scheduler_half
             left["requests"] = [*half.scheduler._requests, *half._allocated, *half._running]
             left["claims"] = self.parts.loads._claims
         if left := {name: found for name, found in left.items() if found}:

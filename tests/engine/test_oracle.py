@@ -50,7 +50,7 @@ PLANTED = {
         OtherSaltError,
     ),
     "a state may end at any token": (
-        "prefixstore.engine.learning.recent.places_in",
+        "prefixstore.engine.learning.request_history.places_in",
         lambda *_: Places(step=4),
         ForbiddenPlaceError,
     ),
@@ -70,7 +70,7 @@ PLANTED = {
         LeftOverError,
     ),
     "the learner fails": (
-        "prefixstore.engine.learning.recent.Recent.record",
+        "prefixstore.engine.learning.request_history.RequestHistory.record",
         _fail,
         SwitchedOffError,
     ),
@@ -87,7 +87,7 @@ def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
     target, replacement, finding = PLANTED[fault]
     monkeypatch.setattr(target, replacement)
     if finding is ForbiddenPlaceError:  # or the lookup would still refuse such a state
-        monkeypatch.setattr("prefixstore.engine.learning.recent.GRID", 1)
+        monkeypatch.setattr("prefixstore.engine.learning.request_history.GRID", 1)
     with pytest.raises(finding):
         for seed in SEEDS:
             random_runs.run_unless_stock_fails(seed)

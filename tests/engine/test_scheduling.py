@@ -263,7 +263,7 @@ def test_in_a_burst_of_nested_prefixes_nobody_ends_over_eight_steps_later(seed):
 
 
 def test_no_state_reaches_past_the_tokens_that_are_recorded(monkeypatch):
-    monkeypatch.setattr("prefixstore.engine.learning.recent.MAX_TOKENS", 2 * B)
+    monkeypatch.setattr("prefixstore.engine.learning.request_history.MAX_TOKENS", 2 * B)
     prefix = tokens(2 * B + 12, "p")
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
         assert [cached(engine, prefix + tokens(9, n)) for n in range(40)][-1] == 2 * B

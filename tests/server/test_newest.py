@@ -1,4 +1,4 @@
-"""The main job on the newest vLLM, started as users start it, and the doors that it keeps shut."""
+"""The main job on the newest vLLM, started as users start it, and the inputs that it refuses."""
 
 import base64
 import io

@@ -8,7 +8,7 @@ from engines import tokens
 from model_engine import GROUPS, ModelEngine
 from prefixstore.client.diagnose.savings import savings
 from prefixstore.engine.eligibility import Traits
-from prefixstore.engine.learning import recent
+from prefixstore.engine.learning import request_history
 from prefixstore.engine.learning.branches import Tree
 from prefixstore.engine.learning.places import GRID, places_in
 from prefixstore.engine.states.catalog import LEARNED, Entry
@@ -40,7 +40,7 @@ def engine(states=8, **options):
 
 
 def length_of(client):
-    return getattr(client.verdict, "length", 0)
+    return getattr(client.decision, "length", 0)
 
 
 def cached(model, start, rest=12, **traits):
@@ -269,7 +269,7 @@ def test_endless_pairs_soon_pause_nothing_and_flush_nothing_busy():
 
 @pytest.mark.parametrize("flood", ["pairs", "long documents", "popular prompts"])
 def test_one_tenants_traffic_changes_nothing_for_another(flood, monkeypatch):
-    monkeypatch.setattr(recent, "RECORD_BYTES", 200_000)
+    monkeypatch.setattr(request_history, "RECORD_BYTES", 200_000)
 
     def others_traffic(model, number):
         if flood == "popular prompts":
@@ -358,7 +358,7 @@ def test_slots_are_reused_safely_under_aborts_and_late_reports(seed):
         model.step()
     model.drain()
     assert len(model.learned) > 3
-    assert any(getattr(each.verdict, "name", "") == LEARNED for each in model.served)
+    assert any(getattr(each.decision, "name", "") == LEARNED for each in model.served)
     assert not (model.scheduler._requests)
 
 

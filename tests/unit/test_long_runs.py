@@ -9,7 +9,7 @@ from engines import connector_log, tokens
 from model_engine import GROUPS, ModelEngine, view_of
 from prefixstore.engine.admission import Admission
 from prefixstore.engine.eligibility import Miss, Traits
-from prefixstore.engine.learning import recent
+from prefixstore.engine.learning import request_history
 from prefixstore.engine.learning.branches import NODE_BYTES, PLACE_BYTES, Tree
 from prefixstore.engine.learning.learned import LearnedStates
 from prefixstore.engine.metrics.avoidable import AvoidableTokens
@@ -94,11 +94,11 @@ def learning_engine(**options):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed, monkeypatch):
-    monkeypatch.setattr(recent, "RECORD_BYTES", 60_000)
+    monkeypatch.setattr(request_history, "RECORD_BYTES", 60_000)
     monkeypatch.setattr("prefixstore.engine.learning.usage.HALF_LIFE", 20)
     rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01, device=2**14)
     learning, hits = model.parts.learner, 0
-    record, residency = learning._recent, model.parts.residency
+    record, residency = learning._history, model.parts.residency
     for step in range(4000):
         tenant, edit = step // 90 + rng.randrange(2), step // 30
         prompt = tokens(30, tenant) + tokens(rng.choice([30, 45]), f"{tenant} {edit}")
@@ -107,14 +107,14 @@ def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed
         if rng.random() < 0.01 and learning.states.by_id:
             learning.forget(rng.choice(list(learning.states.by_id.values())))
         assert not learning.is_off
-        assert set(residency._guests) == set(learning.states.by_id)
+        assert set(residency._learned) == set(learning.states.by_id)
         for tier in ("device", "learned"):
             check_slab(residency.slabs[tier], residency._slots[tier].values())
         for scope in record._recorded.values():
             check_tree(scope.tree)
-        assert record.bytes == sum(map(recent._cost, record._recorded.values())) < 70_000
+        assert record.bytes == sum(map(request_history._cost, record._recorded.values())) < 70_000
         assert len(record._in_use) < 50
-        hits += sum(isinstance(each.verdict, Entry) for each in model.served)
+        hits += sum(isinstance(each.decision, Entry) for each in model.served)
         model.served.clear()
     model.drain()
     assert hits > 1000
@@ -165,10 +165,10 @@ def test_an_error_switches_off_its_own_part_and_says_so(part, owner, method, mon
     with connector_log() as log:
         for number in range(5):
             model.ask(tokens(50, "shared") + tokens(9, number))
-            assert model.ask([7] * 6)[0].verdict.name == "registered"
+            assert model.ask([7] * 6)[0].decision.name == "registered"
     (line,) = log
     assert f"{part} is off" in line
     assert "client's text" not in line.replace('KeyError("a client\'s text")', "")
     disabled = model.parts.telemetry.take_news()["disabled"]
     assert [reason for reason, is_on in disabled.items() if is_on] == [part]
-    assert isinstance(model.ask([1, 2])[0].verdict, Miss)
+    assert isinstance(model.ask([1, 2])[0].decision, Miss)

@@ -21,7 +21,7 @@ def request(name):
 
 
 def outcomes(clients):
-    return [getattr(each.verdict, "name", None) for each in clients]
+    return [getattr(each.decision, "name", None) for each in clients]
 
 
 def storm(seed):
@@ -48,7 +48,7 @@ def storm(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_storm_with_late_reports_copies_only_right_bytes_and_leaks_nothing(seed):
     engine, tickets = storm(seed)
-    assert sum(isinstance(each.verdict, Entry) for each in engine.served) > 10
+    assert sum(isinstance(each.decision, Entry) for each in engine.served) > 10
     assert max(each.waited for each in engine.served) <= TIMEOUT + 2 * STEP_SECONDS
 
     for client in tickets:
@@ -85,7 +85,7 @@ def test_a_stalled_disk_costs_no_state_in_memory_and_only_the_first_requests_wai
     full.stalled, before = True, full.resident()
     first = full.ask(*map(request, "cdeab"))
     later = full.ask(*map(request, "fgab"))
-    assert [each.verdict for each in (*first[:3], *later[:2])] == [Miss.LOAD_TIMEOUT] * 5
+    assert [each.decision for each in (*first[:3], *later[:2])] == [Miss.LOAD_TIMEOUT] * 5
     assert outcomes([*first[3:], *later[2:]]) == ["a", "b", "a", "b"]
     assert [each.waited for each in (*first[3:], *later)] == [0] * 6
     assert full.resident() == before
@@ -96,10 +96,10 @@ def test_a_stalled_disk_costs_no_state_in_memory_and_only_the_first_requests_wai
 
 def test_a_damaged_state_evicts_nothing_and_is_tried_again_after_a_change(full):
     full.damaged, before = {full.stored["c"].revision}, full.resident()
-    assert full.ask(request("c"))[0].verdict is Miss.DAMAGED
+    assert full.ask(request("c"))[0].decision is Miss.DAMAGED
     assert full.resident() == before
     full.damaged = set()
-    assert full.ask(request("c"))[0].verdict is Miss.DAMAGED
+    assert full.ask(request("c"))[0].decision is Miss.DAMAGED
     full.catalog.apply(Update())
     assert outcomes(full.ask(request("c"))) == ["c"]
 
@@ -112,7 +112,7 @@ def test_the_timeout_bounds_a_wait_for_nested_prefixes_as_a_whole():
         engine.put(f"on disk {length}", [7] * length)
     engine.stalled = True
     (client,) = engine.ask([7] * 9)
-    assert client.verdict.name == "in memory"
+    assert client.decision.name == "in memory"
     assert client.waited == pytest.approx(TIMEOUT, abs=1.5 * STEP_SECONDS)
 
 
@@ -122,7 +122,7 @@ def test_new_bytes_replace_the_old_and_flush_only_if_the_old_were_used(full):
     assert full.flushes == 0
     full.put("a", prefix("a"))
     (client,) = full.ask(request("a"))
-    assert (client.verdict.revision, full.flushes) == (full.stored["a"].revision, 1)
+    assert (client.decision.revision, full.flushes) == (full.stored["a"].revision, 1)
 
 
 def test_a_state_that_prompts_share_has_the_flags_of_those_that_are_left():

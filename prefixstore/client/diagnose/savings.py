@@ -24,7 +24,7 @@ _LEAST_SHARE, _LEAST_TOKENS = 0.02, 500
 _LEAST_SPLIT_SHARE, _LEAST_SPLITS = 0.25, 20
 # Copies from the host are a problem if they take as long as this share of the tokens computed, and
 # as long as this many.
-_LEAST_CROSSING_SHARE, _LEAST_CROSSING_TOKENS = 0.1, 2000
+_LEAST_COPY_SHARE, _LEAST_COPY_TOKENS = 0.1, 2000
 _NAMES_SHOWN = 5
 # Learning is said to have stalled only after this many tokens that it might have saved.
 _LEAST_STALLED = 2000
@@ -170,11 +170,11 @@ class _Figures:
             yield f"Part of prefixstore is off ({', '.join(off)}). The server's log says why."
         yield from self._about_learning()
         yield from self._about_building()
-        yield from self._about_crossings()
+        yield from self._about_host_copies()
 
-    def _about_crossings(self) -> Iterator[str]:
-        crossing, computed = self.of("crossing_tokens"), self.of("prompt_tokens", "computed")
-        if crossing >= max(_LEAST_CROSSING_TOKENS, _LEAST_CROSSING_SHARE * computed):
+    def _about_host_copies(self) -> Iterator[str]:
+        copying, computed = self.of("crossing_tokens"), self.of("prompt_tokens", "computed")
+        if copying >= max(_LEAST_COPY_TOKENS, _LEAST_COPY_SHARE * computed):
             yield (
                 "Hits spend much of their time copying states from host memory, which can cost "
                 "more than a short prefix saves. Give the states a device tier, or a larger one "

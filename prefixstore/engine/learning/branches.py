@@ -77,11 +77,11 @@ class Tree:
         self,
         data: bytes,
         places: Places | None = None,
-        served: int = 0,
+        cached_bytes: int = 0,
         now: int = 0,
         step: int = 0,
     ) -> Visit:
-        """`data` ends at a place. A request that already has `served` bytes gains nothing from a
+        """`data` ends at a place. A request that already has `cached_bytes` gains nothing from a
         shorter state."""
         while self.bytes > self._max_bytes:
             self.forget()
@@ -98,7 +98,7 @@ class Tree:
         path[-1].ended = True
         for node in path[:0:-1]:
             self._recent.move_to_end(node)
-            if node.end >= served:
+            if node.end >= cached_bytes:
                 node.count(now, step)
         return Visit(path, fork, is_next_turn)
 

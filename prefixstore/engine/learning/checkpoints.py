@@ -22,7 +22,7 @@ class Checkpoints:
         self._tails = deque([_FIRST_GUESS], maxlen=_TAILS_KEPT)
         self._in_vain = 0
 
-    def note_parting(self, fork: Node) -> None:
+    def note_fork(self, fork: Node) -> None:
         """A long prompt's second request has left the first here."""
         first = fork if fork.ended else next(iter(fork.children.values()))
         tail = (first.end - fork.end) // TOKEN_BYTES + GRID

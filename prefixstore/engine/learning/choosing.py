@@ -9,9 +9,9 @@ MIN_TOKENS = 24
 MIN_DEEPER = 16
 
 
-def gain(tokens: int, already: int, block: int) -> int:
+def gain(tokens: int, shorter_state: int, block: int) -> int:
     """What a state saves one request, beyond a shorter one and vLLM's own blocks, if it has any."""
-    return tokens - max(already, tokens - tokens % block if block else 0)
+    return tokens - max(shorter_state, tokens - tokens % block if block else 0)
 
 
 @dataclass
@@ -32,10 +32,10 @@ def choose(
         each.requests = round(each.node.weight)
     while left and len(chosen) < top:
         for each in left:
-            already = next((chosen[n].tokens for n in each.node.lineage() if n in chosen), 0)
+            shorter_state = next((chosen[n].tokens for n in each.node.lineage() if n in chosen), 0)
             requests = round(each.node.weight)
-            enough = requests >= min_requests and each.tokens - already >= min_gain
-            each.saved = requests * gain(each.tokens, already, block) if enough else 0
+            enough = requests >= min_requests and each.tokens - shorter_state >= min_gain
+            each.saved = requests * gain(each.tokens, shorter_state, block) if enough else 0
         if left := sorted((c for c in left if c.saved > 0), key=lambda c: c.saved / c.size):
             best = left.pop()
             for node in list(best.node.lineage())[1:]:

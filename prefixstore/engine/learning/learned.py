@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from prefixstore.engine.learning.branches import Node
 from prefixstore.engine.learning.choosing import gain
-from prefixstore.engine.learning.recent import Recent, Scope, ScopeKey, Sighting
+from prefixstore.engine.learning.request_history import (
+    HistoryEntry,
+    RequestHistory,
+    Scope,
+    ScopeKey,
+)
 from prefixstore.engine.learning.usage import Usage
 from prefixstore.engine.states.catalog import Entry
 from prefixstore.engine.states.index import PrefixIndex
@@ -17,7 +22,7 @@ from prefixstore.store.records import TOKEN_BYTES
 PAUSE_TOKENS = 12
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
 _MARGIN = 1.5
-# A new state's hits must save this many times what their crossings cost. One that only just broke
+# A new state's hits must save this many times what their copies from the host cost. One that only just broke
 # even would be dropped at the first dip in the load, and then learned again.
 _CAUTION = 1.2
 # Beyond this share of an engine's requests, a tenant's states gain no more weight against others'.
@@ -68,10 +73,12 @@ class Learned:
         if self.stock_checkpoint < token <= self.entry.length:
             self.stock_checkpoint = token
 
-    def serves(self, sighting: Sighting) -> bool:
+    def serves(self, history_entry: HistoryEntry) -> bool:
         tokens = self.entry.tokens
-        has_its_tokens = self.scope is sighting.scope and sighting.tokens.startswith(tokens)
-        return has_its_tokens and sighting.places.has(len(tokens))
+        has_its_tokens = self.scope is history_entry.scope and history_entry.tokens.startswith(
+            tokens
+        )
+        return has_its_tokens and history_entry.places.has(len(tokens))
 
     @property
     def shared_tokens(self) -> bytes:
@@ -84,10 +91,10 @@ class Learned:
 
 class LearnedStates:
     def __init__(
-        self, recent: Recent, residency: Residency, block: int, tokens_per_byte: float
+        self, history: RequestHistory, residency: Residency, block: int, tokens_per_byte: float
     ) -> None:
         """Moving a byte between host and device takes as long as `tokens_per_byte` tokens."""
-        self._recent, self._residency = recent, residency
+        self._history, self._residency = history, residency
         self._block, self._tokens_per_byte = block, tokens_per_byte
         self.by_id: dict[str, Learned] = {}
         self.by_scope: dict[ScopeKey, PrefixIndex[Learned]] = {}
@@ -109,11 +116,11 @@ class LearnedStates:
         tier: Tier
         lacks_room = False
         for tier in ("device", "learned"):
-            cost = PAUSE_TOKENS + self._crossing(state, tier)
+            cost = PAUSE_TOKENS + self._copy_cost(state, tier)
             if expected_hits * self._saving(state, tier, _CAUTION) > cost:
                 slot = Slot(tier, 0, state.entry.size, state.entry.revision, state.entry.start)
                 worth = min(expected_hits, 1) * self.worth(state, tier) / _MARGIN
-                if (found := self._residency.room_for_guest(slot, worth)) is not None:
+                if (found := self._residency.room_for_learned(slot, worth)) is not None:
                     return found
                 lacks_room = tier == "learned"
         if lacks_room:
@@ -135,12 +142,12 @@ class LearnedStates:
         self._residency.drop(state.entry.revision)
 
     def drop_if_it_is_a_loss(self, state: Learned) -> None:
-        """Drop a state in host memory whose hits save less than their crossings cost. The saving
-        is against stock, and not against a shorter state, which might have to cross too."""
+        """Drop a state in host memory whose hits save less than their copies cost. The saving is
+        against stock, and not against a shorter state, which might have to be copied too."""
         if (slot := self._residency.ready(state.entry.revision)) is None:
             return
         saved = gain(state.entry.length, state.stock_checkpoint, self._block)
-        if saved < self._crossing_per_hit(state, slot.tier):
+        if saved < self._copy_cost_per_hit(state, slot.tier):
             self.drop(state)
             # The node's own counts still show the burst, so it would be learned again at once.
             state.node.inherit(state.usage)
@@ -153,23 +160,23 @@ class LearnedStates:
         """The end of the last of these nodes where a larger budget would hold a state, or 0."""
         return max((node.end for node in path if node in self._crowded_out), default=0)
 
-    def _crossing(self, state: Learned, tier: Tier) -> float:
+    def _copy_cost(self, state: Learned, tier: Tier) -> float:
         return 0 if tier == "device" else state.entry.size * self._tokens_per_byte
 
-    def _crossing_per_hit(self, state: Learned, tier: Tier) -> float:
+    def _copy_cost_per_hit(self, state: Learned, tier: Tier) -> float:
         """The hits of one step share one."""
-        return state.usage.steps_per_request * self._crossing(state, tier)
+        return state.usage.steps_per_request * self._copy_cost(state, tier)
 
     def _saving(self, state: Learned, tier: Tier, caution: float = 1) -> float:
         """For each hit."""
         without_it = max(state.shorter_state, state.stock_checkpoint)
         saved = gain(state.entry.length, without_it, self._block)
-        return saved - caution * self._crossing_per_hit(state, tier)
+        return saved - caution * self._copy_cost_per_hit(state, tier)
 
     def worth(self, state: Learned, tier: Tier) -> float:
         """Tokens that it is expected to save, for each byte and each request of the engine."""
         scope = state.scope
-        rate = scope.rate(self._recent.now, _BUSY_TENANT) * state.usage.rate(scope.now)
+        rate = scope.rate(self._history.now, _BUSY_TENANT) * state.usage.rate(scope.now)
         return rate * self._saving(state, tier) / state.entry.size
 
     def note_eviction(self, name: str) -> None:

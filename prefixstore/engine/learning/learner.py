@@ -12,8 +12,8 @@ from prefixstore.engine.counters import Counters
 from prefixstore.engine.learning.choosing import MIN_TOKENS
 from prefixstore.engine.learning.learned import Learned, LearnedStates
 from prefixstore.engine.learning.lessons import Lesson, Proposal, Teacher
-from prefixstore.engine.learning.recent import Recent, Sighting
-from prefixstore.engine.learning.usage import Outlook
+from prefixstore.engine.learning.request_history import HistoryEntry, RequestHistory
+from prefixstore.engine.learning.usage import Forecast
 from prefixstore.engine.learning.wanted import WantedStates
 from prefixstore.engine.optional import OptionalPart, optional
 from prefixstore.engine.states.candidates import Candidates
@@ -30,7 +30,7 @@ class Learner(OptionalPart):
 
     def __init__(
         self,
-        recent: Recent,
+        history: RequestHistory,
         residency: Residency,
         tokens_per_byte: float,
         planner: CopyPlanner,
@@ -38,11 +38,11 @@ class Learner(OptionalPart):
         server_id: str,
         counters: Counters,
     ) -> None:
-        self._recent, self._residency = recent, residency
+        self._history, self._residency = history, residency
         self._planner, self._caching = planner, engine.caching
-        self.states = LearnedStates(recent, residency, engine.caching.block, tokens_per_byte)
+        self.states = LearnedStates(history, residency, engine.caching.block, tokens_per_byte)
         self._wanted = WantedStates(
-            recent, self.states, engine.fingerprint, engine.caching, server_id
+            history, self.states, engine.fingerprint, engine.caching, server_id
         )
         self._counters = counters
         self._has_unwanted = False
@@ -55,21 +55,22 @@ class Learner(OptionalPart):
         return [
             state.entry
             for state in self.states.starting(traits.scope, tokens)
-            if not state.is_unwanted and self._recent.may_end_at(tokens, traits, state.entry.length)
+            if not state.is_unwanted
+            and self._history.may_end_at(tokens, traits, state.entry.length)
         ]
 
     @optional
-    def see(self, view: RequestView) -> Sighting | None:
+    def see(self, view: RequestView) -> HistoryEntry | None:
         """Call once for each client's request. None says that it is too short to learn from."""
         if view.prompt_length <= MIN_TOKENS:
             return None
-        return self._recent.see(view.tokens, view.traits)
+        return self._history.see(view.tokens, view.traits)
 
     @optional
     def propose(
         self,
         view: RequestView,
-        sighting: Sighting,
+        history_entry: HistoryEntry,
         candidates: Candidates,
         lessons: Mapping[str, Lesson],
         running: Iterable[Teacher],
@@ -86,10 +87,10 @@ class Learner(OptionalPart):
                 best.shorter_state, state_tokens = state_tokens, entry.length
         # The request is recorded only if it could teach something: it has room for a longer state,
         # or the state that serves it is still new.
-        is_new = best is not None and best.hits < Outlook.MOST
-        if not (is_new or sighting.has_room_after(state_tokens)):
+        is_new = best is not None and best.hits < Forecast.MOST
+        if not (is_new or history_entry.has_room_after(state_tokens)):
             return None
-        return self._wanted.propose(view, sighting, state_tokens, lessons, running, may_teach)
+        return self._wanted.propose(view, history_entry, state_tokens, lessons, running, may_teach)
 
     @optional
     def count(self, clients: Sequence[Admission]) -> None:
@@ -102,7 +103,7 @@ class Learner(OptionalPart):
             state = self.states.by_id[name]
             state.hits += len(admissions)
             state.last_hit = time.monotonic()
-            state.usage.count(state.scope.now, self._recent.step, len(admissions))
+            state.usage.count(state.scope.now, self._history.step, len(admissions))
             for each in admissions:
                 state.tokens_saved += each.external_tokens
                 state.continuation.compare(each.view.id, each.view.tokens, len(state.entry.tokens))
@@ -113,7 +114,7 @@ class Learner(OptionalPart):
     @optional
     def end_step(self) -> None:
         """Call after the step's injections are planned, as it may drop the states they read."""
-        self._recent.step += 1
+        self._history.step += 1
         while self._hit_in_this_step:
             self.states.drop_if_it_is_a_loss(self._hit_in_this_step.pop())
 
@@ -137,7 +138,7 @@ class Learner(OptionalPart):
             return
         slot, in_the_way = place
         state.continuation.compare(teacher.id, teacher.tokens, len(state.entry.tokens))
-        self._residency.add_guest(slot, in_the_way, owner=self)
+        self._residency.add_learned(slot, in_the_way, owner=self)
         self.states.add(state)
         orders.learn.append((pages, slot))
         self._counters.add("learn_builds", "built", 1)
@@ -163,7 +164,7 @@ class Learner(OptionalPart):
         dropped = [each for each in self.states.by_id.values() if each.is_unwanted]
         for state in dropped:
             self.states.drop(state)
-            self._recent.clear(state.scope)
+            self._history.clear(state.scope)
         return dropped
 
     # `Residency` asks these of the owner of a learned state.

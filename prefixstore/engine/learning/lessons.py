@@ -7,7 +7,7 @@ hits from the next step on.
 from typing import NamedTuple
 
 from prefixstore.engine.learning.learned import Learned
-from prefixstore.engine.learning.recent import Sighting
+from prefixstore.engine.learning.request_history import HistoryEntry
 from prefixstore.engine.view import RequestView
 
 
@@ -24,7 +24,7 @@ class Teacher(NamedTuple):
     """A request that could pause for a lesson."""
 
     view: RequestView
-    sighting: Sighting
+    history_entry: HistoryEntry
     chunk_end: int
     """How far this step takes it, so that any pause must come no earlier."""
 

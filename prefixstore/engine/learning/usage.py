@@ -52,7 +52,7 @@ class Usage:
         return share / (1 + math.expm1(overdue) / self.weight)
 
 
-class Outlook:
+class Forecast:
     """How many more requests a shared prefix gets, once it has had some."""
 
     MOST, _MEMORY = 10, 200
@@ -67,7 +67,7 @@ class Outlook:
             if self._reached[requests] > self._MEMORY:
                 self._reached = [each / 2 for each in self._reached]
 
-    def more(self, usage: Usage) -> float:
+    def more_requests(self, usage: Usage) -> float:
         """The average of what the prefixes that had as many requests went on to get.
 
         That average includes one made-up prefix, which got twice as many again. It decides while

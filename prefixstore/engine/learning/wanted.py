@@ -8,7 +8,7 @@ from prefixstore.engine.learning.choosing import MIN_DEEPER, MIN_TOKENS, gain
 from prefixstore.engine.learning.learned import Continuation, Learned, LearnedStates
 from prefixstore.engine.learning.lessons import Lesson, Proposal, Teacher
 from prefixstore.engine.learning.places import Places
-from prefixstore.engine.learning.recent import Recent, Sighting
+from prefixstore.engine.learning.request_history import HistoryEntry, RequestHistory
 from prefixstore.engine.learning.usage import Usage
 from prefixstore.engine.states.catalog import LEARNED, Entry
 from prefixstore.engine.view import RequestView
@@ -22,7 +22,7 @@ MIN_GAIN = 8
 
 @dataclass
 class WantedStates:
-    _recent: Recent
+    _history: RequestHistory
     _states: LearnedStates
     _fingerprint: Fingerprint
     _caching: Caching
@@ -32,7 +32,7 @@ class WantedStates:
     def propose(
         self,
         view: RequestView,
-        sighting: Sighting,
+        history_entry: HistoryEntry,
         state_tokens: int,
         lessons: Mapping[str, Lesson],
         running: Iterable[Teacher],
@@ -40,15 +40,15 @@ class WantedStates:
     ) -> Proposal | None:
         """As `Learner.propose`, for a request whose longest state now has `state_tokens`."""
         cached_tokens = max(state_tokens, view.local_tokens, view.other_connectors_tokens)
-        if sighting.is_recorded:
-            path = sighting.scope.tree.find(sighting.tokens, sighting.places)
+        if history_entry.is_recorded:
+            path = history_entry.scope.tree.find(history_entry.tokens, history_entry.places)
         else:
-            path = self._record(view, sighting, cached_tokens)
-        if sighting.shared < MIN_TOKENS:
+            path = self._record(view, history_entry, cached_tokens)
+        if history_entry.shared < MIN_TOKENS:
             return None
-        if under_way := self._lesson_under_way(view, sighting, lessons, cached_tokens):
+        if under_way := self._lesson_under_way(view, history_entry, lessons, cached_tokens):
             return under_way
-        state = self._best_new_state(view, sighting, path, cached_tokens, state_tokens)
+        state = self._best_new_state(view, history_entry, path, cached_tokens, state_tokens)
         if state is None or state.entry.revision in self._states.by_id:
             return None
         teacher = self._running_teacher(state, running)
@@ -56,33 +56,39 @@ class WantedStates:
             teacher = view if self._caching.can_pause_at(state.entry.length, view.length) else None
         return None if teacher is None else self._if_worth_it(state, teacher, view)
 
-    def _record(self, view: RequestView, sighting: Sighting, cached_tokens: int) -> list[Node]:
-        visit = self._recent.record(sighting, cached_tokens)
-        scope, fork, caching = sighting.scope, visit.fork, self._caching
+    def _record(
+        self, view: RequestView, history_entry: HistoryEntry, cached_tokens: int
+    ) -> list[Node]:
+        visit = self._history.record(history_entry, cached_tokens)
+        scope, fork, caching = history_entry.scope, visit.fork, self._caching
         if fork.edge and not visit.is_next_turn:
-            scope.outlook.note(fork.ways)
-            if fork.ways == 2 and caching.whole_blocks(sighting.shared):
-                scope.checkpoints.note_parting(fork)
+            scope.forecast.note(fork.ways)
+            if fork.ways == 2 and caching.whole_blocks(history_entry.shared):
+                scope.checkpoints.note_fork(fork)
             length = self._states.crowded_out(visit.path) // TOKEN_BYTES
             has_its_blocks = view.local_tokens >= caching.whole_blocks(length)
-            sighting.crowded_out = length if has_its_blocks else 0
+            history_entry.crowded_out = length if has_its_blocks else 0
         # A salt may be made for one request alone, so its first gets no checkpoint.
         may_recur = scope.now > 1 or not view.traits.salt
         if self._fingerprint.recurrent and view.can_pause and may_recur:
-            sighting.checkpoint = scope.checkpoints.choose(caching, view.length, sighting.shared)
+            history_entry.checkpoint = scope.checkpoints.choose(
+                caching, view.length, history_entry.shared
+            )
         return visit.path
 
     def _lesson_under_way(
         self,
         view: RequestView,
-        sighting: Sighting,
+        history_entry: HistoryEntry,
         lessons: Mapping[str, Lesson],
         cached_tokens: int,
     ) -> Proposal | None:
         """The one for the longest prefix of this request, if the request would gain by it."""
         if not lessons:
             return None
-        its_own = (Proposal(*each) for each in lessons.items() if each[1].state.serves(sighting))
+        its_own = (
+            Proposal(*each) for each in lessons.items() if each[1].state.serves(history_entry)
+        )
         longest = max(its_own, key=lambda each: each.lesson.pause, default=None)
         if longest is None or (pause := longest.lesson.pause) <= cached_tokens:
             return None
@@ -91,24 +97,26 @@ class WantedStates:
     def _best_new_state(
         self,
         view: RequestView,
-        sighting: Sighting,
+        history_entry: HistoryEntry,
         path: list[Node],
         cached_tokens: int,
         state_tokens: int,
     ) -> Learned | None:
         """The one that would save most, if any would save enough."""
-        scope, chosen, most = sighting.scope, None, 0.0
+        scope, chosen, most = history_entry.scope, None, 0.0
         for node in path:
             if node.ways >= 2 and node.weight > 1 and node.end > cached_tokens * TOKEN_BYTES:
                 length = self._start_for(node.end // TOKEN_BYTES, view)
-                hits = min(scope.outlook.more(node), 1) * node.rate(scope.now)
+                hits = min(scope.forecast.more_requests(node), 1) * node.rate(scope.now)
                 saving = hits * gain(length, state_tokens, self._caching.block)
-                if saving > most and self._is_useful(length, cached_tokens, view, sighting.places):
+                if saving > most and self._is_useful(
+                    length, cached_tokens, view, history_entry.places
+                ):
                     chosen, most = (node, length), saving
         if chosen is None:
             return None
         node, length = chosen
-        return self._state(view, sighting, node, length, state_tokens)
+        return self._state(view, history_entry, node, length, state_tokens)
 
     def _start_for(self, tokens: int, view: RequestView) -> int:
         """The last token up to here from which vLLM can go on with the request at no cost."""
@@ -133,30 +141,35 @@ class WantedStates:
         return length - max(own) >= MIN_GAIN
 
     def _state(
-        self, view: RequestView, sighting: Sighting, node: Node, length: int, shorter_state: int
+        self,
+        view: RequestView,
+        history_entry: HistoryEntry,
+        node: Node,
+        length: int,
+        shorter_state: int,
     ) -> Learned:
-        tokens = sighting.tokens[: length * TOKEN_BYTES]
-        name = digest(ascii((self._server_id, sighting.scope.key)).encode() + tokens)[:10]
+        tokens = history_entry.tokens[: length * TOKEN_BYTES]
+        name = digest(ascii((self._server_id, history_entry.scope.key)).encode() + tokens)[:10]
         start = self._caching.whole_blocks(length - 1)
         size = shard_bytes(self._fingerprint.groups, length, start)
         entry, usage = Entry(name, LEARNED, tokens, length, size, start=start), Usage()
         usage.inherit(node)
         # What requests share ends somewhere before the next place, unless a turn or image ends it.
-        places = sighting.places
+        places = history_entry.places
         most_shared = node.end if node.end in places.others else places.after(node.end)
-        continuation = Continuation(view.id, sighting.tokens[len(tokens) : most_shared])
-        return Learned(sighting.scope, node, entry, shorter_state, usage, continuation)
+        continuation = Continuation(view.id, history_entry.tokens[len(tokens) : most_shared])
+        return Learned(history_entry.scope, node, entry, shorter_state, usage, continuation)
 
     def _running_teacher(self, state: Learned, running: Iterable[Teacher]) -> RequestView | None:
         """The earliest that has not passed the state's end."""
         pause = state.entry.length
-        for view, sighting, chunk_end in running:
-            if chunk_end > pause or not state.serves(sighting):
+        for view, history_entry, chunk_end in running:
+            if chunk_end > pause or not state.serves(history_entry):
                 continue
             # On stock, the newcomer would leave a recurrent state at its last shared block's end,
             # which later requests may need. A hit skips that token, so the teacher must leave one.
-            near_its_end = self._caching.whole_blocks(len(sighting.tokens) // TOKEN_BYTES)
-            leaves_one = state.entry.start in (0, near_its_end, sighting.checkpoint)
+            near_its_end = self._caching.whole_blocks(len(history_entry.tokens) // TOKEN_BYTES)
+            leaves_one = state.entry.start in (0, near_its_end, history_entry.checkpoint)
             if leaves_one and self._caching.can_pause_at(pause, view.length):
                 return view
         return None
@@ -168,7 +181,7 @@ class WantedStates:
             state.note_stock_checkpoint(view.local_hit())
             state.note_stock_checkpoint(self._caching.checkpoint(view.length))
         # If another teaches, this request is the first hit.
-        expected_hits = state.scope.outlook.more(state.usage) + (teacher is not view)
+        expected_hits = state.scope.forecast.more_requests(state.usage) + (teacher is not view)
         if self._states.place_for(state, expected_hits) is None:
             return None
         return Proposal(teacher.id, Lesson(state, expected_hits))

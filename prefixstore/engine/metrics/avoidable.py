@@ -8,7 +8,7 @@ from prefixstore.engine.admission import Admission
 from prefixstore.engine.counters import Counters
 from prefixstore.engine.eligibility import Miss
 from prefixstore.engine.learning.choosing import MIN_DEEPER, MIN_TOKENS
-from prefixstore.engine.learning.recent import Recent, Sighting
+from prefixstore.engine.learning.request_history import HistoryEntry, RequestHistory
 from prefixstore.engine.optional import OptionalPart, optional
 from prefixstore.engine.states.catalog import Catalog
 from prefixstore.engine.view import RequestView
@@ -25,27 +25,32 @@ class AvoidableTokens(OptionalPart):
     part = "advice"
 
     def __init__(
-        self, catalog: Catalog, recent: Recent, learns: bool, caching: Caching, counters: Counters
+        self,
+        catalog: Catalog,
+        history: RequestHistory,
+        learns: bool,
+        caching: Caching,
+        counters: Counters,
     ) -> None:
-        self._catalog, self._recent, self._learns = catalog, recent, learns
+        self._catalog, self._history, self._learns = catalog, history, learns
         self._caching, self._counters = caching, counters
 
     @optional
-    def record(self, view: RequestView, longest_stored: int) -> Sighting | None:
+    def record(self, view: RequestView, longest_stored: int) -> HistoryEntry | None:
         """Record a client's request, in an engine that has no learner to do so."""
         if longest_stored and view.length - longest_stored < _FEW_TOKENS:
             return None
-        sighting = self._recent.see(view.tokens, view.traits)
-        self._recent.record(sighting)
-        return sighting
+        history_entry = self._history.see(view.tokens, view.traits)
+        self._history.record(history_entry)
+        return history_entry
 
     @optional
-    def count(self, clients: Sequence[tuple[Admission, Sighting | None]]) -> None:
-        for admission, sighting in clients:
+    def count(self, clients: Sequence[tuple[Admission, HistoryEntry | None]]) -> None:
+        for admission, history_entry in clients:
             if isinstance(admission.decision, Miss) and admission.decision in _REMEDIABLE:
                 self._count_denied(admission)
-            if sighting is not None and sighting.shared > admission.cached_tokens:
-                self._count_repeated(sighting, admission.cached_tokens)
+            if history_entry is not None and history_entry.shared > admission.cached_tokens:
+                self._count_repeated(history_entry, admission.cached_tokens)
 
     def _count_denied(self, admission: Admission) -> None:
         view, is_salted = admission.view, admission.decision is Miss.SALTED
@@ -59,16 +64,16 @@ class AvoidableTokens(OptionalPart):
         else:
             self._add("host_budget", lost)
 
-    def _count_repeated(self, sighting: Sighting, cached: int) -> None:
-        shared = sighting.shared
+    def _count_repeated(self, history_entry: HistoryEntry, cached: int) -> None:
+        shared = history_entry.shared
         if self._learns:
             self._add("any", shared - cached)
-            self._add("learn_budget", sighting.crowded_out - cached)
-        if cached < self._caching.whole_blocks(sighting.branch):  # vLLM has evicted it
+            self._add("learn_budget", history_entry.crowded_out - cached)
+        if cached < self._caching.whole_blocks(history_entry.branch):  # vLLM has evicted it
             return
-        if not self._learns and sighting.branch >= max(MIN_TOKENS, cached + MIN_DEEPER):
-            self._add("learn", sighting.branch - cached)
-        if sighting.is_next_turn and cached >= self._caching.whole_blocks(shared):
+        if not self._learns and history_entry.branch >= max(MIN_TOKENS, cached + MIN_DEEPER):
+            self._add("learn", history_entry.branch - cached)
+        if history_entry.is_next_turn and cached >= self._caching.whole_blocks(shared):
             self._add("unit", shared - shared % ADVISED_UNIT - cached)
 
     def _add(self, remedy: str, tokens: int) -> None:

@@ -31,7 +31,7 @@ class Step(NamedTuple):
 class Injection(msgspec.Struct, frozen=True, gc=False):
     slot: Slot
     tokens: int
-    local: int
+    local_tokens: int
     """Tokens that the engine's own cache supplied. Their blocks are shared and never written."""
     scheduled: int
     """Tokens that this step computes after the state."""
@@ -52,12 +52,12 @@ class CopyPlanner:
         alike: dict[tuple[Slot, int, int, int], list[BlockTables]] = defaultdict(list)
         for each in injections:
             last_span = (each.tokens + each.scheduled - 1) // self._span
-            alike[each.slot, each.tokens, each.local, last_span].append(each.tables)
+            alike[each.slot, each.tokens, each.local_tokens, last_span].append(each.tables)
         targets: dict[tuple[Tier, int, int], list[int]] = defaultdict(list)
-        for (slot, tokens, local, last_span), requests in alike.items():
-            assert local >= slot.start
+        for (slot, tokens, local_tokens, last_span), requests in alike.items():
+            assert local_tokens >= slot.start
             end = last_span * self._span + 1
-            for group, block, offset in self._pages(tokens, local, slot.start):
+            for group, block, offset in self._pages(tokens, local_tokens, slot.start):
                 places = {block}
                 if self._recurrent[group]:
                     # If the step runs in a later block, vLLM has already copied the state there,

@@ -1,7 +1,7 @@
 """Which states are in which memory tier, and where. Bookkeeping only: no bytes move here.
 
-A state is known by its revision. A learned state is a guest, on the device or in the slab for
-learned states: it gives way to any stored state, and displaces only guests that are worth less.
+A state is known by its revision. A learned state lies on the device or in the slab for learned
+states. It gives way to any stored state, and displaces only learned ones that are worth less.
 """
 
 import math
@@ -18,11 +18,11 @@ HALF_LIFE = 2000
 
 _Rank = tuple[bool, float]
 """Whether a state is stored, and its score or worth. The lowest gives way first."""
-_ABOVE_GUESTS: _Rank = (True, -math.inf)
+_ABOVE_LEARNED: _Rank = (True, -math.inf)
 _ABOVE_ALL: _Rank = (True, math.inf)
 
 
-class GuestOwner(Protocol):
+class LearnedStateOwner(Protocol):
     def worth(self, name: str, tier: Tier, /) -> float | None: ...
 
     def note_eviction(self, name: str, /) -> None: ...
@@ -35,7 +35,7 @@ class Residency:
         self.version = 0
         """It grows whenever a slot is taken or freed."""
         self._pinned: set[str] = set()
-        self._guests: dict[str, GuestOwner] = {}
+        self._learned: dict[str, LearnedStateOwner] = {}
         self._slots: dict[Tier, dict[str, Slot]] = {tier: {} for tier in capacity}
         self.slabs = {tier: Slab(size) for tier, size in capacity.items()}
         self._loading: dict[str, Slot] = {}
@@ -67,7 +67,7 @@ class Residency:
     ) -> Slot | None:
         """Reserve room for a load, if that evicts no stored state."""
         for tier in tiers:
-            if (offset := self._make_room(tier, entry.size, busy, _ABOVE_GUESTS)) is not None:
+            if (offset := self._make_room(tier, entry.size, busy, _ABOVE_LEARNED)) is not None:
                 return self.reserve(Slot(tier, offset, entry.size, entry.revision))
         return None
 
@@ -98,14 +98,14 @@ class Residency:
         self._occupy(slot := source._replace(tier="device", offset=offset))
         return slot
 
-    def room_for_guest(self, slot: Slot, worth: float) -> tuple[Slot, list[Slot]] | None:
-        """The slot at an offset where it fits, and the guests that are in the way there."""
+    def room_for_learned(self, slot: Slot, worth: float) -> tuple[Slot, list[Slot]] | None:
+        """The slot at an offset where it fits, and the learned states that are in the way there."""
         found = self._room(slot.tier, slot.size, (), (False, worth))
         return found and (slot._replace(offset=found[0]), found[1])
 
-    def add_guest(self, slot: Slot, in_the_way: list[Slot], owner: GuestOwner) -> None:
+    def add_learned(self, slot: Slot, in_the_way: list[Slot], owner: LearnedStateOwner) -> None:
         self._evict(in_the_way)
-        self._guests[slot.revision] = owner
+        self._learned[slot.revision] = owner
         self._occupy(slot)
 
     def reserve(self, slot: Slot) -> Slot:
@@ -122,7 +122,7 @@ class Residency:
         """Forget a state. One that is loading keeps its slot until it has finished."""
         self._scores.pop(state, None)
         self._pinned.discard(state)
-        self._guests.pop(state, None)
+        self._learned.pop(state, None)
         for slots in self._slots.values():
             if state in slots and state not in self._loading:
                 self._vacate(slots[state])
@@ -131,10 +131,10 @@ class Residency:
         return self._scores.get(state, -math.inf)
 
     def _rank(self, state: str, tier: Tier) -> _Rank:
-        if state not in self._guests:
+        if state not in self._learned:
             return True, self._score(state)
         has_other_copy = tier == "device" and state in self._slots["learned"]
-        owner = self._guests[state]
+        owner = self._learned[state]
         worth_without = owner.worth(state, "learned") if has_other_copy else 0
         return False, (owner.worth(state, tier) or 0) - (worth_without or 0)
 
@@ -153,9 +153,11 @@ class Residency:
         self, tier: Tier, size: int, busy: Collection[str], below: _Rank
     ) -> tuple[int, list[Slot]] | None:
         def spare() -> Iterator[Slot]:
-            only_guests = below <= _ABOVE_GUESTS
+            only_learned = below <= _ABOVE_LEARNED
             states = (
-                self._slots[tier].keys() & self._guests.keys() if only_guests else self._slots[tier]
+                self._slots[tier].keys() & self._learned.keys()
+                if only_learned
+                else self._slots[tier]
             )
             for rank, state in sorted((self._rank(each, tier), each) for each in states):
                 if rank >= below:
@@ -170,8 +172,8 @@ class Residency:
         for slot in slots:
             self._vacate(slot)
             self._counters.add("evictions", slot.tier, 1)
-            if slot.revision in self._guests and self.ready(slot.revision) is None:
-                self._guests[slot.revision].note_eviction(slot.revision)
+            if slot.revision in self._learned and self.ready(slot.revision) is None:
+                self._learned[slot.revision].note_eviction(slot.revision)
 
     def _occupy(self, slot: Slot) -> None:
         self.version += 1

@@ -18,7 +18,7 @@ OFFLOADER = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
 
 @mock.patch.dict(os.environ)  # for NIXL, vLLM sets a cache layout there, which servers inherit
-def open_doors(transfer, **options):
+def allowed_inputs(transfer, **options):
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.renderers import online_renderer
@@ -29,29 +29,29 @@ def open_doors(transfer, **options):
     config = EngineArgs(model, enforce_eager=True, max_model_len=512, **VISION, **options)
     renderer = renderer_from_config(config.create_engine_config())
     takes_ids = getattr(online_renderer, "_has_prompt_token_id_reuse_connector", lambda _: False)
-    doors = {
+    client_inputs = {
         "embeddings": renderer.model_config.multimodal_config.enable_mm_embeds,
         "token ids": takes_ids(renderer),
     }
-    return {name for name, is_open in doors.items() if is_open}
+    return {name for name, is_open in client_inputs.items() if is_open}
 
 
 @pytest.mark.parametrize("other", [None, NIXL, OFFLOADER], ids=["alone", "nixl", "offloader"])
 def test_clients_may_do_what_they_could_without_us(store, other):
     store.folder.create()
-    without_us = open_doors(other)
+    without_us = allowed_inputs(other)
     assert ("embeddings" in without_us) == (other is not None)
     assert ("token ids" in without_us) == (other is NIXL and not vllm_is_before(36))
-    assert open_doors(transfer_config(ConnectorOptions(store.path), other)) == without_us
+    assert allowed_inputs(transfer_config(ConnectorOptions(store.path), other)) == without_us
 
 
 def test_embeddings_are_open_only_if_asked_for(store, monkeypatch):
     store.folder.create()
     ours = ConnectorOptions(store.path).kv_transfer_config()
-    assert open_doors(ours, enable_mm_embeds=True) == {"embeddings"}
-    assert open_doors(ours | {"kv_role": "kv_both"}) == set()
+    assert allowed_inputs(ours, enable_mm_embeds=True) == {"embeddings"}
+    assert allowed_inputs(ours | {"kv_role": "kv_both"}) == set()
     monkeypatch.setattr("sys.argv", ["vllm", "serve", "model", "--enable_mm_embeds"])
-    assert open_doors(ours | {"kv_role": "kv_both"}, enable_mm_embeds=True) == {"embeddings"}
+    assert allowed_inputs(ours | {"kv_role": "kv_both"}, enable_mm_embeds=True) == {"embeddings"}
 
 
 def test_every_renderer_is_one_of_ours():
@@ -95,6 +95,8 @@ def test_a_position_delta_spoils_no_other_answer_and_zero_costs_no_caching(tmp_p
         assert (kept_apart.cached, kept_apart.same(cold)) == (0, True)
         assert ask([*victim[:B], 8], **shift, **remote).cached == B
 
-        monkeypatch.setattr("prefixstore.compat.doors.contain_position_delta", lambda _: None)
+        monkeypatch.setattr(
+            "prefixstore.compat.client_inputs.contain_position_delta", lambda _: None
+        )
         spoilt = after(**shift)
         assert (spoilt.cached, spoilt.same(right)) == (B, False)

@@ -14,7 +14,7 @@ from prefixstore.engine.learning.branches import Tree, Visit
 from prefixstore.engine.learning.checkpoints import Checkpoints
 from prefixstore.engine.learning.choosing import MIN_DEEPER
 from prefixstore.engine.learning.places import GRID, ON_GRID, Places, places_in
-from prefixstore.engine.learning.usage import Outlook, Usage
+from prefixstore.engine.learning.usage import Forecast, Usage
 from prefixstore.store.records import TOKEN_BYTES
 
 # The second size is for a server that does not learn, and keeps the record only for its advice.
@@ -34,10 +34,10 @@ class Scope(Usage):
         super().__init__()
         self.key, self.tree = key, tree
         self.now = 0
-        self.outlook, self.checkpoints = Outlook(), Checkpoints()
+        self.forecast, self.checkpoints = Forecast(), Checkpoints()
 
 
-class Sighting(msgspec.Struct, gc=False):
+class HistoryEntry(msgspec.Struct, gc=False):
     scope: Scope
     tokens: bytes
     """Those that a state may hold."""
@@ -66,7 +66,7 @@ class Sighting(msgspec.Struct, gc=False):
         return last_turn > tokens or self.last_place >= tokens + MIN_DEEPER
 
 
-class Recent:
+class RequestHistory:
     def __init__(self, learns: bool, user_header: bytes = b"") -> None:
         """`user_header` is what the chat template writes before a user's words."""
         self._user_header = user_header
@@ -76,7 +76,7 @@ class Recent:
         self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
         """A scope outlives its record for as long as it has a state or a request."""
 
-    def see(self, tokens: bytes, traits: Traits) -> Sighting:
+    def see(self, tokens: bytes, traits: Traits) -> HistoryEntry:
         """Call once for each request."""
         key = traits.scope
         if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
@@ -90,7 +90,7 @@ class Recent:
         if image is not None:
             tokens = tokens[: image * TOKEN_BYTES]
         ends_at_image = image == len(tokens) // TOKEN_BYTES
-        return Sighting(scope, tokens, places_in(tokens, self._user_header, ends_at_image))
+        return HistoryEntry(scope, tokens, places_in(tokens, self._user_header, ends_at_image))
 
     def may_end_at(self, tokens: bytes, traits: Traits, length: int) -> bool:
         """Whether a request's own tokens let a state end after so many. `see` finds the same."""
@@ -101,24 +101,24 @@ class Recent:
         starts_a_turn = bool(header) and tokens.endswith(header, 0, end)
         return length % GRID == 0 or starts_a_turn or image == length
 
-    def record(self, sighting: Sighting, cached_tokens: int = 0) -> Visit:
+    def record(self, history_entry: HistoryEntry, cached_tokens: int = 0) -> Visit:
         """The request has so many tokens without any new state."""
-        scope, tokens = sighting.scope, sighting.tokens
+        scope, tokens = history_entry.scope, history_entry.tokens
         while self.bytes > self._max_bytes:
             self._forget(scope)
         before = _cost(scope) if self._recorded.pop(scope.key, None) else 0
         self._recorded[scope.key] = scope
-        whole_pieces = tokens[: sighting.last_place * TOKEN_BYTES]
+        whole_pieces = tokens[: history_entry.last_place * TOKEN_BYTES]
         visit = scope.tree.add(
-            whole_pieces, sighting.places, cached_tokens * TOKEN_BYTES, scope.now, self.step
+            whole_pieces, history_entry.places, cached_tokens * TOKEN_BYTES, scope.now, self.step
         )
         self.bytes += _cost(scope) - before
-        sighting.is_recorded, sighting.is_next_turn = True, visit.is_next_turn
-        sighting.shared = visit.fork.end // TOKEN_BYTES
+        history_entry.is_recorded, history_entry.is_next_turn = True, visit.is_next_turn
+        history_entry.shared = visit.fork.end // TOKEN_BYTES
         for node in visit.path[1:]:
             earlier_ways = node.ways - 1 if node is visit.fork else node.ways
             if earlier_ways >= 2:
-                sighting.branch = node.end // TOKEN_BYTES
+                history_entry.branch = node.end // TOKEN_BYTES
         return visit
 
     def clear(self, scope: Scope) -> None:
