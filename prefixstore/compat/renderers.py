@@ -1,7 +1,7 @@
 """A subclass for each of vLLM's renderers, which this module has under the name of its mode.
 
 vLLM makes its renderer before it loads the model, in each process that takes requests. So this is
-where settings are refused, and where that process's doors are shut.
+where settings are refused, and where that process limits what clients may send.
 """
 
 import functools

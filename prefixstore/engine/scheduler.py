@@ -79,6 +79,8 @@ class Scheduler:
         return tokens
 
     def decide(self, view: RequestView) -> Decision:
+        """A hit, a miss or a wait. `_refusal` has the reasons that do not depend on the request's
+        tokens, and `_hit` has the others."""
         request, waiting = self._as_waiting(view)
         view = request.view
         self.plan.last_looked_up = view.id
@@ -148,6 +150,7 @@ class Scheduler:
             self.parts.captures.admit(view.id)
 
     def end_step(self, step: Step) -> Orders:
+        """vLLM has settled what runs. Count it, order its copies and captures, and begin a plan."""
         self.begin_step()
         parts, plan = self.parts, self.plan
         orders = self._take_in(step)
@@ -304,11 +307,8 @@ class Scheduler:
         """The unfinished prefills of this step that could still be given a pause."""
         for request_id, chunk in self.plan.chunks.items():
             request = self._requests[request_id]
-            if (
-                request.history_entry is not None
-                and request.phase.may_teach
-                and not request.phase.pause
-            ):
+            is_free_to_teach = request.phase.may_teach and not request.phase.pause
+            if is_free_to_teach and request.history_entry is not None:
                 yield Teacher(request.view, request.history_entry, chunk.end)
 
     def _may_teach(self, view: RequestView) -> bool:

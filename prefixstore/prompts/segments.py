@@ -17,7 +17,7 @@ MAX_BYTES = 60 * 2**20
 _LONGEST_PIECE = 1_000_000
 # What Python needs for an id in a list, and for an entry besides its texts and ids.
 _ID_BYTES, _ENTRY_BYTES = 40, 500
-_MAX_SIGHTINGS = 2**16
+_MOST_SEEN_ONCE = 2**16
 
 
 def _never_overlapped(markers: Collection[str], added: Collection[str]) -> list[str]:
@@ -52,7 +52,7 @@ class Segments:
         self._known: LRUCache[tuple[str, str], _Known] = LRUCache(
             MAX_BYTES, lambda each: each.bytes
         )
-        self._sightings: set[int] = set()
+        self._seen_once: set[int] = set()
 
     def tokens(self, text: str, salt: str) -> list[int] | None:
         """None if nothing can be reused. Tenants share nothing, so timing tells them nothing."""
@@ -79,10 +79,10 @@ class Segments:
             known: _Known | None = self._known.get(key)
             if known is not None:
                 return known.ids
-            if hash(key) not in self._sightings or len(piece) > _LONGEST_PIECE:
-                if len(self._sightings) >= _MAX_SIGHTINGS:
-                    self._sightings.clear()
-                self._sightings.add(hash(key))
+            if hash(key) not in self._seen_once or len(piece) > _LONGEST_PIECE:
+                if len(self._seen_once) >= _MOST_SEEN_ONCE:
+                    self._seen_once.clear()
+                self._seen_once.add(hash(key))
                 return []
         ids = self._encode(piece)
         if (size := _cost(key, ids)) <= MAX_BYTES // 3:

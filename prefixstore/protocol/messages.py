@@ -161,7 +161,7 @@ class LearnedState(msgspec.Struct, frozen=True):
 
 
 class Forget(_Message, frozen=True):
-    """Drop these learned prefixes, and the record of the requests that had them."""
+    """Drop these learned prefixes, and the history of the requests that had them."""
 
     ids: list[str]
 

@@ -212,7 +212,7 @@ def run(seed: int, on_stock: bool = False) -> Counter[str]:
     if on_stock:
         setup = replace(setup, connector=False, learn=False)
     record_bytes = rng.choice([48 * 2**20, 2**16])
-    with mock.patch("prefixstore.engine.learning.request_history.RECORD_BYTES", record_bytes):
+    with mock.patch("prefixstore.engine.learning.request_history.HISTORY_BYTES", record_bytes):
         engine = Oracle(setup, user_header())
     with closing(engine):
         traffic = Traffic(rng, engine, blocks_in_text * setup.block)

@@ -121,7 +121,7 @@ def test_no_shape_costs_more_than_on_stock(name):
 
 
 def bursts_and_lulls(setup):
-    """The modelled time of each stretch, behind a prompt too short to repay a crossing alone."""
+    """The modelled time of each stretch, behind a prompt too short to repay a lone copy."""
     queries, seconds = itertools.count(), []
     with closing(ModellessEngine(setup)) as engine:
         for at_once in (32, 1, 32):

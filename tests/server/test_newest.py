@@ -52,7 +52,7 @@ def assert_hits_at_once(server, store):
         assert server.ask(REQUEST, max_tokens=1).distance(cold) > FAULT
 
 
-def assert_doors_are_shut(server):
+def assert_clients_may_send_no_more_than_on_stock(server):
     usual = server.chat(SYSTEM, "Hi")["usage"]["prompt_tokens"]
     swapped = server.chat(SYSTEM, "Hi", kv_transfer_params={"prompt_token_ids": [5, 6, 7]})
     assert swapped["usage"]["prompt_tokens"] == usual
@@ -99,7 +99,7 @@ def test_the_connector_alone_hits_and_opens_no_door_even_as_kv_both(store, tmp_p
     env = {"VLLM_USE_RUST_FRONTEND": str(int(front_end == "rust"))}
     with Server([*words, "--enable-prompt-tokens-details"], tmp_path / "log", env) as server:
         assert_hits_at_once(server, store)
-        refusal = assert_doors_are_shut(server)
+        refusal = assert_clients_may_send_no_more_than_on_stock(server)
         assert front_end == "rust" or "--enable-mm-embeds" in refusal
         assert server.log.count("has been turned off again") == 1
 

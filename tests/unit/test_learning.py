@@ -269,7 +269,7 @@ def test_endless_pairs_soon_pause_nothing_and_flush_nothing_busy():
 
 @pytest.mark.parametrize("flood", ["pairs", "long documents", "popular prompts"])
 def test_one_tenants_traffic_changes_nothing_for_another(flood, monkeypatch):
-    monkeypatch.setattr(request_history, "RECORD_BYTES", 200_000)
+    monkeypatch.setattr(request_history, "HISTORY_BYTES", 200_000)
 
     def others_traffic(model, number):
         if flood == "popular prompts":

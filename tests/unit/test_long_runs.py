@@ -94,7 +94,7 @@ def learning_engine(**options):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_learner_outlasts_tenants_who_come_edit_their_prompts_and_leave(seed, monkeypatch):
-    monkeypatch.setattr(request_history, "RECORD_BYTES", 60_000)
+    monkeypatch.setattr(request_history, "HISTORY_BYTES", 60_000)
     monkeypatch.setattr("prefixstore.engine.learning.usage.HALF_LIFE", 20)
     rng, model = random.Random(seed), learning_engine(seed=seed, lag=seed, chaos=0.01, device=2**14)
     learning, hits = model.parts.learner, 0

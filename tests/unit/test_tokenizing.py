@@ -106,7 +106,7 @@ def test_memory_is_bounded_in_bytes_in_any_script(monkeypatch, letter):
     tracemalloc.start()
     for number in range(4000):
         cache.tokens(f"{number // 2}{letter * 100}|", "salt")
-    cache._sightings.clear()
+    cache._seen_once.clear()
     ours = [
         tracemalloc.Filter(True, each) for each in (__file__, segments.__file__, "*cachetools*")
     ]

@@ -1,1 +1,1 @@
-"""The record of recent requests, and the states that are learned from it."""
+"""The history of recent requests, and the states that are learned from it."""

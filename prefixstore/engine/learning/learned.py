@@ -22,8 +22,8 @@ from prefixstore.store.records import TOKEN_BYTES
 PAUSE_TOKENS = 12
 # A newcomer must be worth this many times what it displaces, so that near equals do not take turns.
 _MARGIN = 1.5
-# A new state's hits must save this many times what their copies from the host cost. One that only just broke
-# even would be dropped at the first dip in the load, and then learned again.
+# A new state's hits must save this many times what their copies from the host cost. One that only
+# just broke even would be dropped at the first dip in the load, and then learned again.
 _CAUTION = 1.2
 # Beyond this share of an engine's requests, a tenant's states gain no more weight against others'.
 _BUSY_TENANT = 1 / 256

@@ -157,7 +157,7 @@ class Learner(OptionalPart):
 
     @optional
     def drop_unwanted(self) -> list[Learned]:
-        """Call only between steps. Their scopes' records go too, or they would be back at once."""
+        """Call only between steps. Their scopes' histories go too, or they would soon be back."""
         if not self._has_unwanted:
             return []
         self._has_unwanted = False

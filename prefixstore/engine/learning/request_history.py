@@ -1,6 +1,6 @@
-"""The record of recent requests, and what it shows of each new one.
+"""The history of recent requests, and what it shows of each new one.
 
-Each scope has a record, a clock and expectations of its own, so that no tenant's traffic changes
+Each scope has a history, a clock and expectations of its own, so that no tenant's traffic changes
 what is decided for another.
 """
 
@@ -17,8 +17,8 @@ from prefixstore.engine.learning.places import GRID, ON_GRID, Places, places_in
 from prefixstore.engine.learning.usage import Forecast, Usage
 from prefixstore.store.records import TOKEN_BYTES
 
-# The second size is for a server that does not learn, and keeps the record only for its advice.
-RECORD_BYTES, SMALL_RECORD_BYTES = 48 * 2**20, 8 * 2**20
+# The second size is for a server that does not learn, and keeps a history only for its advice.
+HISTORY_BYTES, SMALL_HISTORY_BYTES = 48 * 2**20, 8 * 2**20
 MAX_TOKENS = 2**16
 SCOPE_BYTES = 2500
 _ONE_SCOPES_SHARE, _LARGE_SHARE = 2 / 3, 1 / 8
@@ -70,11 +70,11 @@ class RequestHistory:
     def __init__(self, learns: bool, user_header: bytes = b"") -> None:
         """`user_header` is what the chat template writes before a user's words."""
         self._user_header = user_header
-        self._max_bytes = RECORD_BYTES if learns else SMALL_RECORD_BYTES
+        self._max_bytes = HISTORY_BYTES if learns else SMALL_HISTORY_BYTES
         self.bytes = self.now = self.step = 0
         self._recorded: OrderedDict[ScopeKey, Scope] = OrderedDict()
         self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
-        """A scope outlives its record for as long as it has a state or a request."""
+        """A scope outlives its history for as long as it has a state or a request."""
 
     def see(self, tokens: bytes, traits: Traits) -> HistoryEntry:
         """Call once for each request."""
