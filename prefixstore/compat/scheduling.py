@@ -136,7 +136,8 @@ def __getattr__(name: str) -> type:
             local, external = num_new_local_computed_tokens, num_external_computed_tokens
             start: int = request.num_computed_tokens + local + external
             ours, end = self._our_scheduler, start + num_new_tokens
-            if self._vllm_splits and not (external and self._runs_on(request, start, end)):
+            skips_vllms_split = external and self._runs_on(request, start, end)
+            if self._vllm_splits and not skips_vllms_split:
                 tokens = super()._mamba_block_aligned_split(
                     request, num_new_tokens, local, external
                 )

@@ -6,9 +6,16 @@ vLLM does not say why it leaves a request out of a step. This tells our doing fr
 from collections.abc import Callable
 
 from prefixstore.engine.step_plan import StepPlan
+from prefixstore.engine.view import RequestView
 
 # In a row. The request then gets no hit and no pause, and starts again if it was running.
 MOST_STEPS_HELD_UP = 4
+# A request with an image also waits for its turn at the encoder, which looks the same to us.
+MOST_STEPS_WITH_MEDIA = 256
+
+
+def most_steps_held_up(view: RequestView) -> int:
+    return MOST_STEPS_WITH_MEDIA if view.traits.has_media else MOST_STEPS_HELD_UP
 
 
 def is_held_up_by_us(

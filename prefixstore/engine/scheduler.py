@@ -5,20 +5,20 @@ vLLM owns the loop, and calls these in each step, in this order:
     begin_step   once
     share        for a waiting request whose attention blocks it holds with no recurrent state
     decide       for each waiting request that it considers: a hit, a miss or a wait
-    cut          for each chunk that leaves a prefill unfinished
+    cut          for each chunk, which it may shorten
     admit        for each waiting request that it takes
     end_step     once, for the workers' orders
 
 It cuts the running requests' chunks before it considers any waiting one. It may ask about a request
-in many steps and drop any answer, so nothing is counted before `end_step`. The other parts are
-given frozen views, and give values back.
+in many steps and drop any answer, so no hit or miss is counted before `end_step`. The other
+parts are given frozen views, and give values back.
 """
 
 from collections.abc import Iterator
 
 from prefixstore.engine.admission import Admission, Decision
 from prefixstore.engine.eligibility import ADVICE, Adapter, Miss, Wait, bar
-from prefixstore.engine.held_up import MOST_STEPS_HELD_UP, is_held_up_by_us
+from prefixstore.engine.held_up import is_held_up_by_us, most_steps_held_up
 from prefixstore.engine.learning.lessons import Lesson, Teacher
 from prefixstore.engine.learning.request_history import HistoryEntry
 from prefixstore.engine.mixed_steps import WHY_NO_STATE
@@ -79,21 +79,22 @@ class Scheduler:
         return tokens
 
     def decide(self, view: RequestView) -> Decision:
-        """A hit, a miss or a wait. `_refusal` has the reasons that do not depend on the request's
+        """A hit, a miss or a wait. `_obstacle` has the reasons that do not depend on the request's
         tokens, and `_hit` has the others."""
         request, waiting = self._as_waiting(view)
         view = request.view
         self.plan.last_looked_up = view.id
         # Its pause is chosen anew at each lookup.
-        waiting.lesson = None
-        waiting.pause = self.parts.trials.pause_for(view) if view.is_internal else 0
-        waiting.may_teach = self._may_teach(view)
-        decision = self._refusal(view, waiting) or self._hit(request, waiting)
+        _set_lesson(waiting, None)
+        if not waiting.is_as_on_stock:
+            waiting.pause = self.parts.trials.pause_for(view) if view.is_internal else 0
+            waiting.may_teach = self._may_teach(view)
+        decision = self._obstacle(view, waiting) or self._hit(request, waiting)
         waiting.decision = decision
         if isinstance(decision, Wait):
             self._keep_place(view, view.local_tokens)
         elif waiting.pause or _hit_length(waiting) > view.local_tokens:
-            self.plan.changed.append(view.id)
+            self.plan.with_hit_or_pause.append(view.id)
         if checkpoint := _checkpoint(request):
             self.plan.checkpoints[view.id] = checkpoint
         return decision
@@ -121,8 +122,9 @@ class Scheduler:
         plan.chunks[request_id] = Chunk(start, end, is_shortened, is_running)
         if (block := chunking.next_block(view, end)) is not None:
             plan.by_next_block[block] = request_id
-        if is_running and (is_shortened or (chunking.is_inside_block(start) and any(our_stops))):
-            plan.changed.append(request_id)
+        is_off_the_blocks_by_us = chunking.is_inside_block(start) and any(our_stops)
+        if is_running and (is_shortened or is_off_the_blocks_by_us):
+            plan.with_hit_or_pause.append(request_id)
         if phase.lesson is not None and end <= phase.pause:
             plan.lessons[request_id] = phase.lesson
         if end > start and (is_shortened or request.is_delayed):
@@ -144,7 +146,7 @@ class Scheduler:
             before.may_teach,
             external_tokens=external_tokens,
         )
-        if view.id in self.plan.waiters[-1:]:  # vLLM lets no request wait that skips caches
+        if self.plan.is_latest_waiter(view.id):  # vLLM lets no request wait that skips caches
             self.plan.waiters.pop()
         if view.is_internal:
             self.parts.captures.admit(view.id)
@@ -213,7 +215,7 @@ class Scheduler:
             request.phase = Waiting()
         return request, request.phase
 
-    def _refusal(self, view: RequestView, waiting: Waiting) -> Miss | Wait | None:
+    def _obstacle(self, view: RequestView, waiting: Waiting) -> Miss | Wait | None:
         """Why the request cannot hit now, whatever its tokens are."""
         parts = self.parts
         if view.traits.adapter is Adapter.BEING_READ:
@@ -242,7 +244,9 @@ class Scheduler:
             parts.injections.note_cache_is_empty()
             self._forget_learned()
             return Wait.FLUSH
-        if not view.is_internal and self._waits_for_lesson(request, waiting, candidates):
+        if not view.is_internal and request.history_entry is None:
+            request.history_entry = self._add_to_history(view, candidates)
+        if self._waits_for_lesson(request, waiting, candidates):
             parts.loads.release(view.id)
             return Wait.LESSON
         decision = self._claim(view, waiting, candidates)
@@ -251,8 +255,10 @@ class Scheduler:
         hit_length = decision.length if isinstance(decision, Entry) else 0
         if self.plan.by_next_block and self._waits_for_sibling(request, hit_length):
             return Wait.SIBLING
-        if shared is not None and 0 < hit_length <= shared.tokens:
-            self.stop_sharing(view.id, view.local_tokens)  # a longer state was not to be had
+        # It was given those blocks for a longer state, which was then not to be had.
+        hit_ends_in_shared_blocks = shared is not None and 0 < hit_length <= shared.tokens
+        if hit_ends_in_shared_blocks:
+            self.stop_sharing(view.id, view.local_tokens)
             return Wait.UNSHARED
         return decision
 
@@ -273,17 +279,16 @@ class Scheduler:
             waiting.loading_since = self.parts.clock()
         return decision
 
+    def _add_to_history(self, view: RequestView, candidates: Candidates) -> HistoryEntry | None:
+        if self.parts.learner is None:
+            return self.parts.avoidable.record(view, candidates.longest_stored)
+        return self.parts.learner.see(view)
+
     def _waits_for_lesson(self, request: Request, waiting: Waiting, candidates: Candidates) -> bool:
-        """Record a client's request, and take up what the learner proposes. No other code has a
-        client's request pause."""
+        """Take up what the learner proposes, which gives this request or a running one a pause. No
+        other code has a client's request pause."""
         view, parts = request.view, self.parts
-        if parts.learner is None:
-            if request.history_entry is None:
-                request.history_entry = parts.avoidable.record(view, candidates.longest_stored)
-            return False
-        if request.history_entry is None:
-            request.history_entry = parts.learner.see(view)
-        if request.history_entry is None:
+        if parts.learner is None or request.history_entry is None:
             return False
         running = self._running_teachers()
         proposal = parts.learner.propose(
@@ -339,7 +344,7 @@ class Scheduler:
 
     def _keep_place(self, view: RequestView, shared_tokens: int) -> None:
         """Keep a slot and blocks for a request that is to wait, and then share so many tokens."""
-        if view.id not in self.plan.waiters[-1:]:
+        if not self.plan.is_latest_waiter(view.id):
             spared = self.parts.chunking.spared_blocks(view, shared_tokens, shared_tokens)
             self.plan.waiters.append(view.id)
             self.plan.reservations.append(Reservation(view.id, spared))
@@ -402,24 +407,19 @@ class Scheduler:
     def _guard_progress(self, step: Step) -> list[str]:
         """Returns the running requests that are to start again."""
         restarts = []
-        for request_id in self.plan.changed:
+        for request_id in self.plan.with_hit_or_pause:
             request = self._requests[request_id]
-            if request_id in step.tokens or not self._is_held_up_by_us(request.view, step):
-                request.phase.steps_held_up = 0
-                continue
-            request.phase.steps_held_up += 1
-            if request.phase.steps_held_up >= MOST_STEPS_HELD_UP:
+            is_held_up = request_id not in step.tokens and is_held_up_by_us(
+                request_id, self.plan, not step.tokens, self.parts.would_fit
+            )
+            request.phase.steps_held_up = request.phase.steps_held_up + 1 if is_held_up else 0
+            if request.phase.steps_held_up >= most_steps_held_up(request.view):
                 if isinstance(request.phase, Running):
                     restarts.append(request_id)
                 request.phase = Waiting(is_as_on_stock=True)
+                if request.history_entry is not None:
+                    request.history_entry.checkpoint = 0
         return restarts
-
-    def _is_held_up_by_us(self, view: RequestView, step: Step) -> bool:
-        # Requests with images also wait for each other's turn at the encoder.
-        running = (self._requests[request_id].view for request_id in step.tokens)
-        if view.traits.has_media and any(each.traits.has_media for each in running):
-            return False
-        return is_held_up_by_us(view.id, self.plan, not step.tokens, self.parts.would_fit)
 
     def _distrust_mixed_step(self, step: Step) -> None:
         assert self.parts.mixed_steps is not None
@@ -438,7 +438,8 @@ class Scheduler:
 
 
 def _set_lesson(phase: Phase, lesson: Lesson | None) -> None:
-    phase.lesson, phase.pause = lesson, 0 if lesson is None else lesson.pause
+    phase.lesson = lesson
+    phase.pause = 0 if lesson is None else lesson.pause
 
 
 def _distrust(phase: Phase) -> None:
@@ -454,7 +455,8 @@ def _hit_length(phase: Phase) -> int:
 
 def _our_stops(phase: Phase) -> tuple[int, int]:
     """Where its hit ends, and where it last paused. Either may be 0."""
-    return _hit_length(phase), phase.paused_at if isinstance(phase, Running) else 0
+    paused_at = phase.paused_at if isinstance(phase, Running) else 0
+    return _hit_length(phase), paused_at
 
 
 def _checkpoint(request: Request) -> int:

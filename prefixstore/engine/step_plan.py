@@ -44,7 +44,7 @@ class StepPlan:
     has_begun: bool = False
     shared_blocks: dict[str, SharedBlocks] = field(default_factory=dict)
     last_looked_up: str | None = None
-    changed: list[str] = field(default_factory=list)
+    with_hit_or_pause: list[str] = field(default_factory=list)
     """The requests that vLLM has considered with a hit or a pause of ours."""
     checkpoints: dict[str, int] = field(default_factory=dict)
     """By request, a token at which vLLM is to keep a recurrent state for later ones."""
@@ -59,3 +59,7 @@ class StepPlan:
     reservations: list[Reservation] = field(default_factory=list)
     extra_blocks: int = 0
     """Kept free besides, for the recurrent states of prefills that we have shortened."""
+
+    def is_latest_waiter(self, request_id: str) -> bool:
+        """vLLM is done with one request before it considers the next, so only that can change."""
+        return bool(self.waiters) and self.waiters[-1] == request_id

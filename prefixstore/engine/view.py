@@ -1,4 +1,4 @@
-"""What vLLM has said of a request. Nothing can change a view, so any part may be given one."""
+"""What vLLM has said of a request. No part of ours can change a view, so any may be given one."""
 
 from collections.abc import Callable, Hashable, Sequence
 

@@ -69,7 +69,7 @@ def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traf
     prompt = tokens(B + 1, "p")
     with closing(ModellessEngine(replace(OURS, chunk_alignment=64))) as engine:
         engine.register("p", prompt[:540])
-        monkeypatch.setattr("prefixstore.engine.scheduler.MOST_STEPS_HELD_UP", float("inf"))
+        monkeypatch.setattr("prefixstore.engine.held_up.MOST_STEPS_HELD_UP", float("inf"))
         stuck = engine.add(prompt)
 
         def run(steps):
@@ -80,7 +80,7 @@ def test_an_offer_that_vllm_never_takes_is_withdrawn(monkeypatch, has_other_traf
 
         run(100)
         assert stuck.num_computed_tokens == 0
-        monkeypatch.setattr("prefixstore.engine.scheduler.MOST_STEPS_HELD_UP", 4)
+        monkeypatch.setattr("prefixstore.engine.held_up.MOST_STEPS_HELD_UP", 4)
         run(3)
         assert stuck.is_finished()
         assert engine.parts.telemetry.amounts()["misses"]["unschedulable"] == 1

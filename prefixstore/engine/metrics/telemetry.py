@@ -134,8 +134,9 @@ class Telemetry(OptionalPart):
         totals = self._counters.totals()
         if minutes:
             totals = self._history.in_last(minutes, totals)
+        at_zero = dict.fromkeys(self._labels_with_new_prompts(), 0)
         for name in _BY_PROMPT:
-            totals[name] = dict.fromkeys(self._labels_at_zero, 0) | totals[name]
+            totals[name] = at_zero | totals[name]
         return totals | self._read_gauges()
 
     def take_news(self) -> News:
@@ -170,9 +171,12 @@ class Telemetry(OptionalPart):
         if self._labelled_version == self._catalog.version:
             return
         self._labelled_version = self._catalog.version
-        names = {name for name in self._catalog.names(MAX_PROMPT_LABELS) if not is_our_salt(name)}
-        if len(labels := self._labels_at_zero | names) <= MAX_PROMPT_LABELS + 2:
-            self._labels_at_zero = labels
+        self._labels_at_zero = self._labels_with_new_prompts()
         for name in _BY_PROMPT:
             for label in self._labels_at_zero:
                 self._counters.start_at_zero(name, label)
+
+    def _labels_with_new_prompts(self) -> set[str]:
+        names = {name for name in self._catalog.names(MAX_PROMPT_LABELS) if not is_our_salt(name)}
+        labels = self._labels_at_zero | names
+        return labels if len(labels) <= MAX_PROMPT_LABELS + 2 else self._labels_at_zero
