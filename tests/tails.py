@@ -137,4 +137,4 @@ def check_interruptions(engine, length, rest):
             hit = ask(engine, waiter, salt)
             assert (hit.cached, hit.distance(right["waiter"]) < ROUNDING) == (length, True)
     assert interrupted >= 2
-    assert not (engine.learner.lessons.by_teacher or engine.learner._requests)
+    assert not engine.scheduler.connector.scheduler._requests

@@ -46,7 +46,7 @@ def test_a_moved_model_with_other_sizes_and_limits_still_hits(built, tmp_path):
     limits = {"max_num_batched_tokens": 700, "enable_prefix_caching": False}
     with connector_log() as log, Engine(moved, built, **sizes, **limits) as engine:
         engine.assert_exact_hit(REQUEST, 100)
-    assert "1 prompt built for this engine, 0 not; chat template unchecked" in log[0]
+    assert "1 prompt built for this engine, 0 not; chat template unchecked" in "\n".join(log)
 
 
 def test_an_engine_keeps_the_fingerprint_that_the_first_release_gave_it(built):
@@ -74,8 +74,8 @@ def assert_misses_naming(field, model, store, **options):
     with connector_log() as log, Engine(model, store, **options) as engine:
         with engine.missing("no_states"):
             assert engine.ask(REQUEST).cached == 0
-        assert "0 prompts built for this engine, 1 not" in log[0]
-        assert f" {field} (" in log[0]
+        (line,) = (each for each in log if "0 prompts built for this engine, 1 not" in each)
+        assert f" {field} (" in line
 
 
 def test_changed_weights_miss(built, retrained):

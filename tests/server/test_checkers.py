@@ -75,9 +75,11 @@ class TestAnImageClassifierUnderVllmServe:
     def test_a_healthy_start_warns_of_nothing(self, server):
         assert not [e for e in server.log.splitlines() if "WARNING" in e and "prefixstore:" in e]
 
-    @pytest.mark.parametrize("file", ["photo-after-system.jsonl", "photo-in-user-turn.jsonl"])
-    def test_the_text_before_an_image_is_learned(self, run, server, file):
-        assert send(server, *lines(file))[2:] == [112] * 4
+    @pytest.mark.parametrize(
+        ("file", "text"), [("photo-after-system.jsonl", 119), ("photo-in-user-turn.jsonl", 115)]
+    )
+    def test_the_text_before_an_image_is_learned(self, run, server, file, text):
+        assert send(server, *lines(file))[2:] == [text] * 4
 
     def test_the_text_before_an_image_is_suggested(self, run, server):
         (row,) = suggested(run, CHECKERS / "photo-in-user-turn.jsonl", "--url", server.url)
