@@ -167,7 +167,8 @@ class Engine:
     def submit(self, prompt, salt=None, lora=None, **options):
         """Queue a request for manual stepping, and return its id."""
         name = f"request-{next(_ids)}"
-        inputs = {"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {})
+        inputs = prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
+        inputs = inputs | ({"cache_salt": salt} if salt else {})
         self.steps.add_request(name, inputs, sampling(**options), lora_request=lora)
         return name
 

@@ -4,8 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -97,9 +96,9 @@ def show(
 
 
 def _show_here(store: Store, name: str) -> summary.Shown:
-    shown = learned_prefixes.show(store, sockets_on(store.folder), name)
-    tokens = shown.source.get("prompt_token_ids")
-    return replace(shown, text=decoder(store)(tokens) or None) if tokens else shown
+    # The tokenizer is slow to load, and most prompts need none.
+    loaded = cache(partial(decoder, store))
+    return learned_prefixes.show(store, sockets_on(store.folder), name, lambda ids: loaded()(ids))
 
 
 def decoder(store: Store) -> Callable[[list[int]], str]:

@@ -144,6 +144,8 @@ def _say_verified(found: "Verified", remedy: str | None, deep: bool, tolerance: 
 
 
 def _agreement_row(each: "Agreement") -> tuple[object, ...]:
+    if not each.checked:
+        return each.name, "", "", f"not checked: {each.problem}"
     verdict = "ok" if each.ok else f"FAILED: {each.problem}"
     return each.name, each.cached_tokens, f"{each.max_logprob_difference:.4f}", verdict
 

@@ -77,8 +77,8 @@ def _say_explanation(found: "Explanation", as_json: bool) -> None:
         say(f"  both        …{visible(difference.before)}")
         say(f"  registered  {visible(difference.expected)}…")
         say(f"  request     {visible(difference.got) + '…' if difference.got else '(ends)'}")
-    if found.fix:
-        say(found.fix)
+    for advice in filter(None, (found.fix, found.note)):
+        say(advice)
 
 
 def suggest(

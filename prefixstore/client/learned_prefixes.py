@@ -1,15 +1,20 @@
 """Asking running engines about their learned prefixes. `show` and `remove` take their ids too."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
+from prefixstore.common.display import count
 from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.prompt import normal_name
 from prefixstore.prompts.starts import shared_start
 from prefixstore.protocol.channel import Address
+from prefixstore.protocol.media import Media
 from prefixstore.protocol.messages import Forget, LearnedState, ListLearned
 from prefixstore.store import summary
 from prefixstore.store.records import pack_tokens, unpack_tokens
@@ -32,6 +37,8 @@ class LearnedInfo:
     cost: int
     """Tokens that the requests which taught it computed on the way."""
     seconds_since_hit: int | None
+    images: int
+    """Videos count too."""
 
 
 def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
@@ -64,6 +71,7 @@ def list_learned(
     found = []
     for name, states in alike.items():
         tokens = unpack_tokens(states[0].tokens)
+        pieces = _with_markers(tokens, states[0].media)
         ages = [round(s.seconds_since_hit) for s in states if s.seconds_since_hit is not None]
         info = LearnedInfo(
             name,
@@ -73,23 +81,51 @@ def list_learned(
             states[0].size,
             bool(states[0].salt),
             states[0].adapter or None,
-            decode(tokens[:_START_TOKENS]),
-            decode(tokens[-_END_TOKENS:]),
+            _text(pieces[:_START_TOKENS], decode),
+            _text(pieces[-_END_TOKENS:], decode),
             sum(each.cost for each in states),
             min(ages, default=None),
+            len(states[0].media),
         )
         found.append(info)
     return sorted(found, key=lambda each: -each.tokens_saved)
 
 
-def show(store: Store, engines: Sequence[Address], name: str) -> summary.Shown:
+def show(
+    store: Store, engines: Sequence[Address], name: str, decode: Callable[[list[int]], str]
+) -> summary.Shown:
+    """`decode` gives an empty text if it has no tokenizer."""
+    media: Sequence[Media] = ()
     if (state := _learned_among(store, engines, [name]).get(name)) is None:
-        return summary.show(store, name)
+        shown = summary.show(store, name)
+    else:
+        shown, media = _shown(state), state.media
+    tokens = shown.source.get("prompt_token_ids") or ()
+    return dataclasses.replace(shown, text=_text(_with_markers(tokens, media), decode) or None)
+
+
+def _shown(state: LearnedState) -> summary.Shown:
     tokens, adapter = unpack_tokens(state.shared_tokens), state.adapter or None
     info = summary.PromptInfo(
-        name, len(tokens), state.stock_tokens, state.size, False, False, adapter
+        state.id, len(tokens), state.stock_tokens, state.size, False, False, adapter
     )
     return summary.Shown(info, {"prompt_token_ids": tokens}, [], learned=True)
+
+
+def _with_markers(tokens: Sequence[int], media: Sequence[Media]) -> list[int | str]:
+    """One marker takes the place of each image's tokens."""
+    pieces: list[int | str] = [*tokens]
+    for each in reversed(media):
+        pieces[each.offset : each.end] = [f"[{each.kind}, {count(each.length, 'token')}]"]
+    return pieces
+
+
+def _text(pieces: Sequence[int | str], decode: Callable[[list[int]], str]) -> str:
+    text = ""
+    for kind, run in groupby(pieces, type):
+        alike: list[Any] = [*run]
+        text += "".join(alike) if kind is str else decode(alike)
+    return text
 
 
 def remove(store: Store, engines: Sequence[Address], names: Sequence[str]) -> None:

@@ -170,6 +170,12 @@ def __getattr__(name: str) -> type:
                 and self._our_scheduler.parts.caching.runs_on(start, end)
             )
 
+        def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> Any:
+            is_empty = super().reset_prefix_cache(*args, **kwargs)
+            if is_empty and self._our_connector and (ours := self._our_connector.scheduler):
+                ours.forget_media()
+            return is_empty
+
         def add_request(self, request: Any) -> None:
             """With any connector, a refused request is sent here under the id that its client
             chose. That of a running request would stop the engine."""

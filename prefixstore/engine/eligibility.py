@@ -4,6 +4,7 @@ from enum import Enum, StrEnum, auto
 
 import msgspec
 
+from prefixstore.protocol.media import Media
 from prefixstore.protocol.tickets import is_our_salt
 
 
@@ -47,8 +48,8 @@ ADVICE = {
     Miss.ADAPTER_CHANGED: "The adapter's files are not local, or changed after the engine "
     "started, so its weights are in doubt. Restart the server with the adapter in a local folder.",
     Miss.EMBEDDINGS: "The request has prompt embeddings, which tokens cannot identify. Send text.",
-    Miss.MEDIA: "An image, audio or video comes before the end of the prefix. Put it after the "
-    "fixed text.",
+    Miss.MEDIA: "An image, audio or video comes before the end of the registered prefix, which can "
+    "hold only text. Put it after the fixed text.",
     Miss.PROMPT_LOGPROBS: "A request that asks for prompt log-probabilities cannot hit, as every "
     "prompt token must be computed. Leave out prompt_logprobs and echo, if you can.",
     Miss.POOLING: "This pooling needs every token's hidden state. Only last-token pooling can hit.",
@@ -108,16 +109,13 @@ class Traits(msgspec.Struct, frozen=True, gc=False):
     salt: str | None = None
     adapter: str | Adapter = Adapter.NONE
     embeddings: bool = False
-    first_media_token: int | None = None
+    media: tuple[Media, ...] = ()
+    """In the order of their offsets."""
     prompt_logprobs: bool = False
     pools_every_token: bool = False
     skips_cache: bool = False
     adapter_name: str = ""
     is_remote_prefill: bool = False
-
-    @property
-    def has_media(self) -> bool:
-        return self.first_media_token is not None
 
     @property
     def adapter_digest(self) -> str:
@@ -147,11 +145,11 @@ def bar(traits: Traits) -> Miss | None:
 
 
 def refusal(traits: Traits, tokens: int, common: bool, adapter: str) -> Miss | None:
-    """Why a request that is not barred may not use a state of its first `tokens` tokens."""
+    """Why a request that is not barred may not use a stored state of its first `tokens` tokens."""
     if traits.adapter != (adapter or Adapter.NONE):
         return Miss.ADAPTER
     if traits.salt and not common:
         return Miss.SALTED
-    if traits.first_media_token is not None and traits.first_media_token < tokens:
+    if traits.media and traits.media[0].offset < tokens:
         return Miss.MEDIA
     return None

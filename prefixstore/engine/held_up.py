@@ -15,7 +15,7 @@ MOST_STEPS_WITH_MEDIA = 256
 
 
 def most_steps_held_up(view: RequestView) -> int:
-    return MOST_STEPS_WITH_MEDIA if view.traits.has_media else MOST_STEPS_HELD_UP
+    return MOST_STEPS_WITH_MEDIA if view.traits.media else MOST_STEPS_HELD_UP
 
 
 def is_held_up_by_us(

@@ -198,6 +198,11 @@ class Scheduler:
         self.parts.history.clear_all()
         self._forget_learned()
 
+    def forget_media(self) -> None:
+        """vLLM's own cache has been emptied, so a client's `uuid` may now name another image."""
+        if self.parts.learner is not None:
+            self.parts.learner.forget_media()
+
     def stop_hits(self) -> None:
         self.parts.weights.note_change()
         self.parts.captures.refuse_all(ADVICE[Miss.WEIGHTS_CHANGED])

@@ -167,4 +167,5 @@ def _described(state: Learned) -> messages.LearnedState:
         entry.start,
         time.monotonic() - state.last_hit if state.last_hit else None,
         state.shared_tokens,
+        tuple(each._replace(identifier="") for each in state.media),
     )

@@ -1,7 +1,10 @@
 """What we know of vLLM's own prefix cache, and of where its scheduler cuts a prefill."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from prefixstore.protocol.media import Media, is_inside
 
 
 class Caching(NamedTuple):
@@ -101,10 +104,10 @@ class Caching(NamedTuple):
         start = tokens // step * step
         return start - step if start and start % self.block == 0 else start
 
-    def quicker_start(self, start: int, length: int) -> int | None:
+    def quicker_start(self, start: int, length: int, media: Sequence[Media] = ()) -> int | None:
         """An earlier start for this hit, if that would spare the request a pass."""
         earlier = self.on_grid(start)
-        if earlier is None or self.is_one_pass(start, length):
+        if earlier is None or self.is_one_pass(start, length) or is_inside(media, earlier):
             return None
         return earlier if self.is_one_pass(earlier, length) else None
 

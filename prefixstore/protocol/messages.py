@@ -2,6 +2,7 @@
 
 import msgspec
 
+from prefixstore.protocol.media import Media
 from prefixstore.protocol.tickets import EngineFacts, Ticket
 
 
@@ -158,6 +159,8 @@ class LearnedState(msgspec.Struct, frozen=True):
     seconds_since_hit: float | None = None
     shared_tokens: bytes = b""
     """With the few after `tokens` that all its requests have had too."""
+    media: tuple[Media, ...] = ()
+    """The images among its tokens, without their identifiers."""
 
 
 class Forget(_Message, frozen=True):

@@ -21,10 +21,13 @@ from modelless_setup import (
     cache_layout,
     vllm_config,
 )
+from traces import images_in, with_placeholders
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -32,6 +35,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from prefixstore.connector.envelopes import FromWorkers, Handshake, ToWorkers
 from prefixstore.engine.parts import Parts
 from prefixstore.engine.states.listings import Listing, Stored, Update
+from prefixstore.protocol.media import Media
 from prefixstore.protocol.orders import Captured, Fetch, Loaded, Report, Slot, Started, Tier
 from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import digest, pack_tokens
@@ -122,7 +126,7 @@ class ModellessEngine:
         whole = self.fingerprint.fitted(len(tokens))
         states: dict[str, Stored | None] = {}
         for length in filter(None, (whole, self.parts.caching.on_grid(whole))):
-            packed = pack_tokens(tokens[:length])
+            packed = pack_tokens(with_placeholders(tokens[:length]))
             size = shard_bytes(self.fingerprint.groups, length)
             states[digest(packed)] = stored = Stored(f"{digest(packed)}/{build}", packed, size)
             self._on_stored(stored, common)
@@ -236,6 +240,9 @@ class ModellessEngine:
         kind = config.scheduler_config.get_scheduler_cls()
         manager = StructuredOutputManager(config)
         self.scheduler = kind(config, layout, manager, block_size=block, hash_block_size=hashed)
+        # vLLM would size these from the model, which here has no vision tower.
+        self.scheduler.max_num_encoder_input_tokens = setup.encoder_tokens
+        self.scheduler.encoder_cache_manager = EncoderCacheManager(setup.encoder_tokens)
         self._hasher = None
         if setup.caching or config.kv_transfer_config:  # as in vLLM's engine
             self._hasher = kv_cache_utils.get_request_block_hasher(hashed, _HASH, setup.lookahead)
@@ -268,7 +275,9 @@ class ModellessEngine:
             "block_hasher": self._hasher,
             "arrival_time": self.steps + len(self.costs) / 1e9,
         }
-        tokens = list(prompt)
+        images = images_in(prompt)
+        tokens = with_placeholders(prompt) if images else list(prompt)
+        options["mm_features"] = [*map(_as_feature, images)]
         started = time.thread_time()
         request = Request(name, tokens, params, None, **options)
         self.scheduler.add_request(request)
@@ -307,3 +316,9 @@ class ModellessEngine:
                 del self.live[name]
                 if live.when_done is not None:
                     live.when_done()
+
+
+def _as_feature(image: Media) -> Any:
+    place = PlaceholderRange(image.offset, image.length)
+    # vLLM refuses to encode an item that has no data.
+    return MultiModalFeatureSpec(MultiModalKwargsItem.dummy(), "image", image.identifier, place)

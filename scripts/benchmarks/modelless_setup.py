@@ -63,6 +63,10 @@ class Setup:
     """Whether the recurrent kernel can keep a state without ending a pass."""
     window: int = 0
     """The size of a group of sliding-window layers, if there is one."""
+    encoder_tokens: int = 16384
+    """The vision encoder's budget for one step, and the size of its cache."""
+    splits_images: bool = True
+    """False is --disable-chunked-mm-input."""
     tokenizer: str | None = None
     """A model whose chat template tells the learner where a user's turn begins."""
 
@@ -108,6 +112,7 @@ def vllm_config(setup: Setup, store: Path, other_connector: dict[str, Any] | Non
     )
     # Set afterwards, because vLLM would change them to suit this machine and that model.
     config.scheduler_config.async_scheduling = setup.is_async
+    config.scheduler_config.disable_chunked_mm_input = not setup.splits_images
     config.num_hash_lookahead_tokens = setup.lookahead
     cache = config.cache_config
     cache.block_size, cache.num_gpu_blocks = setup.block, setup.pages

@@ -1,7 +1,7 @@
 """A modelless engine that checks, in every step, what prefixstore promises.
 
 - Each request runs on exactly its own prefix, and only on states that its salt may use.
-- A learned hit ends at a place that the request's own tokens allow.
+- A learned hit ends at a place that the request's own tokens allow, and never inside an image.
 - A request that we make wait keeps its slot.
 - Requests go on finishing.
 - Once all have finished, no block or record is left over.
@@ -15,11 +15,12 @@ from typing import Any
 
 from modelless import ModellessEngine, Setup
 from symbolic_worker import Chunk, Origin, SymbolicWorker, marks_of
+from traces import images_in
 
 from prefixstore.connector.envelopes import ToWorkers
 from prefixstore.engine.states.listings import Stored
 from prefixstore.protocol.orders import Orders, Slot
-from prefixstore.store.records import unpack_tokens
+from prefixstore.store.records import revised_state, unpack_tokens
 
 # What the manual promises, and so not taken from the code that it checks.
 GRID = 16
@@ -56,7 +57,7 @@ class Oracle(ModellessEngine):
         self._user_header, self._worker = list(user_header), SymbolicWorker(setup)
         self._stored: dict[str, list[int]] = {}
         self._common: set[str] = set()
-        """The stored states that have ever been registered for all salts."""
+        """The stored states that have ever been registered for all salts, with whatever bytes."""
         self._marks: dict[str, list[int]] = {}
         self._made_to_wait: set[str] = set()
         self._progress, self._progress_step = (0, 0), 0
@@ -91,7 +92,7 @@ class Oracle(ModellessEngine):
     def _on_stored(self, state: Stored, common: bool) -> None:
         self._stored[state.revision] = unpack_tokens(state.tokens)
         if common:
-            self._common.add(state.revision)
+            self._common.add(revised_state(state.revision))
 
     def _on_loaded(self, slot: Slot) -> None:
         self._worker.load(slot, self._stored[slot.revision])
@@ -125,13 +126,21 @@ class Oracle(ModellessEngine):
 
     def _check_hit(self, chunk: Chunk, origin: Origin) -> None:
         self.counts["learned hits" if origin.is_learned else "stored hits"] += 1
-        if chunk.salt != origin.salt and origin.revision not in self._common:
+        if chunk.salt != origin.salt and revised_state(origin.revision) not in self._common:
             raise OtherSaltError(f"Request {chunk.name}, of salt {chunk.salt}, got {origin}.")
-        if origin.is_learned and chunk.start % GRID:
-            header = self._user_header
-            if not header or self.live[chunk.name].text[: chunk.start][-len(header) :] != header:
-                raise ForbiddenPlaceError(f"Request {chunk.name} hit {chunk.start} tokens.")
-            self.counts["hits at a user's turn"] += 1
+        if origin.is_learned:
+            self._check_place(chunk.name, chunk.start)
+
+    def _check_place(self, name: str, hit: int) -> None:
+        text, header = self.live[name].text, self._user_header
+        images = images_in(text)
+        self.counts["hits past an image"] += any(each.end <= hit for each in images)
+        is_at_a_turn = bool(header) and text[:hit][-len(header) :] == header
+        self.counts["hits at a user's turn"] += is_at_a_turn
+        is_at_an_edge = any(hit in (each.offset, each.end) for each in images)
+        is_inside = any(each.offset < hit < each.end for each in images)
+        if is_inside or not (hit % GRID == 0 or is_at_a_turn or is_at_an_edge):
+            raise ForbiddenPlaceError(f"Request {name} hit {hit} tokens.")
 
     def _check_slots(self, scheduled: Any) -> None:
         # vLLM admits a request that skips caches, whatever a connector says.

@@ -21,12 +21,14 @@ from unittest import mock
 import vllm
 from modelless import PAGE_BYTES, Setup
 from oracle import Oracle, StuckError
+from traces import FIRST_IMAGE, with_placeholders
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 from workloads import TOKENIZER, user_header
 
 REQUESTS_IN_A_RUN = 200
 _LONGEST_QUERY, _LONGEST_REPLY = 200, 300
+_LARGEST_IMAGE = 150
 _IS_0_35 = vllm.__version__.startswith("0.35.")
 # Faults lie just before and after the end of a block.
 _NEAR_A_BLOCK = (-17, -16, -2, -1, 0, 1, 2, 3, 8, 16, 17, 32)
@@ -74,8 +76,13 @@ def random_setup(rng: random.Random, blocks_in_text: int) -> Setup:
         recurrent_groups=recurrent_groups,
         checkpoints_in_pass=checkpoints_in_pass,
         window=window,
+        encoder_tokens=rng.choice([_LARGEST_IMAGE, 2 * _LARGEST_IMAGE, Setup.encoder_tokens]),
         tokenizer=TOKENIZER,
     )
+    # vLLM refuses this for a hybrid with prefix caching, and for chunks smaller than an image.
+    has_large_chunks = step_tokens >= 700 and setup.threshold in (0, 300)
+    if has_large_chunks and not (caching and recurrent_groups) and rng.random() < 0.5:
+        return replace(setup, splits_images=False)
     # With several draft modules, stock vLLM itself hangs under smaller chunks or the match unit.
     if rng.random() < 0.15:
         setup = replace(setup, lookahead=3, step_tokens=8192, threshold=0, unit=None)
@@ -95,10 +102,14 @@ class Traffic:
 
     def __init__(self, rng: random.Random, engine: Oracle, text_length: int) -> None:
         self._rng, self._engine, self._length = rng, engine, text_length
-        self._texts = [self._tokens(text_length)]
+        self._has_images = rng.random() < 0.4
+        self._texts = [self._text(text_length)]
         for _ in range(3):
             start = self._start_of_a_text()
-            self._texts.append(start + self._tokens(text_length - len(start)))
+            self._texts.append(start + self._text(text_length - len(start)))
+        if self._has_images:
+            self._texts += [self._with_another_image(each) for each in self._texts[:2]]
+            self._texts.append(with_placeholders(self._texts[0]))  # sent as text
         self._prompts = [self._prompt() for _ in range(rng.choice([2, 5, 12]))]
         self._salts = [None, None, "a", "b"] if rng.random() < 0.5 else [None]
         self._most_at_once = rng.choice([2, 6, 30])
@@ -189,7 +200,26 @@ class Traffic:
 
     def _query(self) -> list[int]:
         block = self._engine.setup.block
-        return self._tokens(self._rng.choice([0, 1, 1, 2, 5, 17, 40, block - 1, block + 30]))
+        return self._text(self._rng.choice([0, 1, 1, 2, 5, 17, 40, block - 1, block + 30]))
+
+    def _text(self, length: int) -> list[int]:
+        if not self._has_images:
+            return self._tokens(length)
+        rng = self._rng
+        text: list[int] = []
+        while len(text) < length:
+            text += self._tokens(rng.choice([0, 1, 20, 100, 300]))
+            text += [self._new_image()] * rng.choice([1, 4, 16, 50, _LARGEST_IMAGE])
+        return text[:length]
+
+    def _with_another_image(self, text: list[int]) -> list[int]:
+        """Of the same size, so that vLLM has the same tokens for both texts."""
+        images = [token for token in text if token >= FIRST_IMAGE]
+        old, new = self._rng.choice(images) if images else None, self._new_image()
+        return [new if token == old else token for token in text]
+
+    def _new_image(self) -> int:
+        return FIRST_IMAGE + self._rng.getrandbits(30)
 
     def _start_of_a_text(self) -> list[int]:
         anywhere = self._rng.randrange(20, self._length)

@@ -4,7 +4,8 @@
 
 A trace is JSON Lines of {"conversation", "prompt", "reply", "salt"}, in token ids, or - for
 standard input. Requests of one conversation are sent one after another.
-Only "prompt" is required. The arm `registered` registers what all requests start with.
+Only "prompt" is required. In it, a run of one id of 2**30 or more stands for an image.
+The arm `registered` registers the text that all requests start with.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from traces import Conversations, Turn, least_possible, read_trace
+from traces import Conversations, Turn, images_in, least_possible, read_trace
 
 from prefixstore.client.diagnose.savings import Savings, savings
 from prefixstore.common.display import parse_size
@@ -98,7 +99,10 @@ def measure(
         engine = ModellessEngine(setup)
         if setup.connector and not setup.learn:
             prompts = [each.prompt[:-1] for turns in conversations for each in turns]
-            if start := min(prompts)[: common_length(min(prompts), max(prompts))]:
+            start = min(prompts)[: common_length(min(prompts), max(prompts))]
+            if images := images_in(start):
+                start = start[: images[0].offset]
+            if start:
                 engine.register("prompt", start, common=True)
         return play(engine, conversations, at_once)
 

@@ -1,7 +1,7 @@
 """Traces: JSON Lines of {"conversation", "prompt", "reply", "salt"}, in token ids.
 
 Requests with the same `conversation` are sent one after another, in the file's order. Only
-`prompt` is required.
+`prompt` is required. In a prompt, a run of one id of 2**30 or more stands for an image.
 """
 
 import sys
@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -17,7 +18,10 @@ import msgspec
 import numpy
 
 from prefixstore.common.errors import PrefixStoreError
+from prefixstore.protocol.media import Media
 
+FIRST_IMAGE = 2**30
+_PLACEHOLDER = 99
 _Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -40,6 +44,23 @@ Conversations = Sequence[Sequence[Turn]]
 def turn(prompt: Sequence[int], reply: Sequence[int] | None, salt: str | None = None) -> Turn:
     """Every request generates at least one token."""
     return Turn(array("I", prompt), array("I", reply or [0]), salt or None)
+
+
+def images_in(prompt: Sequence[int]) -> list[Media]:
+    if max(prompt, default=0) < FIRST_IMAGE:
+        return []
+    found, offset = [], 0
+    for token, run in groupby(prompt):
+        length = len(list(run))
+        if token >= FIRST_IMAGE:
+            found.append(Media(offset, length, "image", f"{token} in {length} tokens"))
+        offset += length
+    return found
+
+
+def with_placeholders(prompt: Sequence[int]) -> list[int]:
+    """The tokens that vLLM has, in which all images look alike."""
+    return [_PLACEHOLDER if token >= FIRST_IMAGE else token for token in prompt]
 
 
 def read_trace(path: str, max_tokens: int) -> Conversations:

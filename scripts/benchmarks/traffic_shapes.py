@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from functools import cache
 
-from traces import Line
+from traces import FIRST_IMAGE, Line
 
 
 def _text(rng: random.Random, shortest: int, longest: int = 0) -> list[int]:
@@ -15,6 +15,10 @@ def _text(rng: random.Random, shortest: int, longest: int = 0) -> list[int]:
 @cache
 def _fixed(name: str, length: int) -> list[int]:
     return _text(random.Random(name), length)
+
+
+def _image(rng: random.Random, shortest: int, longest: int = 0) -> list[int]:
+    return [FIRST_IMAGE + rng.getrandbits(30)] * rng.randint(shortest, max(shortest, longest))
 
 
 def _by_popularity(rng: random.Random, count: int, exponent: float = 1) -> Iterator[int]:
@@ -75,7 +79,36 @@ def choices(rng: random.Random) -> Iterator[Line]:
         yield from [Line(_fixed("system", 300) + _text(rng, 3000, 6000))] * 4
 
 
-SHAPES = {each.__name__: each for each in (few_shot, rag, judge, tenants, rerank, pairs, choices)}
+def photos(rng: random.Random) -> Iterator[Line]:
+    """Eight questions on each photo, one after another."""
+    for number in itertools.count():
+        start = _fixed("system", 100) + _image(rng, 256, 1024)
+        yield from (Line(start + _text(rng, 10, 90), number) for _ in range(8))
+
+
+def scans(rng: random.Random) -> Iterator[Line]:
+    """Six questions on each scanned page, one after another."""
+    for number in itertools.count():
+        start = _fixed("system", 100) + _image(rng, 900, 2500)
+        yield from (Line(start + _text(rng, 10, 90), number) for _ in range(6))
+
+
+def products(rng: random.Random) -> Iterator[Line]:
+    """One product's text and picture against those of nine others, at once."""
+    while True:
+        start = _fixed("system", 100) + _text(rng, 120) + _image(rng, 400) + _text(rng, 4)
+        others = (_text(rng, 110) + _image(rng, 400) + _text(rng, 16) for _ in range(9))
+        yield from (Line(start + other) for other in others)
+
+
+def new_photos(rng: random.Random) -> Iterator[Line]:
+    """A photo that no other request has, and a fixed question after it."""
+    while True:
+        yield Line(_fixed("system", 100) + _image(rng, 400) + _fixed("question", 30))
+
+
+_OF_TEXT = (few_shot, rag, judge, tenants, rerank, pairs, choices)
+SHAPES = {each.__name__: each for each in (*_OF_TEXT, photos, scans, products, new_photos)}
 
 
 def shape(name: str, count: int = 600) -> Iterator[Line]:

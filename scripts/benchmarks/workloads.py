@@ -5,6 +5,7 @@
     python scripts/benchmarks/workloads.py airline AIRLINE.json.gz
     python scripts/benchmarks/workloads.py kimi CONVERSATION.jsonl.gz
     python scripts/benchmarks/workloads.py few_shot|rag|judge|tenants|rerank|pairs|choices
+    python scripts/benchmarks/workloads.py photos|scans|products|new_photos
 
 docs/performance.md says where the data comes from.
 """

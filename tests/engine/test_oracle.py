@@ -18,6 +18,7 @@ from prefixstore.engine.eligibility import Wait
 from prefixstore.engine.learning.learner import Learner
 from prefixstore.engine.learning.places import Places
 from prefixstore.engine.scheduler import Scheduler
+from prefixstore.protocol.media import Media
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
 SEEDS = range(150)
@@ -26,7 +27,8 @@ SEEDS = range(150)
 def test_random_runs_keep_every_promise():
     total = sum(map(random_runs.run_unless_stock_fails, SEEDS), Counter())
     assert total["runs that stock fails too"] < len(SEEDS) / 20
-    for chance in ("stored hits", "learned hits", "hits at a user's turn", "waits", "preemptions"):
+    hits = ("stored hits", "learned hits", "hits at a user's turn", "hits past an image")
+    for chance in (*hits, "waits", "preemptions"):
         assert total[chance] > 200
 
 
@@ -53,6 +55,11 @@ PLANTED = {
         "prefixstore.engine.learning.request_history.places_in",
         lambda *_: Places(step=4),
         ForbiddenPlaceError,
+    ),
+    "all images look alike": (
+        "prefixstore.compat.request_reader.RequestReader._media",
+        lambda _, item: Media(item.mm_position.offset, item.mm_position.length, "image", "any"),
+        WrongStateError,
     ),
     "a wait keeps no slot": (
         "prefixstore.engine.scheduler.Scheduler._keep_place",
@@ -87,7 +94,7 @@ def test_the_oracle_finds_a_planted_fault(fault, monkeypatch):
     target, replacement, finding = PLANTED[fault]
     monkeypatch.setattr(target, replacement)
     if finding is ForbiddenPlaceError:  # or the lookup would still refuse such a state
-        monkeypatch.setattr("prefixstore.engine.learning.request_history.GRID", 1)
+        monkeypatch.setattr("prefixstore.engine.learning.places.GRID", 1)
     with pytest.raises(finding):
         for seed in SEEDS:
             random_runs.run_unless_stock_fails(seed)

@@ -253,3 +253,19 @@ def test_siblings_that_did_not_wait_would_compute_more(monkeypatch):
         "prefixstore.engine.scheduler.Scheduler._waits_for_sibling", lambda *_: False
     )
     assert compare(Case(PLAIN, 100), range(8)).computed_more > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "most"),
+    [
+        *(("photos", 576, 1.35), ("photos", 1088, 1.7), ("scans", 576, 1.25)),
+        *(("products", 576, 1.05), ("products", 1088, 1.15), ("new_photos", 576, 1.01)),
+    ],
+)
+def test_a_shared_image_is_computed_little_more_than_once(name, block, most):
+    conversations = {}
+    for number, line in enumerate(shape(name)):
+        key = -1 - number if line.conversation is None else line.conversation
+        conversations.setdefault(key, []).append(turn(line.prompt, None))
+    traffic = list(conversations.values())
+    assert play(replace(LEARNING, block=block), traffic).computed < most * least_possible(traffic)

@@ -213,22 +213,3 @@ def test_only_last_token_pooling_hits(pooling, tmp_path):
             cached, wrong = classify()
         assert cached == 100
         assert (wrong - cold).abs().max() > FAULT
-
-
-def test_text_that_an_image_follows_directly_is_learned(tmp_path):
-    limits = {"image": 1, "video": 0}
-    with Engine("qwen3.5-vision", tmp_path, learn=True, limit_mm_per_prompt=limits) as engine:
-        picture = engine.llm.get_tokenizer().encode("<|vision_start|><|image_pad|><|vision_end|>")
-
-        def request(shade, **more):
-            image = {"image": Image.new("RGB", (64, 64), (shade, 0, 0))}
-            prompt = [*tokens(50, "text"), *picture, 7]
-            return {"prompt_token_ids": prompt, "multi_modal_data": image} | more
-
-        answers = [engine.ask(request(8 * n), max_tokens=1) for n in range(30)]
-        assert [answers[n].cached for n in (1, 2, -1)] == [0, 48, 51]
-        cold = engine.ask(request(8 * 29, cache_salt="cold"), max_tokens=1)
-        assert answers[-1].distance(cold) < ROUNDING
-        (state,) = engine.learner.states.by_id.values()
-        engine.zero_learned(state)
-        assert engine.ask(request(8 * 29), max_tokens=1).distance(cold) > FAULT

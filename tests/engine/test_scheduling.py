@@ -15,7 +15,7 @@ if vllm_is_before(35):
 
 import replay
 from modelless import PAGE_BYTES, ModellessEngine, Setup
-from traces import turn
+from traces import FIRST_IMAGE, turn
 from vllm.config import SchedulerConfig
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -23,7 +23,7 @@ from prefixstore.common.errors import UnsupportedError
 from prefixstore.compat import scheduling
 from prefixstore.connector import PrefixStoreConnector
 from prefixstore.engine.eligibility import Wait
-from prefixstore.engine.held_up import MOST_STEPS_HELD_UP
+from prefixstore.engine.held_up import MOST_STEPS_HELD_UP, MOST_STEPS_WITH_MEDIA
 from prefixstore.protocol.orders import Loaded, Outcome
 
 pytestmark = [pytest.mark.engine, pytest.mark.latest]
@@ -263,7 +263,7 @@ def test_in_a_burst_of_nested_prefixes_nobody_ends_over_eight_steps_later(seed):
 
 
 def test_no_state_reaches_past_the_tokens_that_are_recorded(monkeypatch):
-    monkeypatch.setattr("prefixstore.engine.learning.request_history.MAX_TOKENS", 2 * B)
+    monkeypatch.setattr("prefixstore.engine.learning.places.MAX_TOKENS", 2 * B)
     prefix = tokens(2 * B + 12, "p")
     with closing(ModellessEngine(replace(OURS, learn=True))) as engine:
         assert [cached(engine, prefix + tokens(9, n)) for n in range(40)][-1] == 2 * B
@@ -427,3 +427,20 @@ def test_our_scheduler_class_derives_from_the_users():
     )
     scheduling.install(SimpleNamespace(scheduler_config=config))
     assert config.get_scheduler_cls().__base__ is UsersScheduler
+
+
+@pytest.mark.parametrize("has_neighbour", [False, True])
+def test_a_hit_that_strands_a_request_before_its_image_is_given_up(has_neighbour):
+    """After the hit, a chunk must end at the block's end, where vLLM may not split the image."""
+    text = tokens(455, "p")
+    with closing(ModellessEngine(replace(OURS, splits_images=False))) as engine:
+        engine.register("p", text, is_loaded=True)
+        if has_neighbour:
+            engine.add([7, *[FIRST_IMAGE] * 10, 7], [0] * 10 * MOST_STEPS_WITH_MEDIA)
+        stranded = engine.add([*text, 7, *[FIRST_IMAGE + 1] * 200, *tokens(B, "question")])
+        for _ in range(MOST_STEPS_WITH_MEDIA):
+            engine.step()
+        assert stranded.num_computed_tokens == 456
+        for _ in range(10):
+            engine.step()
+        assert stranded.is_finished()

@@ -12,6 +12,7 @@ from prefixstore.engine.learning import request_history
 from prefixstore.engine.learning.branches import Tree
 from prefixstore.engine.learning.places import GRID, places_in
 from prefixstore.engine.states.catalog import LEARNED, Entry
+from prefixstore.protocol.media import Media
 from prefixstore.protocol.orders import footprint
 from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import pack_tokens, unpack_tokens
@@ -141,7 +142,7 @@ def test_a_first_word_that_users_share_is_not_kept_with_the_system_prompt():
 def test_text_that_an_image_follows_is_learned(length):
     model, found = engine(), []
     for _ in range(3):
-        traits = Traits(first_media_token=length)
+        traits = Traits(media=(Media(length, 30),))
         found.append(model.submit(prompt("a", length) + [5] * 40, traits=traits))
         model.drain()
     assert [length_of(each) for each in found] == [0, 0, length]
@@ -151,7 +152,7 @@ def test_an_image_placed_at_will_tests_no_guess_at_anothers_text():
     model, private = engine(), prompt("private", 200)
     for _ in range(3):
         model.ask(private[:110])
-        probe = model.submit(private[:P] + [5] * 40, traits=Traits(first_media_token=P))
+        probe = model.submit(private[:P] + [5] * 40, traits=Traits(media=(Media(P, 30),)))
         model.drain()
     assert (length_of(probe), held(model)) == (COARSE, [COARSE])
 
@@ -159,7 +160,7 @@ def test_an_image_placed_at_will_tests_no_guess_at_anothers_text():
 def test_a_state_that_ends_at_an_image_serves_no_text():
     model = engine()
     for _ in range(3):
-        model.submit(prompt("a") + [5] * 40, traits=Traits(first_media_token=P))
+        model.submit(prompt("a") + [5] * 40, traits=Traits(media=(Media(P, 30),)))
         model.drain()
     assert (held(model), cached(model, prompt("a"))) == ([P], 0)
 
@@ -170,7 +171,8 @@ def test_the_tree_forks_at_the_last_place_that_two_requests_share(seed):
     for _ in range(150):
         start = rng.choice(earlier)[0][: rng.randrange(90)] if earlier else []
         ids = start + [token for _ in range(9) for token in rng.choice([HEADER, [7], [8] * 5])]
-        places = places_in(pack_tokens(ids), pack_tokens(HEADER), rng.random() < 0.3)
+        media = [Media(len(ids), 4)] if rng.random() < 0.3 else []
+        places = places_in(pack_tokens(ids), pack_tokens(HEADER), media)
         own = {n for n in range(len(ids) + 1) if places.has(4 * n)}
         shared = (n for other, its in earlier for n in own & its if other[:n] == ids[:n])
         visit = tree.add(pack_tokens(ids[: max(own)]), places)
@@ -241,7 +243,7 @@ def test_a_prefix_serves_only_its_own_salt_and_adapter():
         {"prompt_logprobs": True},
         {"skips_cache": True},
         {"salt": "prefixstore-" + "0" * 32},
-        {"first_media_token": 9},
+        {"media": (Media(9, 4, "audio"),)},
     ],
 )
 def test_requests_that_may_not_hit_teach_nothing(traits):
@@ -444,3 +446,25 @@ def test_status_says_when_learning_is_off_or_has_stalled():
     assert problems(engine()) == []
     assert problems(ModelEngine()) == ["Learning is off"]
     assert problems(ModelEngine(learned=STATE // 10)) == ["Learning has stalled"]
+
+
+def test_identifiers_are_compared_whole_even_if_their_digests_are_equal(monkeypatch):
+    for module in ("learned", "request_history"):
+        monkeypatch.setattr(
+            f"prefixstore.engine.learning.{module}.key_of", lambda view: view.tokens
+        )
+    model, text = engine(), prompt("a", 40) + [5] * 30
+
+    def about(*item):
+        return cached(model, text, media=(Media(40, 30, *item),))
+
+    assert [about("image", "cat") for _ in range(3)] == [0, 0, 70]
+    assert (about("image", "dog"), about("video", "cat"), cached(model, text)) == (0, 0, 0)
+
+
+def test_no_state_ends_inside_an_image_that_ends_the_prompt():
+    model, traits = engine(), Traits(media=(Media(40, 60, "image", "cat"),))
+    for _ in range(4):
+        last = model.submit(prompt("a", 40) + [5] * 60, traits=traits)
+        model.drain()
+    assert (length_of(last), held(model)) == (40, [40])

@@ -22,12 +22,14 @@ from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise
 
 _BUILD_SECONDS = 300
+_NO_MEDIA = "Images and videos are never stored, so it has only text from before the first one."
 
 
 class _Prefix(NamedTuple):
     id: str
     tokens: list[int]
     adapter: str
+    had_media: bool = False
 
     def is_short_of(self, other: "_Prefix") -> bool:
         """Whether it is the same text, cut off at a multiple of 16 tokens."""
@@ -35,6 +37,16 @@ class _Prefix(NamedTuple):
         is_within_a_step = length % GRID == 0 and 0 < len(other.tokens) - length < GRID
         is_its_start = other.adapter == self.adapter and other.tokens[:length] == self.tokens
         return is_within_a_step and is_its_start
+
+
+class _Kept(NamedTuple):
+    prompt: Prompt
+    prefixes: list[_Prefix]
+    """Those that have its text."""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (_NO_MEDIA,) if any(each.had_media for each in self.prefixes) else ()
 
 
 class FromLearned(NamedTuple):
@@ -57,26 +69,28 @@ class FromLearned(NamedTuple):
                     f"{wanted} was learned under a cache_salt, and a registered prompt serves "
                     "every tenant. If they may all share it, add --common."
                 )
-        return self._register([_whole(states[each]) for each in ids])
+            if (media := states[wanted].media) and media[0].offset < MIN_TOKENS:
+                raise PrefixStoreError(
+                    f"{wanted} has fewer than {MIN_TOKENS} tokens before its {media[0].kind}, and "
+                    "only text is stored. After a restart, the server will learn it again."
+                )
+        return self._register([_text_of(states[each]) for each in ids])
 
     def before_users(self, frontend: Frontend) -> list[Registered]:
         """Of every learned prefix, the text that comes before any user's turn."""
         states = states_by_id(self.engines)
-        allowed = [_whole(each) for each in states.values() if self.common or not each.salt]
+        allowed = [each for each in states.values() if self.common or not each.salt]
         if salted := len(states) - len(allowed):
             self.progress.warn(
                 f"Left out {count(salted, 'salted one')}. --common keeps them, for all."
             )
         turns = UserTurns(frontend.render, frontend.decode)
         starts, not_whole = [], set()
-        for prefix in allowed:
+        for prefix in map(_text_of, allowed):
             if (tokens := turns.start_before(prefix.tokens)) != prefix.tokens:
                 not_whole.add(prefix.id)
-                prefix = _Prefix(
-                    digest(prefix.adapter.encode() + pack_tokens(tokens))[:10],
-                    tokens,
-                    prefix.adapter,
-                )
+                name = digest(prefix.adapter.encode() + pack_tokens(tokens))[:10]
+                prefix = prefix._replace(id=name, tokens=tokens)
             if len(tokens) >= MIN_TOKENS:
                 starts.append(prefix)
         if not_whole:
@@ -93,8 +107,9 @@ class FromLearned(NamedTuple):
     def _register(self, prefixes: Sequence[_Prefix]) -> list[Registered]:
         """A server's keeper builds whatever text is stored."""
         store = self.store
-        if not (prompts := self._prompts(prefixes)):
+        if not (kept := self._prompts(prefixes)):
             return []
+        prompts = [each.prompt for each in kept]
         names = [prompt.name for prompt in prompts]
         before = service.register(store, prompts, service.prepare(store, prompts), None)
         deadline = time.monotonic() + _BUILD_SECONDS
@@ -107,14 +122,14 @@ class FromLearned(NamedTuple):
                 break
             time.sleep(0.05)
         store.await_servers()
-        pairs = zip(before, summarise(store, names), strict=True)
-        return [Registered(new, new != old.prompt) for old, new in pairs]
+        rows = zip(kept, before, summarise(store, names), strict=True)
+        return [Registered(new, new != old.prompt, each.warnings) for each, old, new in rows]
 
-    def _prompts(self, prefixes: Sequence[_Prefix]) -> list[Prompt]:
+    def _prompts(self, prefixes: Sequence[_Prefix]) -> list[_Kept]:
         """One for each text, under however many salts it was learned, and however often kept."""
         stored = {prompt.name: prompt for prompt in self.store.prompts()}
         by_source = {} if self.name else {prompt.source: prompt for prompt in stored.values()}
-        prompts: dict[str, Prompt] = {}
+        prompts: dict[str, _Kept] = {}
         for prefix in prefixes:
             name = check_name(
                 normal_name(f"learned-{prefix.id}" if self.name is None else self.name)
@@ -127,7 +142,7 @@ class FromLearned(NamedTuple):
                 raise PrefixStoreError(
                     f"Another prompt is called {name!r}. Choose another name, or remove it first."
                 )
-            prompts.setdefault(new.source, new)
+            prompts.setdefault(new.source, _Kept(new, [])).prefixes.append(prefix)
         if self.name is not None and len(prompts) > 1:
             raise UsageError(
                 f"One name cannot serve {len(prompts)} prefixes. Leave it out, or give one."
@@ -135,8 +150,12 @@ class FromLearned(NamedTuple):
         return list(prompts.values())
 
 
-def _whole(state: LearnedState) -> _Prefix:
-    return _Prefix(state.id, unpack_tokens(state.shared_tokens), state.adapter)
+def _text_of(state: LearnedState) -> _Prefix:
+    """All of it, or what comes before its first image."""
+    end = state.media[0].offset if state.media else None
+    return _Prefix(
+        state.id, unpack_tokens(state.shared_tokens)[:end], state.adapter, bool(state.media)
+    )
 
 
 def _has_keeper(engine: Address) -> bool:

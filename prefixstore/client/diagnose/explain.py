@@ -24,6 +24,7 @@ from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
 from prefixstore.protocol.caching import NO_CACHING
 from prefixstore.protocol.channel import engines_on, sockets_on
+from prefixstore.protocol.media import Media
 from prefixstore.protocol.messages import GetStatus, ListPrepared, Prepared, Status
 from prefixstore.protocol.tickets import EngineFacts
 from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
@@ -35,6 +36,11 @@ _STALE_NAMES = 5
 _NOT_LEARNED = (
     "The server has learned no start of this request yet. It learns one of at least "
     f"{MIN_TOKENS} tokens when two requests begin with it."
+)
+_MEDIA_UNSEEN = (
+    "This covers only the text before the request's first image or other media, as `explain` "
+    "fetches none. The server may also have learned a longer prefix that holds the image. To see, "
+    "send the request and read its cached_tokens."
 )
 
 
@@ -65,6 +71,8 @@ class Explanation:
     """Also given for a hit that ends well short of its prompt."""
     stock_tokens: int = 0
     """The hit's tokens that vLLM's own blocks could hold without us."""
+    note: str | None = None
+    """What could not be known."""
 
 
 def explain(
@@ -96,7 +104,9 @@ def explain(
     in_memory = [] if bar(traits) else [*(learned or ()), *_prepared(store, traits)]
     found: list[list[Entry] | Miss] = []
     for _, tokens, media in rendered:
-        with_media = msgspec.structs.replace(traits, first_media_token=media)
+        with_media = msgspec.structs.replace(
+            traits, media=() if media is None else (Media(media, length=1),)
+        )
         hits = bar(traits) or view.catalog.lookup(pack_tokens(tokens), len(tokens), with_media)
         start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
         more = [each for each in in_memory if start.startswith(each.tokens)]
@@ -115,6 +125,8 @@ def explain(
         result = replace(result, reason=Miss.NO_MATCH.value, fix=_NOT_LEARNED)
     elif learned is not None and result.reason in (Miss.NO_STATES, Miss.NO_MATCH):
         result = replace(result, fix=f"{result.fix} {_NOT_LEARNED}")
+    if learned is not None and any(media is not None for _, _, media in rendered):
+        result = replace(result, note=_MEDIA_UNSEEN)
     return replace(
         result,
         request_tokens=sum(len(tokens) for _, tokens, _ in rendered),
@@ -174,14 +186,14 @@ def _is_distrusted(store: Store) -> bool:
 
 
 def _learned(store: Store, traits: Traits, model: str) -> list[Entry] | None:
-    """None if no server learns."""
+    """Those of text alone, or None if no server learns."""
     salt = digest(traits.salt.encode(errors="replace")) if traits.salt else ""
     adapter = "" if traits.adapter is Adapter.NONE else model
     with suppress(PrefixStoreError):
         return [
             Entry("", f"(learned) {s.id}", s.tokens, len(s.tokens) // TOKEN_BYTES, s.size)
             for s in learned_states(sockets_on(store.folder))
-            if (s.salt, s.adapter) == (salt, adapter)
+            if (s.salt, s.adapter) == (salt, adapter) and not s.media
         ]
     return None
 

@@ -50,6 +50,9 @@ class Rerunner:
         ):
             return first
         primer = Ticket(_COLD, state.tokens)
-        self.engine.prefill([primer], [state.adapter])
+        if state.media:  # only the request itself has the image
+            run_trials(self.engine, body, primer)
+        else:
+            self.engine.prefill([primer], [state.adapter])
         (second,) = run_trials(self.engine, body, Ticket(trial, salt=primer.salt))
         return second if second.seen.saved > first.seen.saved else first

@@ -24,14 +24,14 @@ class Verified:
     @property
     def answers_agree(self) -> bool:
         """Not if nothing was compared."""
-        verdicts = [each.ok for each in self.answers]
+        verdicts = [each.ok for each in self.answers if each.checked]
         if self.requests is not None:
             verdicts.append(self.requests.ok)
         return bool(verdicts) and all(verdicts)
 
     @property
     def compared_nothing(self) -> bool:
-        return not self.answers and self.requests is None
+        return not any(each.checked for each in self.answers) and self.requests is None
 
     def with_answers(
         self,

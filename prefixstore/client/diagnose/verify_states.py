@@ -43,6 +43,7 @@ class Agreement:
     max_logprob_difference: float = 0
     ok: bool = False
     problem: str = ""
+    checked: bool = True
 
 
 def check_states(
@@ -98,6 +99,9 @@ class _Check:
 
     def of_learned(self, state: LearnedState) -> Agreement | None:
         """None if it missed because the engine has dropped it meanwhile."""
+        if state.media:
+            problem = f"its {state.media[0].kind} cannot be sent again. --requests checks it"
+            return Agreement(state.id, problem=problem, checked=False)
         tokens = unpack_tokens(state.tokens)
         row = self._ask(state.id, state.adapter, tokens + self._question, len(tokens), state.id)
         if row.cached_tokens >= len(tokens):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from prefixstore.engine.learning.branches import Node
 from prefixstore.engine.learning.choosing import gain
+from prefixstore.engine.learning.keys import key_of
 from prefixstore.engine.learning.request_history import (
     HistoryEntry,
     RequestHistory,
@@ -15,6 +16,8 @@ from prefixstore.engine.learning.usage import Usage
 from prefixstore.engine.states.catalog import Entry
 from prefixstore.engine.states.index import PrefixIndex
 from prefixstore.engine.states.residency import Residency
+from prefixstore.engine.view import RequestView
+from prefixstore.protocol.media import Media, media_before
 from prefixstore.protocol.orders import Slot, Tier
 from prefixstore.store.records import TOKEN_BYTES
 
@@ -54,6 +57,9 @@ class Learned:
     scope: Scope
     node: Node
     entry: Entry
+    key: bytes
+    media: tuple[Media, ...]
+    """The images among its tokens."""
     shorter_state: int
     """The length of the state that its requests would hit without it, or 0."""
     usage: Usage
@@ -73,12 +79,16 @@ class Learned:
         if self.stock_checkpoint < token <= self.entry.length:
             self.stock_checkpoint = token
 
-    def serves(self, history_entry: HistoryEntry) -> bool:
-        tokens = self.entry.tokens
-        has_its_tokens = self.scope is history_entry.scope and history_entry.tokens.startswith(
-            tokens
+    def is_start_of(self, view: RequestView) -> bool:
+        """Whether a request has this state's scope, its tokens and its images."""
+        return (
+            view.traits.scope == self.scope.key
+            and view.tokens.startswith(self.entry.tokens)
+            and media_before(view.traits.media, self.entry.length) == self.media
         )
-        return has_its_tokens and history_entry.places.has(len(tokens))
+
+    def serves(self, view: RequestView, history_entry: HistoryEntry) -> bool:
+        return self.is_start_of(view) and history_entry.places.has(len(self.key))
 
     @property
     def shared_tokens(self) -> bytes:
@@ -86,7 +96,7 @@ class Learned:
         return self.entry.tokens + self.continuation.shared
 
     def starts_with(self, other: "Learned") -> bool:
-        return self.scope is other.scope and self.entry.tokens.startswith(other.entry.tokens)
+        return self.scope is other.scope and self.key.startswith(other.key)
 
 
 class LearnedStates:
@@ -105,10 +115,11 @@ class LearnedStates:
         self._crowded_out_bytes = 0
         self.larger_budget = _LARGER_BUDGET * residency.capacity["learned"]
 
-    def starting(self, scope: ScopeKey, tokens: bytes) -> list[Learned]:
-        """Those of the scope that the tokens start with, longest first."""
-        index = self.by_scope.get(scope)
-        return [] if index is None else index.matches(tokens)
+    def starting(self, view: RequestView) -> list[Learned]:
+        """Those that the request starts with, longest first."""
+        if (index := self.by_scope.get(view.traits.scope)) is None:
+            return []
+        return [each for each in index.matches(key_of(view)) if each.is_start_of(view)]
 
     def place_for(self, state: Learned, expected_hits: float) -> tuple[Slot, list[Slot]] | None:
         """Where a state that will have so many more hits pays for its pause and its copies, and
@@ -129,14 +140,14 @@ class LearnedStates:
 
     def add(self, state: Learned) -> None:
         """It has been given its slot."""
-        self.by_scope.setdefault(state.scope.key, PrefixIndex()).put(state.entry.tokens, state)
+        self.by_scope.setdefault(state.scope.key, PrefixIndex()).put(state.key, state)
         self.by_id[state.entry.revision] = state
         self.longest = max(self.longest, state.entry.length)
         self._crowded_out_bytes -= self._crowded_out.pop(state.node, 0)
 
     def drop(self, state: Learned) -> None:
         del self.by_id[state.entry.revision]
-        self.by_scope[state.scope.key].remove(state.entry.tokens)
+        self.by_scope[state.scope.key].remove(state.key)
         if not self.by_scope[state.scope.key].values:
             del self.by_scope[state.scope.key]
         self._residency.drop(state.entry.revision)

@@ -12,6 +12,7 @@ from prefixstore.engine.counters import Counters
 from prefixstore.engine.learning.choosing import MIN_TOKENS
 from prefixstore.engine.learning.learned import Learned, LearnedStates
 from prefixstore.engine.learning.lessons import Lesson, Proposal, Teacher
+from prefixstore.engine.learning.places import may_end_at
 from prefixstore.engine.learning.request_history import HistoryEntry, RequestHistory
 from prefixstore.engine.learning.usage import Forecast
 from prefixstore.engine.learning.wanted import WantedStates
@@ -51,12 +52,11 @@ class Learner(OptionalPart):
     @optional
     def matches(self, view: RequestView) -> list[Entry]:
         """The states that the request may use, longest first. This changes nothing."""
-        tokens, traits = view.tokens, view.traits
         return [
             state.entry
-            for state in self.states.starting(traits.scope, tokens)
+            for state in self.states.starting(view)
             if not state.is_unwanted
-            and self._history.may_end_at(tokens, traits, state.entry.length)
+            and may_end_at(view, state.entry.length, self._history.user_header)
         ]
 
     @optional
@@ -64,7 +64,7 @@ class Learner(OptionalPart):
         """Call once for each client's request. None says that it is too short to learn from."""
         if view.prompt_length <= MIN_TOKENS:
             return None
-        return self._history.see(view.tokens, view.traits)
+        return self._history.see(view)
 
     @optional
     def propose(
@@ -150,6 +150,11 @@ class Learner(OptionalPart):
             each.is_unwanted |= each.starts_with(state)
         self._has_unwanted = True
 
+    def forget_media(self) -> None:
+        for state in self.states.by_id.values():
+            if state.media:
+                state.is_unwanted = self._has_unwanted = True
+
     def forget_all(self) -> None:
         for state in self.states.by_id.values():
             state.is_unwanted = self._has_unwanted = True
@@ -179,6 +184,6 @@ class Learner(OptionalPart):
 
     def _let_go_if_kept(self, view: RequestView, stored: int) -> None:
         """A stored state with the same tokens makes a learned one needless."""
-        for state in self.states.starting(view.traits.scope, view.tokens):
+        for state in self.states.starting(view):
             if state.entry.length == stored:
                 state.is_unwanted = self._has_unwanted = True

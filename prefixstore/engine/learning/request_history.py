@@ -9,17 +9,17 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from prefixstore.engine.eligibility import Traits
 from prefixstore.engine.learning.branches import Tree, Visit
 from prefixstore.engine.learning.checkpoints import Checkpoints
 from prefixstore.engine.learning.choosing import MIN_DEEPER
-from prefixstore.engine.learning.places import GRID, ON_GRID, Places, places_in
+from prefixstore.engine.learning.keys import key_of
+from prefixstore.engine.learning.places import ON_GRID, Places, learnable_length, places_in
 from prefixstore.engine.learning.usage import Forecast, Usage
+from prefixstore.engine.view import RequestView
 from prefixstore.store.records import TOKEN_BYTES
 
 # The second size is for a server that does not learn, and keeps a history only for its advice.
 HISTORY_BYTES, SMALL_HISTORY_BYTES = 48 * 2**20, 8 * 2**20
-MAX_TOKENS = 2**16
 SCOPE_BYTES = 2500
 _ONE_SCOPES_SHARE, _LARGE_SHARE = 2 / 3, 1 / 8
 
@@ -39,10 +39,10 @@ class Scope(Usage):
 
 class HistoryEntry(msgspec.Struct, gc=False):
     scope: Scope
-    tokens: bytes
-    """Those that a state may hold."""
+    key: bytes
+    """That of the tokens that a state may hold."""
     places: Places
-    """Where in them a state may end."""
+    """Where in it a state may end."""
     is_recorded: bool = False
     shared: int = 0
     """Tokens that an earlier request began with too."""
@@ -58,57 +58,43 @@ class HistoryEntry(msgspec.Struct, gc=False):
     @property
     def last_place(self) -> int:
         """In tokens."""
-        return self.places.up_to(len(self.tokens)) // TOKEN_BYTES
+        return self.places.up_to(len(self.key)) // TOKEN_BYTES
 
     def has_room_after(self, tokens: int) -> bool:
         """Whether it has a place for a state that is worth having beside one of so many tokens."""
-        last_turn = self.places.others[-1] // TOKEN_BYTES if self.places.others else 0
-        return last_turn > tokens or self.last_place >= tokens + MIN_DEEPER
+        last_other = self.places.others[-1] // TOKEN_BYTES if self.places.others else 0
+        return last_other > tokens or self.last_place >= tokens + MIN_DEEPER
 
 
 class RequestHistory:
     def __init__(self, learns: bool, user_header: bytes = b"") -> None:
         """`user_header` is what the chat template writes before a user's words."""
-        self._user_header = user_header
+        self.user_header = user_header
         self._max_bytes = HISTORY_BYTES if learns else SMALL_HISTORY_BYTES
         self.bytes = self.now = self.step = 0
         self._recorded: OrderedDict[ScopeKey, Scope] = OrderedDict()
         self._in_use: WeakValueDictionary[ScopeKey, Scope] = WeakValueDictionary()
         """A scope outlives its history for as long as it has a state or a request."""
 
-    def see(self, tokens: bytes, traits: Traits) -> HistoryEntry:
+    def see(self, view: RequestView) -> HistoryEntry:
         """Call once for each request."""
-        key = traits.scope
-        if (scope := self._recorded.get(key) or self._in_use.get(key)) is None:
-            scope = self._in_use[key] = Scope(key, self._new_tree())
+        name = view.traits.scope
+        if (scope := self._recorded.get(name) or self._in_use.get(name)) is None:
+            scope = self._in_use[name] = Scope(name, self._new_tree())
         self.now += 1
         scope.now += 1
         scope.count(self.now)
-        # One token is always left to compute, and an image's tokens do not say which image it is.
-        tokens = tokens[:-TOKEN_BYTES][: MAX_TOKENS * TOKEN_BYTES]
-        image = traits.first_media_token
-        if image is not None:
-            tokens = tokens[: image * TOKEN_BYTES]
-        ends_at_image = image == len(tokens) // TOKEN_BYTES
-        return HistoryEntry(scope, tokens, places_in(tokens, self._user_header, ends_at_image))
-
-    def may_end_at(self, tokens: bytes, traits: Traits, length: int) -> bool:
-        """Whether a request's own tokens let a state end after so many. `see` finds the same."""
-        image, end = traits.first_media_token, length * TOKEN_BYTES
-        if end >= len(tokens) or (image is not None and image < length):
-            return False
-        header = self._user_header
-        starts_a_turn = bool(header) and tokens.endswith(header, 0, end)
-        return length % GRID == 0 or starts_a_turn or image == length
+        key = key_of(view)[: learnable_length(view) * TOKEN_BYTES]
+        return HistoryEntry(scope, key, places_in(key, self.user_header, view.traits.media))
 
     def record(self, history_entry: HistoryEntry, cached_tokens: int = 0) -> Visit:
         """The request has so many tokens without any new state."""
-        scope, tokens = history_entry.scope, history_entry.tokens
+        scope = history_entry.scope
         while self.bytes > self._max_bytes:
             self._forget(scope)
         before = _cost(scope) if self._recorded.pop(scope.key, None) else 0
         self._recorded[scope.key] = scope
-        whole_pieces = tokens[: history_entry.last_place * TOKEN_BYTES]
+        whole_pieces = history_entry.key[: history_entry.last_place * TOKEN_BYTES]
         visit = scope.tree.add(
             whole_pieces, history_entry.places, cached_tokens * TOKEN_BYTES, scope.now, self.step
         )

@@ -7,12 +7,13 @@ from prefixstore.engine.learning.branches import Node
 from prefixstore.engine.learning.choosing import MIN_DEEPER, MIN_TOKENS, gain
 from prefixstore.engine.learning.learned import Continuation, Learned, LearnedStates
 from prefixstore.engine.learning.lessons import Lesson, Proposal, Teacher
-from prefixstore.engine.learning.places import Places
+from prefixstore.engine.learning.places import Places, may_end_at
 from prefixstore.engine.learning.request_history import HistoryEntry, RequestHistory
 from prefixstore.engine.learning.usage import Usage
 from prefixstore.engine.states.catalog import LEARNED, Entry
 from prefixstore.engine.view import RequestView
 from prefixstore.protocol.caching import Caching
+from prefixstore.protocol.media import media_before
 from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import TOKEN_BYTES, Fingerprint, digest
 
@@ -41,7 +42,7 @@ class WantedStates:
         """As `Learner.propose`, for a request whose longest state now has `state_tokens`."""
         cached_tokens = max(state_tokens, view.local_tokens, view.other_connectors_tokens)
         if history_entry.is_recorded:
-            path = history_entry.scope.tree.find(history_entry.tokens, history_entry.places)
+            path = history_entry.scope.tree.find(history_entry.key, history_entry.places)
         else:
             path = self._record(view, history_entry, cached_tokens)
         if history_entry.shared < MIN_TOKENS:
@@ -87,7 +88,9 @@ class WantedStates:
         if not lessons:
             return None
         its_own = (
-            Proposal(*each) for each in lessons.items() if each[1].state.serves(history_entry)
+            Proposal(teacher_id, lesson)
+            for teacher_id, lesson in lessons.items()
+            if lesson.state.serves(view, history_entry)
         )
         longest = max(its_own, key=lambda each: each.lesson.pause, default=None)
         if longest is None or (pause := longest.lesson.pause) <= cached_tokens:
@@ -121,7 +124,7 @@ class WantedStates:
     def _start_for(self, tokens: int, view: RequestView) -> int:
         """The last token up to here from which vLLM can go on with the request at no cost."""
         length = tokens - tokens % self._caching.chunk_alignment
-        earlier = self._caching.quicker_start(length, view.length)
+        earlier = self._caching.quicker_start(length, view.length, view.traits.media)
         length = length if earlier is None else earlier
         return length if self._caching.can_resume(length, view.length) else 0
 
@@ -130,7 +133,9 @@ class WantedStates:
     ) -> bool:
         # A system prompt gets its exact state, however little that adds to a shorter one.
         deeper = 1 if length * TOKEN_BYTES in places.others else MIN_DEEPER
-        if length < max(MIN_TOKENS, cached_tokens + deeper) or not places.has(length * TOKEN_BYTES):
+        if length < max(MIN_TOKENS, cached_tokens + deeper):
+            return False
+        if not may_end_at(view, length, self._history.user_header):
             return False
         # What vLLM has, or will have once this request has run.
         own = [self._fingerprint.stock_tokens(length) if self._caching.block else 0]
@@ -148,8 +153,9 @@ class WantedStates:
         length: int,
         shorter_state: int,
     ) -> Learned:
-        tokens = history_entry.tokens[: length * TOKEN_BYTES]
-        name = digest(ascii((self._server_id, history_entry.scope.key)).encode() + tokens)[:10]
+        scope, end = history_entry.scope, length * TOKEN_BYTES
+        tokens, key = view.tokens[:end], history_entry.key[:end]
+        name = digest(ascii((self._server_id, scope.key)).encode() + key)[:10]
         start = self._caching.whole_blocks(length - 1)
         size = shard_bytes(self._fingerprint.groups, length, start)
         entry, usage = Entry(name, LEARNED, tokens, length, size, start=start), Usage()
@@ -157,18 +163,19 @@ class WantedStates:
         # What requests share ends somewhere before the next place, unless a turn or image ends it.
         places = history_entry.places
         most_shared = node.end if node.end in places.others else places.after(node.end)
-        continuation = Continuation(view.id, history_entry.tokens[len(tokens) : most_shared])
-        return Learned(history_entry.scope, node, entry, shorter_state, usage, continuation)
+        continuation = Continuation(view.id, history_entry.key[end:most_shared])
+        media = media_before(view.traits.media, length)
+        return Learned(scope, node, entry, key, media, shorter_state, usage, continuation)
 
     def _running_teacher(self, state: Learned, running: Iterable[Teacher]) -> RequestView | None:
         """The earliest that has not passed the state's end."""
         pause = state.entry.length
         for view, history_entry, chunk_end in running:
-            if chunk_end > pause or not state.serves(history_entry):
+            if chunk_end > pause or not state.serves(view, history_entry):
                 continue
             # On stock, the newcomer would leave a recurrent state at its last shared block's end,
             # which later requests may need. A hit skips that token, so the teacher must leave one.
-            near_its_end = self._caching.whole_blocks(len(history_entry.tokens) // TOKEN_BYTES)
+            near_its_end = self._caching.whole_blocks(len(history_entry.key) // TOKEN_BYTES)
             leaves_one = state.entry.start in (0, near_its_end, history_entry.checkpoint)
             if leaves_one and self._caching.can_pause_at(pause, view.length):
                 return view

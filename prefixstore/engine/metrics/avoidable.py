@@ -40,7 +40,7 @@ class AvoidableTokens(OptionalPart):
         """Record a client's request, in an engine that has no learner to do so."""
         if longest_stored and view.length - longest_stored < _FEW_TOKENS:
             return None
-        history_entry = self._history.see(view.tokens, view.traits)
+        history_entry = self._history.see(view)
         self._history.record(history_entry)
         return history_entry
 

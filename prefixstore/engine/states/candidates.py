@@ -54,16 +54,17 @@ def find_candidates(
     for entry in learner.matches(view) or ():
         if stored and entry.length <= stored[0].length:
             break
-        if (obstacle := _obstacle(entry.length, view.length, caching)) is None:
+        if (obstacle := _obstacle(entry.length, view, caching)) is None:
             longer.append(entry)
         elif is_unmatched:
             why_none = obstacle
     return Candidates([*longer, *states], why_none, stored)
 
 
-def _obstacle(start: int, length: int, caching: Caching) -> Miss | None:
+def _obstacle(start: int, view: RequestView, caching: Caching) -> Miss | None:
     if not caching.restricts_starts:
         return None
-    if not caching.can_resume(start, length):
+    if not caching.can_resume(start, view.length):
         return Miss.UNSCHEDULABLE
-    return None if caching.quicker_start(start, length) is None else Miss.EXTRA_PASS
+    earlier = caching.quicker_start(start, view.length, view.traits.media)
+    return None if earlier is None else Miss.EXTRA_PASS

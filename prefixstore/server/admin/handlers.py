@@ -14,7 +14,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -106,12 +105,13 @@ class _Routes:
     async def show_prompt(self, name: str) -> Response:
         """Show a prompt's text and states."""
 
+        def decode(tokens: list[int]) -> str:
+            with suppress(PrefixStoreError):
+                return self._roster.first().frontend.decode(tokens)
+            return ""
+
         def job(_: bytes) -> Shown:
-            shown = learned_prefixes.show(self._store(), self._known_sockets(), name)
-            if tokens := shown.source.get("prompt_token_ids"):
-                with suppress(PrefixStoreError):
-                    return replace(shown, text=self._roster.first().frontend.decode(tokens))
-            return shown
+            return learned_prefixes.show(self._store(), self._known_sockets(), name, decode)
 
         return _json(await self._run(None, job))
 
