@@ -17,18 +17,14 @@ from prefixstore.common.identity import (
 )
 from prefixstore.compat import engine as compat
 from prefixstore.compat.config import WHOLE_SEQUENCE_TASKS
+from prefixstore.compat.media_reader import MediaReader
 from prefixstore.engine.eligibility import Adapter, Traits
 from prefixstore.engine.view import RequestView
-from prefixstore.protocol.media import Media
 from prefixstore.protocol.tickets import is_our_salt
 from prefixstore.store.records import TOKEN_BYTES, pack_tokens
 
 # Another engine has computed the prompt, and holds its blocks until they are fetched.
 _REMOTE_PREFILL = "do_remote_prefill"
-# A test has shown that a state can hold these.
-_LEARNABLE_MEDIA = ("image", "video")
-# A learned state keeps its images' identifiers, and a client's `uuid` can be of any length.
-_LONGEST_IDENTIFIER = 1024
 
 
 class RequestReader:
@@ -38,9 +34,7 @@ class RequestReader:
         """`clients_need_adapters` says whether it is worth finding the digest of a client's."""
         self._local_hit, self._clients_need_adapters = cache.local_hit, clients_need_adapters
         self._is_on_cpu = config.device_config.device_type == "cpu"
-        self._chunks_media = config.scheduler_config.enable_chunked_prefill
-        media = config.model_config.multimodal_config
-        self._prunes_media = media is not None and media.is_multimodal_pruning_enabled()
+        self._media = MediaReader(config)
         pooler = config.model_config.pooler_config
         self._pools_last_token = pooler is not None and pooler.seq_pooling_type == "LAST"
         self._started_ns = compat.started_ns(config)
@@ -87,21 +81,11 @@ class RequestReader:
             adapter = self._adapter(lora, is_internal)
             traits = replace(traits, adapter=adapter, adapter_name=lora.lora_name)
         if source.mm_features:
-            traits = replace(traits, media=tuple(sorted(map(self._media, source.mm_features))))
+            traits = replace(traits, media=self._media.read(source))
         return traits
 
-    def _media(self, feature: Any) -> Media:
-        kind, identifier, place = feature.modality, feature.identifier, feature.mm_position
-        if self._prunes_media:
-            # vLLM then finds an item's positions as it computes it, from the start token before it.
-            # It fails if a chunk begins between the two, so that token counts as part of the item.
-            start = max(0, place.offset - 1)
-            return Media(start, place.offset + place.length - start, kind)
-        is_learnable = kind in _LEARNABLE_MEDIA and len(identifier) <= _LONGEST_IDENTIFIER
-        return Media(place.offset, place.length, kind, identifier if is_learnable else "")
-
     def _can_pause(self, source: Any) -> bool:
-        if source.mm_features and not self._chunks_media:  # vLLM schedules all of it or nothing
+        if source.mm_features and not self._media.can_pause(source):
             return False
         # On CPU, vLLM's engine dies if a request that samples with a seed is cut short.
         params = source.sampling_params

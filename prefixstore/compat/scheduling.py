@@ -100,9 +100,12 @@ def __getattr__(name: str) -> type:
                         self.running.remove(request)
                         self._preempt_request(request, time.monotonic())
             try:
-                return super().schedule(*args, **kwargs)
+                output = super().schedule(*args, **kwargs)
             finally:
                 self._our_scheduler = None
+            if not getattr(self, "use_v2_model_runner", True):
+                _send_covered_media(output, self.requests)
+            return output
 
         def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
             if self.scheduler_config.policy == "priority":
@@ -172,9 +175,18 @@ def __getattr__(name: str) -> type:
 
         def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> Any:
             is_empty = super().reset_prefix_cache(*args, **kwargs)
-            if is_empty and self._our_connector and (ours := self._our_connector.scheduler):
-                ours.forget_media()
+            if is_empty:
+                self._forget_media()
             return is_empty
+
+        def reset_encoder_cache(self) -> None:
+            super().reset_encoder_cache()
+            if not self.cache_config.enable_prefix_caching:  # no other cache knows an image then
+                self._forget_media()
+
+        def _forget_media(self) -> None:
+            if self._our_connector and (ours := self._our_connector.scheduler):
+                ours.forget_media()
 
         def add_request(self, request: Any) -> None:
             """With any connector, a refused request is sent here under the id that its client
@@ -186,6 +198,14 @@ def __getattr__(name: str) -> type:
     # vLLM reads this limit before it considers each waiting request.
     setattr(PausingScheduler, _slot_limit(), property(_slots_on_offer, _set_slots))
     return PausingScheduler
+
+
+def _send_covered_media(output: Any, requests: Any) -> None:
+    """vLLM does not send the workers an image that a hit covers, and its V1 model runner is not
+    sent a request again after a preemption. It would die if the request then missed."""
+    for new in output.scheduled_new_reqs:
+        if new.mm_features:
+            new.mm_features = requests[new.req_id].mm_features
 
 
 def _headroom_of(scheduler: Any) -> Headroom | None:

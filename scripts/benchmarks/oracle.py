@@ -137,7 +137,8 @@ class Oracle(ModellessEngine):
         self.counts["hits past an image"] += any(each.end <= hit for each in images)
         is_at_a_turn = bool(header) and text[:hit][-len(header) :] == header
         self.counts["hits at a user's turn"] += is_at_a_turn
-        is_at_an_edge = any(hit in (each.offset, each.end) for each in images)
+        lead = 0 if self.setup.splits_images else self.setup.lookahead  # as a drafter reads ahead
+        is_at_an_edge = any(hit in (each.offset - lead, each.end) for each in images)
         is_inside = any(each.offset < hit < each.end for each in images)
         if is_inside or not (hit % GRID == 0 or is_at_a_turn or is_at_an_edge):
             raise ForbiddenPlaceError(f"Request {name} hit {hit} tokens.")

@@ -124,6 +124,16 @@ class TestWithDefaults:
         assert answer.distance(engine.cold(prompt, max_tokens=4)) < ROUNDING
         assert ask(engine, request([ONE, OTHER], "fourth"), change).cached == AFTER_TWO
 
+    def test_a_request_that_is_preempted_after_its_hit_computes_the_image_itself(self, engine):
+        teach(engine, "preempted", lambda question: request([ONE], question))
+        name = engine.submit(prompt := request([ONE], "third"), "preempted", max_tokens=4)
+        engine.step()
+        engine.steps.reset_encoder_cache()
+        assert engine.llm.reset_prefix_cache(reset_running_requests=True)
+        answer = engine.finish()[name]
+        assert answer.cached == AFTER_IMAGE
+        assert answer.distance(engine.cold(prompt, max_tokens=4)) < ROUNDING
+
     def test_new_images_share_the_text_before_them(self, engine):
         pictures = iter(map(picture, range(10, 20)))
         state = teach(engine, "new", lambda question: request([next(pictures)], question))
@@ -166,3 +176,6 @@ def test_with_pruning_a_prefix_ends_before_the_first_items_start_token(tmp_path)
         engine.register("with the start token", [*tokens(TEXT, "text"), START])
         with engine.missing("media"):
             ask(engine, request([ONE], "fourth"), None)
+        engine.register("text", tokens(TEXT, "text"))
+        with engine.missing("media"):  # the hit would have a chunk stop where the image begins
+            ask(engine, request([ONE], "fifth", text=engine.block - 1), None)

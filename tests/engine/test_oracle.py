@@ -57,7 +57,7 @@ PLANTED = {
         ForbiddenPlaceError,
     ),
     "all images look alike": (
-        "prefixstore.compat.request_reader.RequestReader._media",
+        "prefixstore.compat.media_reader.MediaReader._item",
         lambda _, item: Media(item.mm_position.offset, item.mm_position.length, "image", "any"),
         WrongStateError,
     ),

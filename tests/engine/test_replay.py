@@ -258,8 +258,14 @@ def test_siblings_that_did_not_wait_would_compute_more(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "block", "most"),
     [
-        *(("photos", 576, 1.35), ("photos", 1088, 1.7), ("scans", 576, 1.25)),
-        *(("products", 576, 1.05), ("products", 1088, 1.15), ("new_photos", 576, 1.01)),
+        ("photos", 576, 1.35),
+        ("photos", 1088, 1.7),
+        ("scans", 576, 1.25),
+        ("scans", 1088, 1.45),
+        ("products", 576, 1.05),
+        ("products", 1088, 1.15),
+        ("new_photos", 576, 1.01),
+        ("new_photos", 1088, 1.01),
     ],
 )
 def test_a_shared_image_is_computed_little_more_than_once(name, block, most):

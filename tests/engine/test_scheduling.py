@@ -444,3 +444,11 @@ def test_a_hit_that_strands_a_request_before_its_image_is_given_up(has_neighbour
         for _ in range(10):
             engine.step()
         assert stranded.is_finished()
+
+
+@pytest.mark.parametrize("lookahead", [1, 3])
+def test_with_whole_images_no_pause_falls_where_a_drafter_reads_into_one(lookahead):
+    setup = replace(OURS, learn=True, caching=False, splits_images=False, lookahead=lookahead)
+    with closing(ModellessEngine(setup)) as engine:
+        prompts = ([*tokens(100, "p"), *[FIRST_IMAGE + n] * 50, 7, 8, 9] for n in range(3))
+        assert [cached(engine, each, steps=4) for each in prompts] == [0, 0, 100 - lookahead]

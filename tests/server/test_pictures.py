@@ -79,6 +79,7 @@ def test_a_marker_stands_for_the_image_and_only_text_is_kept(run, server, is_rem
     text = run("show", f"learned-{name}", "--json").json()["text"]
     assert text.endswith("user\n<|vision_start|>")
     assert computed(server, about(picture(4, 256, 256), QUESTIONS[0]))[0] < 64 + 15
+    assert "hits after all" in run("explain", json.dumps(about(picture(4), "Why?")), *where).out
 
 
 def test_a_prefix_with_hardly_any_text_is_not_kept(run, server):
@@ -96,6 +97,12 @@ def test_verify_checks_it_only_with_requests(run, server, side, tmp_path):
     log.write_text("".join(json.dumps(about(image, each)) + "\n" for each in QUESTIONS[:12]))
     report = run("verify", "--answers", "--requests", log, "--json").json()
     assert (report["requests"]["hits"], report["answers"][0]["checked"]) == (12, False)
+
+
+def test_verify_checks_a_prefix_that_ends_where_new_images_begin(run, server):
+    computed(server, *(about(picture(seed), "Why?") for seed in range(10, 13)))
+    (row,) = run("verify", "--answers", "--json").json()["answers"]
+    assert (row["ok"], row["cached_tokens"] % 16 != 0) == (True, True)
 
 
 def test_explain_says_that_it_cannot_see_past_the_image(run, server):

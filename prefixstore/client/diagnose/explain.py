@@ -37,6 +37,13 @@ _NOT_LEARNED = (
     "The server has learned no start of this request yet. It learns one of at least "
     f"{MIN_TOKENS} tokens when two requests begin with it."
 )
+# A template writes at most about this many before an image's own tokens.
+_OPENING_TOKENS = 2
+_MAY_OPEN_MEDIA = (
+    "The request agrees with the prompt up to its image, and the prompt goes on with {!r}. If the "
+    "model's template opens an image with that, the request hits after all. `explain` cannot tell, "
+    "as it fetches no media."
+)
 _MEDIA_UNSEEN = (
     "This covers only the text before the request's first image or other media, as `explain` "
     "fetches none. The server may also have learned a longer prefix that holds the image. To see, "
@@ -121,12 +128,12 @@ def explain(
     if view.fingerprint is not None and _caches_prefixes(store, facts):
         stock = sum(map(view.fingerprint.stock_tokens, lengths))
     result = _explain_one(store, frontend, view, found[first], *rendered[first])
-    if learned is not None and result.reason == Miss.NO_STATES and not store.names():
+    if learned is not None and any(media is not None for _, _, media in rendered):
+        result = replace(result, note=_MEDIA_UNSEEN)
+    elif learned is not None and result.reason == Miss.NO_STATES and not store.names():
         result = replace(result, reason=Miss.NO_MATCH.value, fix=_NOT_LEARNED)
     elif learned is not None and result.reason in (Miss.NO_STATES, Miss.NO_MATCH):
         result = replace(result, fix=f"{result.fix} {_NOT_LEARNED}")
-    if learned is not None and any(media is not None for _, _, media in rendered):
-        result = replace(result, note=_MEDIA_UNSEEN)
     return replace(
         result,
         request_tokens=sum(len(tokens) for _, tokens, _ in rendered),
@@ -154,6 +161,8 @@ def _explain_one(
         result = Explanation(
             False, 0, nearest.name if nearest else None, 0, found.value, ADVICE[found]
         )
+        if found is Miss.MEDIA and len(rest := prefix[at:]) <= _OPENING_TOKENS:
+            result = replace(result, fix=_MAY_OPEN_MEDIA.format(frontend.decode(rest)))
     else:
         is_related = (
             at >= found[0].length or likeness([pack_tokens(tokens)])(pack_tokens(prefix)) > 0

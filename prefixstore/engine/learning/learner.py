@@ -55,8 +55,7 @@ class Learner(OptionalPart):
         return [
             state.entry
             for state in self.states.starting(view)
-            if not state.is_unwanted
-            and may_end_at(view, state.entry.length, self._history.user_header)
+            if not state.is_unwanted and self._may_hit(view, state.entry.length)
         ]
 
     @optional
@@ -153,11 +152,11 @@ class Learner(OptionalPart):
     def forget_media(self) -> None:
         for state in self.states.by_id.values():
             if state.media:
-                state.is_unwanted = self._has_unwanted = True
+                self._let_go(state)
 
     def forget_all(self) -> None:
         for state in self.states.by_id.values():
-            state.is_unwanted = self._has_unwanted = True
+            self._let_go(state)
         self.states.forget_crowded_out()
 
     @optional
@@ -182,8 +181,17 @@ class Learner(OptionalPart):
     def note_eviction(self, name: str) -> None:
         self.states.note_eviction(name)
 
+    def _may_hit(self, view: RequestView, length: int) -> bool:
+        if view.is_internal:  # `verify` asks in text of a state that ends where an image began
+            return length < view.prompt_length
+        return may_end_at(view, length, self._history.user_header)
+
     def _let_go_if_kept(self, view: RequestView, stored: int) -> None:
         """A stored state with the same tokens makes a learned one needless."""
         for state in self.states.starting(view):
             if state.entry.length == stored:
-                state.is_unwanted = self._has_unwanted = True
+                self._let_go(state)
+
+    def _let_go(self, state: Learned) -> None:
+        state.is_unwanted = True
+        self._has_unwanted = True

@@ -56,9 +56,9 @@ ON_GRID = Places()
 def learnable_length(view: RequestView) -> int:
     """The most tokens that a state may hold. One is always left to compute."""
     length = min(len(view.tokens) // TOKEN_BYTES - 1, MAX_TOKENS)
-    for each in reversed(view.traits.media):
-        if each.offset < length and not (each.identifier and each.end <= length):
-            length = each.offset
+    for each in view.traits.media:
+        if each.end > length or not each.identifier:
+            return min(length, each.offset)
     return length
 
 

@@ -160,10 +160,7 @@ class WantedStates:
         size = shard_bytes(self._fingerprint.groups, length, start)
         entry, usage = Entry(name, LEARNED, tokens, length, size, start=start), Usage()
         usage.inherit(node)
-        # What requests share ends somewhere before the next place, unless a turn or image ends it.
-        places = history_entry.places
-        most_shared = node.end if node.end in places.others else places.after(node.end)
-        continuation = Continuation(view.id, history_entry.key[end:most_shared])
+        continuation = Continuation(view.id, _text_after(length, view, history_entry, node))
         media = media_before(view.traits.media, length)
         return Learned(scope, node, entry, key, media, shorter_state, usage, continuation)
 
@@ -192,3 +189,12 @@ class WantedStates:
         if self._states.place_for(state, expected_hits) is None:
             return None
         return Proposal(teacher.id, Lesson(state, expected_hits))
+
+
+def _text_after(length: int, view: RequestView, history_entry: HistoryEntry, node: Node) -> bytes:
+    """The tokens past a state that its requests may share too. They end before the next place,
+    unless a turn or an image has ended them, and before the next image."""
+    places = history_entry.places
+    most_shared = node.end if node.end in places.others else places.after(node.end)
+    images = (each.offset * TOKEN_BYTES for each in view.traits.media if each.offset >= length)
+    return view.tokens[length * TOKEN_BYTES : min(most_shared, len(history_entry.key), *images)]
