@@ -16,11 +16,12 @@ from prefixstore_cli import (
     building,
     bundles,
     contents,
+    explaining,
     learning,
     maintenance,
     serving,
     status,
-    traffic,
+    suggesting,
 )
 from prefixstore_cli.output import warn
 
@@ -41,7 +42,7 @@ app.command("list")(contents.list_prompts)
 for command in (
     *(contents.show, contents.remove, contents.config, building.apply),
     *(status.status, learning.learned, learning.keep),
-    *(traffic.explain, traffic.suggest, benchmark.bench),
+    *(explaining.explain, suggesting.suggest, benchmark.bench),
     *(maintenance.verify, maintenance.gc, bundles.push, bundles.pull, bundles.versions),
 ):
     app.command()(command)
