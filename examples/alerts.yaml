@@ -2,16 +2,36 @@
 groups:
   - name: prefixstore
     rules:
-      - alert: PrefixStoreMostlyMisses
-        # Builds count as neither. If much of your traffic has no fixed prompt, scale one side.
+      - record: prefixstore:computed_share:10m
         expr: |
-          sum by (model_name) (rate(vllm:prefixstore_misses_total[10m]))
-            > sum by (model_name) (rate(vllm:prefixstore_hits_total[10m]))
-        for: 15m
+          sum by (model_name) (rate(vllm:prefixstore_prompt_tokens_total{source="computed"}[10m]))
+            / sum by (model_name) (rate(vllm:prefixstore_prompt_tokens_total[10m]))
+      - record: prefixstore:computed_share:day_before
+        expr: |
+          sum by (model_name) (
+            rate(vllm:prefixstore_prompt_tokens_total{source="computed"}[1d] offset 30m)
+          ) / sum by (model_name) (rate(vllm:prefixstore_prompt_tokens_total[1d] offset 30m))
+      - alert: PrefixStoreSavingHasFallen
+        # The last line keeps it quiet while there are too few requests to tell.
+        expr: |
+          prefixstore:computed_share:10m > 1.5 * prefixstore:computed_share:day_before
+            and prefixstore:computed_share:10m > prefixstore:computed_share:day_before + 0.1
+            and sum by (model_name) (increase(vllm:prefixstore_prompt_tokens_total[10m])) > 50000
+        for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Most requests to {{ $labels.model_name }} use no stored state.
-          description: Look at misses by reason, and run `prefixstore explain` on one request.
+          summary: "{{ $labels.model_name }} computes far more of its prompt tokens than it used to."
+          description: Run `prefixstore status`, and `prefixstore explain` on a recent request.
+      - alert: PrefixStoreRequestsLeaveAPromptEarly
+        expr: |
+          sum by (model_name, prompt) (increase(vllm:prefixstore_left_early_total[10m])) >= 10
+            unless sum by (model_name, prompt) (increase(vllm:prefixstore_hits_total[10m]))
+              > 4 * sum by (model_name, prompt) (increase(vllm:prefixstore_left_early_total[10m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests leave the prompt {{ $labels.prompt }} early, and compute the rest of it.
+          description: Run `prefixstore explain` on one of them, to see where.
       - alert: PrefixStoreStalePrompts
         expr: max by (model_name) (vllm:prefixstore_prompts{status="stale"}) > 0
         for: 10m

@@ -9,10 +9,27 @@ from typing import TYPE_CHECKING
 from prefixstore.common.errors import PrefixStoreError
 
 if TYPE_CHECKING:
-    from prefixstore.api import Explanation, PrefixStore, PromptInfo, Registered
+    from prefixstore.api import (
+        Explanation,
+        Kept,
+        LearnedInfo,
+        PrefixStore,
+        PromptInfo,
+        Registered,
+        Savings,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "PrefixStore", "PrefixStoreError", "PromptInfo", "Registered"]
+__all__ = [
+    "Explanation",
+    "Kept",
+    "LearnedInfo",
+    "PrefixStore",
+    "PrefixStoreError",
+    "PromptInfo",
+    "Registered",
+    "Savings",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -3,14 +3,20 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from prefixstore.client.building import manifests, service
+from prefixstore.client.building.from_learned import FromLearned, Kept
 from prefixstore.client.building.in_memory import build_shared
+from prefixstore.client.diagnose import trend
 from prefixstore.client.diagnose.explain import Explanation, explain
+from prefixstore.client.diagnose.figures import ask_engines
 from prefixstore.client.diagnose.proof import prove_if_needed
+from prefixstore.client.diagnose.savings import Savings
 from prefixstore.client.frontends.frontend import Frontend
 from prefixstore.client.frontends.live_engine import LiveEngine, NotReachedError
+from prefixstore.client.learned_prefixes import LearnedInfo, list_learned
 from prefixstore.common import arguments
 from prefixstore.common.errors import UsageError
 from prefixstore.common.options import LOAD_TIMEOUT, ConnectorOptions, store_path
@@ -25,7 +31,15 @@ from prefixstore.store.folder import Folder
 from prefixstore.store.store import Store
 from prefixstore.store.summary import PromptInfo, Registered, summarise
 
-__all__ = ["Explanation", "PrefixStore", "PromptInfo", "Registered"]
+__all__ = [
+    "Explanation",
+    "Kept",
+    "LearnedInfo",
+    "PrefixStore",
+    "PromptInfo",
+    "Registered",
+    "Savings",
+]
 
 PathLike = str | os.PathLike[str]
 
@@ -121,7 +135,7 @@ class PrefixStore:
         if isinstance(requests, str | dict):
             raise UsageError("prepare takes a batch. Pass a list of requests.")
         loras = [] if lora_request is None else [lora_request]
-        options = connector_options(llm.llm_engine.vllm_config)
+        options = connector_options(_config_of(llm))
         engine = options and _engine(Folder(options.store), llm, _frontend(llm, loras))
         if not engine:
             raise UsageError("That LLM lacks the connector. Pass it kv_transfer_config=config().")
@@ -130,6 +144,30 @@ class PrefixStore:
             for number, each in enumerate(requests, 1)
         )
         return build_shared(engine, bodies, loras[0].lora_name if loras else "", _Warnings())
+
+    def status(self, llm: Any, *, minutes: int = 0) -> Savings:
+        """What `llm` has saved, since it started or in its last `minutes`."""
+        engines = [self._running(llm, ()).engine.address]
+        return trend.status(partial(ask_engines, engines), minutes)
+
+    def learned(self, llm: Any) -> Sequence[LearnedInfo]:
+        """The prefixes that `llm` has learned. Those that have saved most come first."""
+        engine = self._learning(llm, ()).engine
+        return list_learned([engine.address], engine.frontend.decode)
+
+    def keep(
+        self,
+        llm: Any,
+        *ids: str,
+        name: str | None = None,
+        common: bool = False,
+        lora_requests: Sequence[Any] = (),
+    ) -> Sequence[Kept]:
+        """Store these learned prefixes with their states. With no ids, it does as `keep --all`."""
+        builder = self._learning(llm, lora_requests)
+        engine = builder.engine
+        learned = FromLearned(self._store, [engine.address], name, common, _Warnings(), builder)
+        return learned.these(ids) if ids else learned.before_users(engine.frontend)
 
     def prompts(self) -> Sequence[PromptInfo]:
         return summarise(self._store)
@@ -142,10 +180,27 @@ class PrefixStore:
             raise NotReachedError(self._store.folder)
         return service.OnRunningEngine(engine)
 
+    def _learning(self, llm: Any, lora_requests: Sequence[Any]) -> service.OnRunningEngine:
+        running = self._running(llm, lora_requests)
+        options = connector_options(_config_of(llm))
+        if not (options and options.learn):
+            raise UsageError("That LLM does not learn. Make it with config(learn=True).")
+        return running
+
 
 class _Warnings(Progress):
     def note(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
+
+
+def _config_of(llm: Any) -> Any:
+    if not hasattr(llm, "llm_engine"):
+        raise UsageError(
+            f"This takes vLLM's `LLM` object, and not one of type {type(llm).__name__}. For "
+            "another kind of engine, run `prefixstore register` with the same model and arguments "
+            "before it starts, or make it with config(learn=True)."
+        )
+    return llm.llm_engine.vllm_config
 
 
 def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
@@ -156,7 +211,7 @@ def _frontend(llm: Any, lora_requests: Sequence[Any]) -> Frontend:
 
 def _engine(folder: Folder, llm: Any, frontend: Frontend) -> LiveEngine[Frontend] | None:
     """The `LLM`'s, with its hits proved, if it runs on this store."""
-    server = server_id(llm.llm_engine.vllm_config)
+    server = server_id(_config_of(llm))
     for address, identity in engines_on(folder).items():
         if identity.server == server:
             engine = LiveEngine(folder, address, identity, frontend)

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("commands", "copies", "engines", "model_engine", "servers", "stores")
+pytest.register_assert_rewrite(
+    "alerts", "commands", "copies", "engines", "model_engine", "servers", "stores"
+)
 
 # Before vLLM is imported. One thread everywhere keeps rounding the same in every engine.
 os.environ.update(

@@ -54,7 +54,9 @@ def _say_explanation(found: "Explanation", as_json: bool) -> None:
         say_json(found)
         return
     total = count(found.request_tokens, "token")
-    if found.hit:
+    if found.hit and found.prompt is None:
+        say(f"vLLM already caches this: it holds {found.stock_tokens:,} of the request's {total}.")
+    elif found.hit:
         say(f"Hit: {found.prompt} saves {found.tokens_saved:,} of the request's {total}.")
         if found.stock_tokens:
             say(f"That is beyond the {found.stock_tokens:,} that vLLM's own blocks can hold.")
@@ -65,7 +67,8 @@ def _say_explanation(found: "Explanation", as_json: bool) -> None:
     if (difference := found.difference) is not None:
         say(f"They agree for {count(difference.token, 'token')}, then differ (· is a space):")
         say(f"  both        …{visible(difference.before)}")
-        say(f"  registered  {visible(difference.expected)}…")
+        kind = "learned" if difference.is_learned else "registered"
+        say(f"  {kind:<10}  {visible(difference.expected)}…")
         say(f"  request     {visible(difference.got) + '…' if difference.got else '(ends)'}")
     for advice in filter(None, (found.fix, found.note)):
         say(advice)

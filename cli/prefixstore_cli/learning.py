@@ -1,7 +1,7 @@
 """What a server has learned from its traffic: learned and keep."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,11 +9,19 @@ from prefixstore.client.learned_prefixes import LearnedInfo, learned_states, lis
 from prefixstore.common.display import format_size
 from prefixstore.common.errors import PrefixStoreError, UsageError
 from prefixstore.protocol.channel import sockets_on
-from prefixstore.store.summary import Registered
-from prefixstore_cli.building import report
 from prefixstore_cli.contents import decoder
 from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, Url, open_admin, open_store
-from prefixstore_cli.output import ShownProgress, say_json, say_table, warn
+from prefixstore_cli.output import (
+    ShownProgress,
+    prompt_json,
+    say_json,
+    say_prompts,
+    say_table,
+    warn,
+)
+
+if TYPE_CHECKING:
+    from prefixstore.client.building.from_learned import Kept
 
 _START_SHOWN, _END_SHOWN = 36, 44
 
@@ -58,7 +66,8 @@ def keep(
         list[str] | None, Argument(metavar="[ID...]", help="As `learned` lists them.")
     ] = None,
     every: Annotated[
-        bool, Option("--all", help="Keep the text that comes before any user's turn, of them all.")
+        bool,
+        Option("--all", help="Of all that are still in use, keep the text before any user's turn."),
     ] = False,
     store: StoreDir = None,
     name: Annotated[
@@ -81,7 +90,7 @@ def keep(
     if bool(ids) == every:
         raise UsageError("Give either ids or --all. `prefixstore learned` lists the ids.")
     admin = open_admin(opened := open_store(store), url, api_key)
-    results: Sequence[Registered]
+    results: Sequence[Kept]
     with ShownProgress() as progress:
         if admin:
             results = (
@@ -97,9 +106,30 @@ def keep(
                 learned_states(from_learned.engines)  # if none learns, that is the thing to say
                 raise PrefixStoreError(
                     "--all needs the server's templates, to tell users' words from the rest. Name "
-                    "the server with --url."
+                    "the server with --url. In a program with an `LLM` object, call "
+                    "PrefixStore.keep(llm)."
                 )
     if not results:
         warn("Nothing was kept.")
-    if results or as_json:
-        report(results, as_json)
+    _report(results, as_json)
+
+
+def _report(results: Sequence["Kept"], as_json: bool) -> None:
+    if as_json:
+        say_json([_as_json(each) for each in results])
+    elif results:
+        say_prompts((each.prompt, _outcome(each)) for each in results)
+    for each in results:
+        for warning in each.warnings:
+            warn(f"Warning for {each.prompt.name}: {warning}")
+
+
+def _outcome(kept: "Kept") -> str:
+    status = "built" if kept.built else "unchanged" if kept.prompt.tokens else "stored, no state"
+    first, *others = kept.learned_from
+    return f"{status}, from {first}" + (f" and {len(others):,} more" if others else "")
+
+
+def _as_json(kept: "Kept") -> dict[str, object]:
+    outcome = {"built": kept.built, "warnings": kept.warnings, "learned_from": kept.learned_from}
+    return prompt_json(kept.prompt) | outcome

@@ -1,14 +1,18 @@
 """What a running server saves, and what to change: status."""
 
+import os
 import shlex
 import textwrap
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from prefixstore.common.display import count, format_size
 from prefixstore.common.errors import PrefixStoreError
+from prefixstore.common.options import ADMIN_VARIABLE
+from prefixstore.protocol import presence
 from prefixstore.protocol.channel import sockets_on
 from prefixstore.store.store import Store
 from prefixstore_cli.flags import ApiKey, AsJson, StoreDir, open_admin, open_store
@@ -16,9 +20,6 @@ from prefixstore_cli.output import say, say_json, say_table
 
 if TYPE_CHECKING:
     from prefixstore.client.diagnose.savings import Savings
-
-# The flags are said to suit the traffic only if this share of the requests hit.
-_GOOD_HIT_SHARE = 0.8
 
 
 def status(
@@ -45,8 +46,9 @@ def status(
     when = f" in the last {count(minutes, 'minute')}" if minutes else ""
     if found.prompt_tokens:
         engines = f" on {found.engines} engines" if found.engines > 1 else ""
-        say(f"{found.hits:,} of {count(found.requests, 'request')} hit{engines}{when}.\n")
+        say(f"{count(found.requests, 'request')}{engines}{when}: {_outcomes(found)}.\n")
         _say_figures(found)
+        _say_trend(found)
     else:
         say(f"No client has sent a request{when or ' yet'}.")
     _say_device_tier(found)
@@ -55,18 +57,29 @@ def status(
 
 def _savings(store: Store, url: str | None, api_key: str | None, minutes: int) -> "Savings":
     """Of the server at `url`, or else of each engine on the store."""
-    from prefixstore.client.diagnose.savings import ask_engines, parse_metrics, savings
+    from prefixstore.client.diagnose import trend
+    from prefixstore.client.diagnose.figures import ask_engines, parse_metrics
+    from prefixstore.client.diagnose.savings import savings
     from prefixstore.client.frontends.connection import open_connection
     from prefixstore.client.frontends.live_engine import find_engines
     from prefixstore.server.launch.target import client_for
 
     if not url:
         if engines := sockets_on(store.folder):
-            return savings(ask_engines(engines, minutes))
+            return trend.status(partial(ask_engines, engines), minutes)
+        if presence.servers(store.folder):
+            raise PrefixStoreError(
+                f"The server on the store at {store.path} is still starting. Try again once it has "
+                "loaded the model."
+            )
         raise PrefixStoreError(
             f"No server is running on the store at {store.path}. Start one with `prefixstore "
             "serve`, or name one with --store or --url."
         )
+    if not minutes and os.environ.get(ADMIN_VARIABLE):
+        with suppress(PrefixStoreError):  # the key may be another server's
+            if admin := open_admin(store, url, api_key):
+                return admin.status(0)
     if not minutes:  # /metrics needs no key, but has no past
         page = open_connection(url, api_key).request("GET", "/metrics")
         with suppress(ValueError):
@@ -75,7 +88,14 @@ def _savings(store: Store, url: str | None, api_key: str | None, minutes: int) -
     if admin := open_admin(store, url, api_key):
         return admin.status(minutes)
     reached = find_engines(store.folder, client_for(store, url, api_key))
-    return savings(ask_engines([engine.address for engine in reached], minutes))
+    return trend.status(partial(ask_engines, [engine.address for engine in reached]), minutes)
+
+
+def _outcomes(found: "Savings") -> str:
+    outcomes = [f"{found.hits:,} hit a saved prefix"]
+    if found.vllm_hits:
+        outcomes.append(f"vLLM already caches the start of {found.vllm_hits:,}")
+    return ", and ".join(outcomes)
 
 
 def _say_figures(found: "Savings") -> None:
@@ -95,6 +115,18 @@ def _say_figures(found: "Savings") -> None:
     say_table(("prompt tokens", "", "", ""), rows)
 
 
+def _say_trend(found: "Savings") -> None:
+    if (trend := found.trend) is None:
+        return
+    line = (
+        f"In the last {count(trend.minutes, 'minute')}, {trend.recent.computed_share:.0%} of the "
+        f"prompt tokens were computed. Before that, {trend.before.computed_share:.0%} were."
+    )
+    if trend.has_risen:
+        line = f"The saving has fallen. {line} Run `prefixstore explain` on a recent request."
+    say(f"\n{textwrap.fill(line, 100)}")
+
+
 def _say_device_tier(found: "Savings") -> None:
     if found.no_device_tier:
         line = f"There is no device tier (GPU memory for states), as {found.no_device_tier}."
@@ -104,6 +136,11 @@ def _say_device_tier(found: "Savings") -> None:
 
 
 def _say_advice(found: "Savings") -> None:
+    for left in found.left_early:
+        say(f"\n{count(left.requests, 'request')} left the prompt {left.prompt!r} early.")
+        _say_indented(
+            "They compute the rest of it. Run `prefixstore explain` on one, to see where."
+        )
     for missed in found.misses:
         share = f"{missed.requests / found.requests:.0%}"
         say(f"\n{count(missed.requests, 'request')} ({share}) missed with {missed.reason}.")
@@ -116,8 +153,9 @@ def _say_advice(found: "Savings") -> None:
             gain = f"one forward pass for each of {each.passes:,} requests"
         say(f"\nAdd to `prefixstore {each.command}`: {shlex.join(each.flags)}")
         _say_indented(f"{each.why} It would have saved about {gain}.")
-    most_hit = found.hits > 0 and found.hits >= _GOOD_HIT_SHARE * found.requests
-    if most_hit and not (found.problems or found.advice):
+    has_fallen = found.trend is not None and found.trend.has_risen
+    concerns = (found.left_early, found.misses, found.problems, found.advice, has_fallen)
+    if found.prompt_tokens and not any(concerns):
         say("\nNo change of flags would save much on this traffic.")
 
 

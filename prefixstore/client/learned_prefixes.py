@@ -52,40 +52,48 @@ def learned_states(engines: Sequence[Address]) -> list[LearnedState]:
 
 
 def states_by_id(engines: Sequence[Address]) -> dict[str, LearnedState]:
-    """Several engines may hold one prefix. Its shared tokens are then those that all agree on."""
-    found: dict[str, LearnedState] = {}
+    """Several engines may hold one prefix, which then counts once."""
+    alike: dict[str, list[LearnedState]] = {}
     for state in learned_states(engines):
-        alike = (found.get(state.id, state), state)
-        shared = shared_start([unpack_tokens(each.shared_tokens) for each in alike])
-        found[state.id] = replace(state, shared_tokens=pack_tokens(shared))
-    return found
+        alike.setdefault(state.id, []).append(state)
+    return {name: _combined(states) for name, states in alike.items()}
+
+
+def _combined(states: Sequence[LearnedState]) -> LearnedState:
+    shared = shared_start([unpack_tokens(each.shared_tokens) for each in states])
+    ages = [each.seconds_since_hit for each in states if each.seconds_since_hit is not None]
+    return replace(
+        states[0],
+        shared_tokens=pack_tokens(shared),
+        hits=sum(each.hits for each in states),
+        tokens_saved=sum(each.tokens_saved for each in states),
+        cost=sum(each.cost for each in states),
+        seconds_since_hit=min(ages, default=None),
+        hits_overdue=min(each.hits_overdue for each in states),
+    )
 
 
 def list_learned(
     engines: Sequence[Address], decode: Callable[[list[int]], str]
 ) -> list[LearnedInfo]:
-    """Those that have saved most come first. A prefix that several engines hold is listed once."""
-    alike: dict[str, list[LearnedState]] = {}
-    for state in learned_states(engines):
-        alike.setdefault(state.id, []).append(state)
+    """Those that have saved most come first."""
     found = []
-    for name, states in alike.items():
-        tokens = unpack_tokens(states[0].tokens)
-        pieces = _with_markers(tokens, states[0].media)
-        ages = [round(s.seconds_since_hit) for s in states if s.seconds_since_hit is not None]
+    for state in states_by_id(engines).values():
+        tokens = unpack_tokens(state.tokens)
+        pieces = _with_markers(tokens, state.media)
         info = LearnedInfo(
-            name,
+            state.id,
             len(tokens),
-            sum(each.hits for each in states),
-            sum(each.tokens_saved for each in states),
-            states[0].size,
-            bool(states[0].salt),
-            states[0].adapter or None,
+            state.hits,
+            state.tokens_saved,
+            state.size,
+            bool(state.salt),
+            state.adapter or None,
             _text(pieces[:_START_TOKENS], decode),
             _text(pieces[-_END_TOKENS:], decode),
-            sum(each.cost for each in states),
-            min(ages, default=None),
-            len(states[0].media),
+            state.cost,
+            None if state.seconds_since_hit is None else round(state.seconds_since_hit),
+            len(state.media),
         )
         found.append(info)
     return sorted(found, key=lambda each: -each.tokens_saved)

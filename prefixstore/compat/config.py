@@ -71,12 +71,25 @@ def may_pin_memory() -> bool:
 
 
 def engine_facts(
-    vllm_config: Any, fingerprint: Fingerprint, room: int, caching: Caching
+    vllm_config: Any,
+    fingerprint: Fingerprint,
+    room: int,
+    caching: Caching,
+    has_other_connector: bool,
 ) -> EngineFacts:
     model = vllm_config.model_config
     step = vllm_config.scheduler_config.max_num_batched_tokens
+    page_bytes = max(group.page_bytes for group in fingerprint.groups)
+    cache_bytes = (vllm_config.cache_config.num_gpu_blocks or 0) * page_bytes * fingerprint.ranks
     return EngineFacts(
-        fingerprint, model.max_model_len, step, pools_every_token(model), room, caching
+        fingerprint,
+        model.max_model_len,
+        step,
+        pools_every_token(model),
+        room,
+        caching,
+        cache_bytes,
+        has_other_connector,
     )
 
 

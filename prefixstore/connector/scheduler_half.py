@@ -59,7 +59,8 @@ class SchedulerHalf:
         )
         can_cut = scheduler_class is not None
         caching = compat.caching(config, groups, fingerprint.block_size, can_cut)
-        facts = settings.engine_facts(config, fingerprint, max(capacity.values()), caching)
+        room, has_other_connector = max(capacity.values()), bool(handshakes[0].other_roles)
+        facts = settings.engine_facts(config, fingerprint, room, caching, has_other_connector)
         version = vllm_version()
         engine = EngineSettings(
             facts,

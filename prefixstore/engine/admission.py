@@ -2,7 +2,8 @@
 
 import msgspec
 
-from prefixstore.engine.eligibility import Miss, Wait
+from prefixstore.engine.eligibility import UNMATCHED, Miss, Wait, is_enough_from_vllm
+from prefixstore.engine.learning.request_history import HistoryEntry
 from prefixstore.engine.states.catalog import Entry
 from prefixstore.engine.view import RequestView
 
@@ -17,3 +18,12 @@ class Admission(msgspec.Struct, frozen=True, gc=False):
     """Those that it took from us."""
     cached_tokens: int
     """Those that it took from any cache."""
+    history_entry: HistoryEntry | None = None
+
+    @property
+    def is_served_by_vllm(self) -> bool:
+        """It starts with no state of ours, and has no need of one. That is no miss."""
+        if self.decision not in UNMATCHED:
+            return False
+        shared = self.history_entry.shared if self.history_entry is not None else 0
+        return is_enough_from_vllm(self.cached_tokens, shared or self.view.prompt_length)

@@ -32,6 +32,8 @@ class Miss(StrEnum):
     UNTESTED_VLLM = "untested_vllm"
 
 
+UNMATCHED = (Miss.NO_MATCH, Miss.NEAR_MISS, Miss.NO_STATES)
+
 ADVICE = {
     Miss.NO_MATCH: "The request starts with no registered prefix. Send the registered text "
     "exactly, or register the text that is sent.",
@@ -74,6 +76,25 @@ ADVICE = {
     Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
     "run `prefixstore attach` beside it, or set untested_vllm to allow.",
 }
+_UNMATCHED_THOUGH_LEARNING = (
+    "The request starts with nothing registered or learned. The server learns a start once two "
+    "requests have had it. If that does not help, put the fixed text first, and what varies last."
+)
+_NOTHING_REGISTERED = "No prompt is registered. Register one, or serve with --learn."
+
+
+def remedy(reason: Miss, learns: bool, has_prompts: bool) -> str:
+    """`ADVICE`, as it applies to a server with these settings."""
+    if reason is Miss.NO_MATCH and learns:
+        return _UNMATCHED_THOUGH_LEARNING
+    if reason is Miss.NO_STATES and not has_prompts:
+        return _UNMATCHED_THOUGH_LEARNING if learns else _NOTHING_REGISTERED
+    return ADVICE[reason]
+
+
+def is_enough_from_vllm(cached_tokens: int, shared_tokens: int) -> bool:
+    """Whether vLLM's own cache supplies most of what a request shares with earlier ones."""
+    return cached_tokens > 0 and cached_tokens >= 0.75 * shared_tokens
 
 
 class Wait(Enum):

@@ -364,7 +364,11 @@ class Scheduler:
             phase = request.phase
             assert isinstance(phase, Running)
             admission = Admission(
-                request.view, phase.decision, phase.external_tokens, cached_tokens
+                request.view,
+                phase.decision,
+                phase.external_tokens,
+                cached_tokens,
+                request.history_entry,
             )
             admissions.append(admission)
             if request.is_counted:
@@ -374,7 +378,7 @@ class Scheduler:
                 parts.trials.admit(admission)
                 parts.telemetry.count_internal(admission, parts.trials.is_check(request_id))
             else:
-                clients.append((admission, request.history_entry))
+                clients.append(admission)
         if clients:
             self._count(clients)
         copies = parts.injections.plan(admissions, step) if admissions else []
@@ -386,13 +390,13 @@ class Scheduler:
             parts.telemetry.count_copies(orders)
         return orders
 
-    def _count(self, clients: list[tuple[Admission, HistoryEntry | None]]) -> None:
-        parts, admissions = self.parts, [admission for admission, _ in clients]
-        parts.telemetry.count(admissions)
-        parts.log_advice.count(admissions)
+    def _count(self, clients: list[Admission]) -> None:
+        parts = self.parts
+        parts.telemetry.count(clients)
+        parts.log_advice.count(clients)
         parts.avoidable.count(clients)
         if parts.learner is not None:
-            parts.learner.count(admissions)
+            parts.learner.count(clients)
 
     def _follow_chunk(self, request: Request, chunk: Chunk, step: Step, orders: Orders) -> None:
         """For a chunk that runs in this step, which vLLM may have shortened after we did."""

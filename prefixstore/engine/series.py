@@ -9,7 +9,7 @@ PREFIX = "vllm:prefixstore_"
 # Prompts beyond this many share one label, so that a large store cannot swamp Prometheus.
 MAX_PROMPT_LABELS = 100
 OTHER_PROMPTS = "(other)"
-REMEDIES = ("any", "unit", "learn", "learn_budget", "host_budget")
+REMEDIES = ("any", "unit", "learn", "learn_budget", "host_budget", "offloading")
 
 Amounts = dict[str, dict[str, int]]
 """For each counter and gauge, an amount for each label."""
@@ -43,7 +43,11 @@ COUNTERS = {
     "crossing_tokens": Series(
         "", "Tokens that would take as long as hits' copies from host to device, by arithmetic."
     ),
-    "misses": Series("reason", "Requests that used no stored state."),
+    "vllm_hits": Series("", "Requests that needed no state, as vLLM's own cache had their start."),
+    "misses": Series("reason", "The other requests that used no stored state."),
+    "left_early": Series(
+        "prompt", "Requests that computed much of a registered prompt, as they leave it early."
+    ),
     "evictions": Series("tier", "States dropped from a tier to make room."),
     "split_hits": Series(
         "prompt", "Hits whose new tokens cross a block's end, and so take two passes."
@@ -73,6 +77,7 @@ ZEROS: Amounts = {
     "check_tokens": {"": 0},
     "vllm_only_tokens": {"": 0},
     "crossing_tokens": {"": 0},
+    "vllm_hits": {"": 0},
     "avoidable_tokens": dict.fromkeys(REMEDIES, 0),
     "misses": {reason.value: 0 for reason in Miss},
     "evictions": dict.fromkeys((*TIERS, "learned"), 0),

@@ -47,6 +47,8 @@ class SocketHandler:
             case messages.ListPrepared():
                 entries = self._watcher.catalog.entries_of(self._unstored.copy())
                 return [messages.Prepared(each.name, each.tokens, each.adapter) for each in entries]
+            case messages.FindBranch(tokens, salt, adapter):
+                return parts.history.branch_in(tokens, salt, adapter)
             case messages.Proved(fault):
                 return parts.trust.proved(fault)
             case messages.ListAwaited(salts):
@@ -168,4 +170,5 @@ def _described(state: Learned) -> messages.LearnedState:
         time.monotonic() - state.last_hit if state.last_hit else None,
         state.shared_tokens,
         tuple(each._replace(identifier="") for each in state.media),
+        state.usage.overdue(state.scope.now),
     )

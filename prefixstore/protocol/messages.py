@@ -161,6 +161,16 @@ class LearnedState(msgspec.Struct, frozen=True):
     """With the few after `tokens` that all its requests have had too."""
     media: tuple[Media, ...] = ()
     """The images among its tokens, without their identifiers."""
+    hits_overdue: float = 0
+    """How many hits it would have had since its last, at the rate that it had until then."""
+
+
+class FindBranch(_Message, frozen=True):
+    """Answered with the length of the longest start of these tokens that recent requests share."""
+
+    tokens: bytes
+    salt: str
+    adapter: str
 
 
 class Forget(_Message, frozen=True):
@@ -169,7 +179,7 @@ class Forget(_Message, frozen=True):
     ids: list[str]
 
 
-_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt | ListPrepared
+_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt | ListPrepared | FindBranch
 _FromKeeper = KeeperReport | SetRenderer | Proved
 _AboutTickets = FileTickets | ListAwaited | Collect | Withdraw | Release
 _AboutLearning = ListLearned | Forget

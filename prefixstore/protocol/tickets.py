@@ -113,3 +113,6 @@ class EngineFacts(msgspec.Struct, frozen=True):
     room: int = 0
     """The size of its largest tier for stored states, or 0 if it only builds."""
     caching: Caching = NO_CACHING
+    cache_bytes: int = 0
+    """The size of vLLM's own cache, on all its workers."""
+    has_other_connector: bool = False

@@ -93,7 +93,13 @@ def test_learning_never_computes_more_than_stock_and_status_counts_it(make, unit
             [[t._replace(salt=f"{n}")] for n, (t,) in enumerate(classification())],
             [0],
         ),
-        ("--no-enable-prefix-caching", LEARNING, classification(565), []),
+        pytest.param("--prefix-match-unit", LEARNING, classification(565), [], marks=needs_0_36),
+        (
+            "--no-enable-prefix-caching",
+            replace(LEARNING, checkpoints_in_pass=False),
+            classification(565),
+            [],
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -275,3 +281,14 @@ def test_a_shared_image_is_computed_little_more_than_once(name, block, most):
         conversations.setdefault(key, []).append(turn(line.prompt, None))
     traffic = list(conversations.values())
     assert play(replace(LEARNING, block=block), traffic).computed < most * least_possible(traffic)
+
+
+@pytest.mark.parametrize("pages", [100, 3300])
+def test_offloading_is_advised_only_where_vllm_evicts_what_comes_back(pages):
+    in_turn = [[turns[question]] for question in range(5) for turns in documents()]
+    found, with_room = (play(replace(LEARNING, pages=each), in_turn) for each in (pages, 3300))
+    advice = [each for each in found.status.advice if each.flags[0] == "--kv-offloading-size"]
+    assert len(advice) == (pages == 100)
+    for each in advice:
+        assert each.flags[1] == "4"
+        assert 0.6 < each.tokens / (found.computed - with_room.computed) < 1.1

@@ -468,3 +468,19 @@ def test_no_state_ends_inside_an_image_that_ends_the_prompt():
         last = model.submit(prompt("a", 40) + [5] * 60, traits=traits)
         model.drain()
     assert (length_of(last), held(model)) == (40, [40])
+
+
+def test_only_requests_that_compute_most_of_a_prompt_have_left_it_early():
+    model, text = ModelEngine(host=8 * STATE), prompt("p", 96)
+    model.put("p", text)
+    model.put("sister", text[:32] + prompt("sister", 64))
+
+    def left_early(request, **traits):
+        before = model.parts.telemetry.amounts()["left_early"]
+        cached(model, request, **traits)
+        after = model.parts.telemetry.amounts()["left_early"]
+        return [name for name in after if after[name] > before.get(name, 0)]
+
+    assert left_early([7, *text]) == left_early([*text[:40], 7, *text[40:]]) == ["p"]
+    assert left_early(text + query(50)) == left_early(text[:32] + query(64)) == []
+    assert left_early([7, *text], salt="may not use it") == left_early(query(200)) == []

@@ -2,22 +2,23 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefixstore.client.building import service
+from prefixstore.client.building.worth_keeping import Text, why_leave_out
 from prefixstore.client.frontends.frontend import Frontend
 from prefixstore.client.learned_prefixes import list_learned, states_by_id
 from prefixstore.common.display import count, printable
 from prefixstore.common.errors import PrefixStoreError, UsageError
 from prefixstore.common.progress import Progress
 from prefixstore.engine.learning.choosing import MIN_TOKENS
-from prefixstore.engine.learning.places import GRID
 from prefixstore.prompts.prompt import Prompt, check_name, normal_name
 from prefixstore.prompts.user_turns import UserTurns
 from prefixstore.protocol.channel import Address
 from prefixstore.protocol.messages import GetStatus, LearnedState, Status
-from prefixstore.store.records import digest, pack_tokens, unpack_tokens
+from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.summary import Registered, summarise
 
@@ -25,28 +26,10 @@ _BUILD_SECONDS = 300
 _NO_MEDIA = "Images and videos are never stored, so it has only text from before the first one."
 
 
-class _Prefix(NamedTuple):
-    id: str
-    tokens: list[int]
-    adapter: str
-    had_media: bool = False
-
-    def is_short_of(self, other: "_Prefix") -> bool:
-        """Whether it is the same text, cut off at a multiple of 16 tokens."""
-        length = len(self.tokens)
-        is_within_a_step = length % GRID == 0 and 0 < len(other.tokens) - length < GRID
-        is_its_start = other.adapter == self.adapter and other.tokens[:length] == self.tokens
-        return is_within_a_step and is_its_start
-
-
-class _Kept(NamedTuple):
-    prompt: Prompt
-    prefixes: list[_Prefix]
-    """Those that have its text."""
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return (_NO_MEDIA,) if any(each.had_media for each in self.prefixes) else ()
+@dataclass(frozen=True)
+class Kept(Registered):
+    learned_from: tuple[str, ...] = ()
+    """The ids of the learned prefixes that have its text."""
 
 
 class FromLearned(NamedTuple):
@@ -55,8 +38,10 @@ class FromLearned(NamedTuple):
     name: str | None
     common: bool
     progress: Progress
+    builder: service.EngineSource | None = None
+    """With none, a server's keeper builds whatever text is stored."""
 
-    def these(self, ids: Sequence[str]) -> list[Registered]:
+    def these(self, ids: Sequence[str]) -> list[Kept]:
         states = states_by_id(self.engines)
         for wanted in ids:
             if wanted not in states:
@@ -74,88 +59,107 @@ class FromLearned(NamedTuple):
                     f"{wanted} has fewer than {MIN_TOKENS} tokens before its {media[0].kind}, and "
                     "only text is stored. After a restart, the server will learn it again."
                 )
-        return self._register([_text_of(states[each]) for each in ids])
+        return self._register(_texts((_storable(states[each]), states[each]) for each in ids))
 
-    def before_users(self, frontend: Frontend) -> list[Registered]:
-        """Of every learned prefix, the text that comes before any user's turn."""
-        states = states_by_id(self.engines)
-        allowed = [each for each in states.values() if self.common or not each.salt]
+    def before_users(self, frontend: Frontend) -> list[Kept]:
+        """Of every learned prefix that is still in use, the text before any user's turn."""
+        states = sorted(states_by_id(self.engines).values(), key=lambda each: len(each.tokens))
+        allowed = [each for each in states if self.common or not each.salt]
         if salted := len(states) - len(allowed):
             self.progress.warn(
                 f"Left out {count(salted, 'salted one')}. --common keeps them, for all."
             )
         turns = UserTurns(frontend.render, frontend.decode)
-        starts, not_whole = [], set()
-        for prefix in map(_text_of, allowed):
-            if (tokens := turns.start_before(prefix.tokens)) != prefix.tokens:
-                not_whole.add(prefix.id)
-                name = digest(prefix.adapter.encode() + pack_tokens(tokens))[:10]
-                prefix = prefix._replace(id=name, tokens=tokens)
-            if len(tokens) >= MIN_TOKENS:
-                starts.append(prefix)
-        if not_whole:
-            rest = (
-                each for each in list_learned(self.engines, frontend.decode) if each.id in not_whole
-            )
-            lines = (f"\n  {each.id}  …{printable(each.end, keep='')}" for each in rest)
+        starts = [(turns.start_before(_storable(each)), each) for each in allowed]
+        if cut := [state.id for start, state in starts if start != _storable(state)]:
+            ends = {each.id: each.end for each in list_learned(self.engines, frontend.decode)}
+            lines = (f"\n  {each}  …{printable(ends.get(each, ''), keep='')}" for each in cut)
             self.progress.warn(
                 "These may hold a user's words, so only any text before a user's turn is kept. "
                 f"Read one with `prefixstore show ID`, and keep it with `keep ID`:{''.join(lines)}"
             )
-        return self._register([s for s in starts if not any(map(s.is_short_of, starts))])
+        texts = _texts((start, state) for start, state in starts if len(start) >= MIN_TOKENS)
+        return self._register(
+            self._in_use([t for t in texts if not any(map(t.is_short_of, texts))])
+        )
 
-    def _register(self, prefixes: Sequence[_Prefix]) -> list[Registered]:
-        """A server's keeper builds whatever text is stored."""
+    def _in_use(self, texts: Sequence[Text]) -> list[Text]:
+        reasons = [(text, why_leave_out(text, texts)) for text in texts]
+        if lines := [f"\n  {text.prefixes[0].id}  {why}" for text, why in reasons if why]:
+            self.progress.warn(f"These are left out. `keep ID` keeps one anyway:{''.join(lines)}")
+        return [text for text, why in reasons if not why]
+
+    def _register(self, texts: Sequence[Text]) -> list[Kept]:
         store = self.store
-        if not (kept := self._prompts(prefixes)):
+        if not (prompts := self._prompts(texts)):
             return []
-        prompts = [each.prompt for each in kept]
+        settings = service.prepare(store, prompts)
+        registered = service.register(store, prompts, settings, self.builder)
         names = [prompt.name for prompt in prompts]
-        before = service.register(store, prompts, service.prepare(store, prompts), None)
+        if self.builder is None:
+            self._await_builds(names)
+        kept = []
+        for text, first, now in zip(texts, registered, summarise(store, names), strict=True):
+            warnings = (_NO_MEDIA,) if any(each.media for each in text.prefixes) else ()
+            ids = tuple(each.id for each in text.prefixes)
+            is_built = first.built or now != first.prompt
+            kept.append(Kept(now, is_built, warnings, learned_from=ids))
+        return kept
+
+    def _await_builds(self, names: Sequence[str]) -> None:
         deadline = time.monotonic() + _BUILD_SECONDS
-        while not all(info.tokens for info in summarise(store, names)):
+        while not all(info.tokens for info in summarise(self.store, names)):
             if time.monotonic() > deadline or not any(map(_has_keeper, self.engines)):
                 self.progress.warn(
                     "Warning: it is kept, but not built. With the connector alone, run "
-                    "`prefixstore attach` beside the server. Otherwise, see the server's log."
+                    "`prefixstore attach` beside the server. In a program with an `LLM` object, "
+                    "call PrefixStore.keep(llm). Otherwise, see the server's log."
                 )
                 break
             time.sleep(0.05)
-        store.await_servers()
-        rows = zip(kept, before, summarise(store, names), strict=True)
-        return [Registered(new, new != old.prompt, each.warnings) for each, old, new in rows]
+        self.store.await_servers()
 
-    def _prompts(self, prefixes: Sequence[_Prefix]) -> list[_Kept]:
-        """One for each text, under however many salts it was learned, and however often kept."""
+    def _prompts(self, texts: Sequence[Text]) -> list[Prompt]:
+        """One for each text. A text that was kept before keeps its name."""
+        if self.name is not None and len(texts) > 1:
+            raise UsageError(
+                f"One name cannot serve {len(texts)} prefixes. Leave it out, or give one."
+            )
         stored = {prompt.name: prompt for prompt in self.store.prompts()}
         by_source = {} if self.name else {prompt.source: prompt for prompt in stored.values()}
-        prompts: dict[str, _Kept] = {}
-        for prefix in prefixes:
-            name = check_name(
-                normal_name(f"learned-{prefix.id}" if self.name is None else self.name)
-            )
-            body = json.dumps({"prompt_token_ids": prefix.tokens})
-            new = Prompt(name, body, common=self.common, adapter=prefix.adapter)
+        prompts = []
+        for text in texts:
+            name = check_name(normal_name(_name_for(text) if self.name is None else self.name))
+            body = json.dumps({"prompt_token_ids": text.tokens})
+            new = Prompt(name, body, common=self.common, adapter=text.adapter)
             if (held := by_source.get(new.source)) is not None:
                 new = Prompt(held.name, body, held.pin, held.common or self.common, held.adapter)
             elif stored.get(name, new).source != new.source:
                 raise PrefixStoreError(
                     f"Another prompt is called {name!r}. Choose another name, or remove it first."
                 )
-            prompts.setdefault(new.source, _Kept(new, [])).prefixes.append(prefix)
-        if self.name is not None and len(prompts) > 1:
-            raise UsageError(
-                f"One name cannot serve {len(prompts)} prefixes. Leave it out, or give one."
-            )
-        return list(prompts.values())
+            prompts.append(new)
+        return prompts
 
 
-def _text_of(state: LearnedState) -> _Prefix:
-    """All of it, or what comes before its first image."""
+def _storable(state: LearnedState) -> list[int]:
+    """All its tokens, or those before its first image."""
     end = state.media[0].offset if state.media else None
-    return _Prefix(
-        state.id, unpack_tokens(state.shared_tokens)[:end], state.adapter, bool(state.media)
-    )
+    return unpack_tokens(state.shared_tokens)[:end]
+
+
+def _texts(starts: Iterable[tuple[list[int], LearnedState]]) -> list[Text]:
+    """One for each start, under however many salts it was learned."""
+    texts: dict[tuple[bytes, str], Text] = {}
+    for tokens, state in starts:
+        key = pack_tokens(tokens), state.adapter
+        texts.setdefault(key, Text(tokens, state.adapter, [])).prefixes.append(state)
+    return list(texts.values())
+
+
+def _name_for(text: Text) -> str:
+    first = text.prefixes[0]
+    return f"learned-{first.id}" if text.tokens == _storable(first) else f"learned-{first.id}-start"
 
 
 def _has_keeper(engine: Address) -> bool:

@@ -112,7 +112,7 @@ def _about_tools(ours: list[Body], theirs: list[Body]) -> str:
         what = "The request has other tools than the prompt"
     return (
         f"{what}, and the chat template writes the tools into the prefix. {_REGISTER} If the tools "
-        "keep changing, `prefixstore serve --learn` serves those that requests share."
+        "keep changing, a server that learns finds those that requests share by itself."
     )
 
 

@@ -1,41 +1,39 @@
 """What a request would hit, or why it would not."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
+from prefixstore.client.diagnose import running
 from prefixstore.client.diagnose.advice import advise
 from prefixstore.client.diagnose.related import Nearby, find_nearby, likeness
 from prefixstore.client.frontends.frontend import Frontend
 from prefixstore.client.frontends.live_engine import AdapterInDoubtError, find_engine
-from prefixstore.client.learned_prefixes import learned_states
 from prefixstore.common import arguments
 from prefixstore.common.errors import PrefixStoreError
-from prefixstore.engine.eligibility import ADVICE, Adapter, Miss, Traits, bar, refusal
-from prefixstore.engine.learning.choosing import MIN_TOKENS
-from prefixstore.engine.states.catalog import NEAR_TOKENS, Entry, schedulable
+from prefixstore.engine.eligibility import UNMATCHED, Adapter, Miss, Traits, bar, remedy
+from prefixstore.engine.states.catalog import LEARNED, NEAR_TOKENS, Entry, schedulable
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
 from prefixstore.prompts.requests import MAX_INPUTS, each_input, read_request, wants_prompt_logprobs
 from prefixstore.prompts.routes import Body
 from prefixstore.prompts.starts import common_length
-from prefixstore.protocol.caching import NO_CACHING
-from prefixstore.protocol.channel import engines_on, sockets_on
+from prefixstore.protocol.caching import NO_CACHING, Caching
+from prefixstore.protocol.channel import engines_on
 from prefixstore.protocol.media import Media
-from prefixstore.protocol.messages import GetStatus, ListPrepared, Prepared, Status
 from prefixstore.protocol.tickets import EngineFacts
-from prefixstore.store.records import TOKEN_BYTES, digest, pack_tokens, unpack_tokens
+from prefixstore.store.records import pack_tokens, unpack_tokens
 from prefixstore.store.store import Store
 from prefixstore.store.transaction import Transaction
 
 CONTEXT_TOKENS = 8
 _STALE_NAMES = 5
-_NOT_LEARNED = (
-    "The server has learned no start of this request yet. It learns one of at least "
-    f"{MIN_TOKENS} tokens when two requests begin with it."
+_BY_VLLM = "(vLLM)"
+_LEAVES_LEARNED = (
+    "The request leaves a learned prefix. Send that text exactly. If the change is meant, the "
+    "server learns the new text too, once two requests have had it."
 )
 # A template writes at most about this many before an image's own tokens.
 _OPENING_TOKENS = 2
@@ -60,6 +58,8 @@ class Difference:
     before: str
     expected: str
     got: str
+    is_learned: bool = False
+    """Whether that prefix was learned, and not registered."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Explanation:
     hit: bool
     request_tokens: int
     prompt: str | None = None
-    """The prompt that is hit, or else the nearest one."""
+    """The prompt that is hit, or else the nearest one. None for a hit in vLLM's own cache."""
     tokens_saved: int = 0
     """Beyond `stock_tokens`."""
     reason: str | None = None
@@ -98,42 +98,35 @@ def explain(
     facts = next((each.facts for each in engines_on(store.folder).values()), None)
     queries = [pack_tokens(tokens) for _, tokens, _ in rendered]
     view = find_nearby(store, queries, facts.fingerprint if facts else None)
+    model = str(body.get("model"))
+    adapter = _adapter(store, view, frontend, model, absent_adapters)
     traits = Traits(
         salt=str(body.get("cache_salt") or ""),
-        adapter=_adapter(store, view, frontend, str(body.get("model")), absent_adapters),
+        adapter=adapter,
+        adapter_name="" if adapter is Adapter.NONE else model,
         embeddings="prompt_embeds" in body,
         prompt_logprobs=wants_prompt_logprobs(body),
         pools_every_token=frontend.pools_every_token
         or bool(facts and facts.pools_every_token)
         or str(body.get("task")).startswith("token_"),
     )
-    learned = _learned(store, traits, str(body.get("model")))
-    in_memory = [] if bar(traits) else [*(learned or ()), *_prepared(store, traits)]
-    found: list[list[Entry] | Miss] = []
-    for _, tokens, media in rendered:
-        with_media = msgspec.structs.replace(
-            traits, media=() if media is None else (Media(media, length=1),)
-        )
-        hits = bar(traits) or view.catalog.lookup(pack_tokens(tokens), len(tokens), with_media)
-        start = pack_tokens(tokens[: len(tokens) - 1 if media is None else media])
-        more = [each for each in in_memory if start.startswith(each.tokens)]
-        both = sorted([*(() if isinstance(hits, Miss) else hits), *more], key=lambda e: -e.length)
-        caching = facts.caching if facts else NO_CACHING
-        found.append(schedulable(both, len(tokens), caching) if both else hits)
-    if _is_distrusted(store):
+    learned = running.learned(store, traits)
+    in_memory = [*(learned or ()), *running.prepared(store, traits)]
+    caching = facts.caching if facts else NO_CACHING
+    found = [
+        _lookup(store, view, in_memory, caching, traits, tokens, media)
+        for _, tokens, media in rendered
+    ]
+    if running.is_distrusted(store):
         found = [Miss.UNTESTED_VLLM] * len(found)
     first = next((n for n, each in enumerate(found) if isinstance(each, Miss)), 0)
     lengths = [each[0].length for each in found if not isinstance(each, Miss)]
     stock = 0
     if view.fingerprint is not None and _caches_prefixes(store, facts):
         stock = sum(map(view.fingerprint.stock_tokens, lengths))
-    result = _explain_one(store, frontend, view, found[first], *rendered[first])
+    result = _explain_one(store, frontend, view, learned, found[first], *rendered[first])
     if learned is not None and any(media is not None for _, _, media in rendered):
         result = replace(result, note=_MEDIA_UNSEEN)
-    elif learned is not None and result.reason == Miss.NO_STATES and not store.names():
-        result = replace(result, reason=Miss.NO_MATCH.value, fix=_NOT_LEARNED)
-    elif learned is not None and result.reason in (Miss.NO_STATES, Miss.NO_MATCH):
-        result = replace(result, fix=f"{result.fix} {_NOT_LEARNED}")
     return replace(
         result,
         request_tokens=sum(len(tokens) for _, tokens, _ in rendered),
@@ -142,42 +135,76 @@ def explain(
     )
 
 
+def _lookup(
+    store: Store,
+    view: Nearby,
+    in_memory: Sequence[Entry],
+    caching: Caching,
+    traits: Traits,
+    tokens: list[int],
+    first_media_token: int | None,
+) -> list[Entry] | Miss:
+    """The states that one input may use, longest first, or why there is none."""
+    if reason := bar(traits):
+        return reason
+    start = pack_tokens(tokens[:-1])
+    if first_media_token is not None:
+        start = pack_tokens(tokens[:first_media_token])
+        traits = msgspec.structs.replace(traits, media=(Media(first_media_token, length=1),))
+    stored = view.catalog.lookup(pack_tokens(tokens), len(tokens), traits)
+    states = [each for each in in_memory if start.startswith(each.tokens)]
+    states += [] if isinstance(stored, Miss) else stored
+    if states:
+        return schedulable(sorted(states, key=lambda each: -each.length), len(tokens), caching)
+    if stored in UNMATCHED and (cached := running.cached_by_vllm(store, start, traits, caching)):
+        return [Entry("", _BY_VLLM, pack_tokens(tokens[:cached]), cached, 0)]
+    return stored
+
+
 def _explain_one(
     store: Store,
     frontend: Frontend,
     view: Nearby,
+    learned: Sequence[Entry] | None,
     found: Sequence[Entry] | Miss,
     body: Body,
     tokens: list[int],
     first_media_token: int | None,
 ) -> Explanation:
-    nearest = _nearest(view, tokens)
+    """`learned` is None if no server learns."""
+    learns, has_prompts = learned is not None, bool(store.names())
+    nearest = _nearest([*view.catalog.by_priority(), *_like(tokens, learned or ())], tokens)
     prefix = unpack_tokens(nearest.tokens) if nearest else []
     at = common_length(prefix, tokens)
+    is_learned = nearest is not None and nearest.name.startswith(LEARNED)
+    if found is Miss.NO_STATES and learns and (is_learned or not has_prompts):
+        found = Miss.NO_MATCH
     if isinstance(found, Miss):
         differs = found in (Miss.NO_MATCH, Miss.NEAR_MISS)
         if prefix and differs and first_media_token is not None and at >= first_media_token:
             found, differs = Miss.MEDIA, False
-        result = Explanation(
-            False, 0, nearest.name if nearest else None, 0, found.value, ADVICE[found]
-        )
+        advice = remedy(found, learns, has_prompts)
         if found is Miss.MEDIA and len(rest := prefix[at:]) <= _OPENING_TOKENS:
-            result = replace(result, fix=_MAY_OPEN_MEDIA.format(frontend.decode(rest)))
+            advice = _MAY_OPEN_MEDIA.format(frontend.decode(rest))
+        result = Explanation(False, 0, nearest.name if nearest else None, 0, found.value, advice)
     else:
         is_related = (
             at >= found[0].length or likeness([pack_tokens(tokens)])(pack_tokens(prefix)) > 0
         )
         differs = is_related and at < len(prefix) > found[0].length + NEAR_TOKENS
-        result = Explanation(True, 0, found[0].name)
+        result = Explanation(True, 0, None if found[0].name == _BY_VLLM else found[0].name)
     if nearest is not None and differs:
         pieces = (tokens[max(0, at - CONTEXT_TOKENS) : at], prefix[at:], tokens[at:])
-        difference = Difference(at, *(frontend.decode(p[:CONTEXT_TOKENS]) for p in pieces))
+        before, expected, got = (frontend.decode(each[:CONTEXT_TOKENS]) for each in pieces)
+        advice = _LEAVES_LEARNED if is_learned else ""
         with store.read() as txn:
-            prompt = txn.intact_prompt(nearest.name)
-        fix = prompt and advise(frontend, prompt, prefix, body, at, result.hit)
+            prompt = None if is_learned else txn.intact_prompt(nearest.name)
+        if prompt is not None:
+            advice = advise(frontend, prompt, prefix, body, at, result.hit)
         if result.prompt != nearest.name:
-            fix = f"The request is more like {nearest.name!r}. {fix}".strip()
-        result = replace(result, difference=difference, fix=fix or result.fix)
+            advice = f"The request is more like {nearest.name!r}. {advice}".strip()
+        difference = Difference(at, before, expected, got, is_learned)
+        result = replace(result, difference=difference, fix=advice or result.fix)
     if result.hit:
         return result
     fix = result.fix or ""
@@ -188,46 +215,21 @@ def _explain_one(
     return replace(result, fix=fix)
 
 
-def _is_distrusted(store: Store) -> bool:
-    with suppress(PrefixStoreError):
-        return any(each.ask(GetStatus(), Status).doubt for each in sockets_on(store.folder))
-    return False
-
-
-def _learned(store: Store, traits: Traits, model: str) -> list[Entry] | None:
-    """Those of text alone, or None if no server learns."""
-    salt = digest(traits.salt.encode(errors="replace")) if traits.salt else ""
-    adapter = "" if traits.adapter is Adapter.NONE else model
-    with suppress(PrefixStoreError):
-        return [
-            Entry("", f"(learned) {s.id}", s.tokens, len(s.tokens) // TOKEN_BYTES, s.size)
-            for s in learned_states(sockets_on(store.folder))
-            if (s.salt, s.adapter) == (salt, adapter) and not s.media
-        ]
-    return None
-
-
-def _prepared(store: Store, traits: Traits) -> list[Entry]:
-    found: list[Prepared] = []
-    for engine in sockets_on(store.folder):
-        with suppress(PrefixStoreError):
-            found += engine.ask(ListPrepared(), list[Prepared])
-    return [
-        Entry("", each.name, each.tokens, len(each.tokens) // TOKEN_BYTES, 0)
-        for each in found
-        if refusal(traits, 0, False, each.adapter) is None
-    ]
-
-
 def _caches_prefixes(store: Store, facts: EngineFacts | None) -> bool:
     if facts is not None:
         return bool(facts.caching.block)
     return "--no-enable-prefix-caching" not in arguments.flags(store.settings().vllm_args)
 
 
-def _nearest(view: Nearby, tokens: list[int]) -> Entry | None:
+def _like(tokens: list[int], learned: Sequence[Entry]) -> list[Entry]:
+    """Those with much of the request's text. Others may be users' documents, and are not shown."""
+    score = likeness([pack_tokens(tokens)])
+    return [each for each in learned if score(each.tokens) > 0]
+
+
+def _nearest(entries: Sequence[Entry], tokens: list[int]) -> Entry | None:
     """Of the prompt that is most like the request all through, the state that agrees longest."""
-    entries, score = view.catalog.by_priority(), likeness([pack_tokens(tokens)])
+    score = likeness([pack_tokens(tokens)])
 
     def agreeing(entry: Entry) -> int:
         return common_length(unpack_tokens(entry.tokens), tokens)

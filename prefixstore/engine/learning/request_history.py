@@ -48,6 +48,8 @@ class HistoryEntry(msgspec.Struct, gc=False):
     """Tokens that an earlier request began with too."""
     is_next_turn: bool = False
     """Those tokens are the whole of that request."""
+    earlier_end: int = 0
+    """About where that request ended, if only one had those tokens."""
     branch: int = 0
     """The longest prefix that two earlier requests shared with it, and then parted."""
     crowded_out: int = 0
@@ -101,11 +103,20 @@ class RequestHistory:
         self.bytes += _cost(scope) - before
         history_entry.is_recorded, history_entry.is_next_turn = True, visit.is_next_turn
         history_entry.shared = visit.fork.end // TOKEN_BYTES
+        history_entry.earlier_end = _earlier_end(visit) // TOKEN_BYTES
         for node in visit.path[1:]:
             earlier_ways = node.ways - 1 if node is visit.fork else node.ways
             if earlier_ways >= 2:
                 history_entry.branch = node.end // TOKEN_BYTES
         return visit
+
+    def branch_in(self, tokens: bytes, salt: str, adapter: str) -> int:
+        """The longest start of these tokens at which recent requests have parted. Any thread may
+        ask."""
+        places = places_in(tokens, self.user_header, ())
+        scopes = (each for key, each in self._recorded.copy().items() if key[:2] == (salt, adapter))
+        ends = (n.end for scope in scopes for n in scope.tree.find(tokens, places) if n.ways >= 2)
+        return max(ends, default=0) // TOKEN_BYTES
 
     def clear(self, scope: Scope) -> None:
         if self._recorded.pop(scope.key, None):
@@ -129,6 +140,14 @@ class RequestHistory:
             self.bytes -= before - scope.tree.bytes
         else:
             self.clear(scope)
+
+
+def _earlier_end(visit: Visit) -> int:
+    fork = visit.fork
+    if visit.is_next_turn:
+        return fork.end
+    others = fork.children.values() if fork.ways == 2 else ()
+    return next((each.end for each in others if each.ended and each is not visit.path[-1]), 0)
 
 
 def _cost(scope: Scope) -> int:

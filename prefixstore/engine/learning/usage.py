@@ -45,11 +45,19 @@ class Usage:
         """
         if self.weight <= 0:
             return 0
-        first_counts = math.exp2(-max(self.seen - self.born, _LEAST_AGE) / HALF_LIFE)
-        requests_seen = HALF_LIFE / math.log(2) * (1 - first_counts)
-        share = min(max(self.weight - first_counts, 0) / requests_seen, most)
+        share = min(self._share(), most)
         overdue = min(share * (now - self.seen), _LONG_OVERDUE)
         return share / (1 + math.expm1(overdue) / self.weight)
+
+    def overdue(self, now: int) -> float:
+        """How many requests would have come here since the last, at their earlier rate."""
+        return min(self._share(), 1) * (now - self.seen)
+
+    def _share(self) -> float:
+        """Of all the requests between its first and its last."""
+        first_counts = math.exp2(-max(self.seen - self.born, _LEAST_AGE) / HALF_LIFE)
+        requests_seen = HALF_LIFE / math.log(2) * (1 - first_counts)
+        return max(self.weight - first_counts, 0) / requests_seen
 
 
 class Forecast:

@@ -45,8 +45,9 @@ class AvoidableTokens(OptionalPart):
         return history_entry
 
     @optional
-    def count(self, clients: Sequence[tuple[Admission, HistoryEntry | None]]) -> None:
-        for admission, history_entry in clients:
+    def count(self, clients: Sequence[Admission]) -> None:
+        for admission in clients:
+            history_entry = admission.history_entry
             if isinstance(admission.decision, Miss) and admission.decision in _REMEDIABLE:
                 self._count_denied(admission)
             if history_entry is not None and history_entry.shared > admission.cached_tokens:
@@ -69,12 +70,20 @@ class AvoidableTokens(OptionalPart):
         if self._learns:
             self._add("any", shared - cached)
             self._add("learn_budget", history_entry.crowded_out - cached)
+        self._add("offloading", self._once_cached(history_entry) - cached)
         if cached < self._caching.whole_blocks(history_entry.branch):  # vLLM has evicted it
             return
         if not self._learns and history_entry.branch >= max(MIN_TOKENS, cached + MIN_DEEPER):
             self._add("learn", history_entry.branch - cached)
         if history_entry.is_next_turn and cached >= self._caching.whole_blocks(shared):
             self._add("unit", shared - shared % ADVISED_UNIT - cached)
+
+    def _once_cached(self, history_entry: HistoryEntry) -> int:
+        """The tokens that vLLM's cache is sure to have held. It keeps a recurrent state where
+        requests have parted, and at the end of a request's last whole block."""
+        at_branch = self._caching.whole_blocks(history_entry.branch)
+        near_an_end = self._caching.whole_blocks(history_entry.earlier_end)
+        return max(at_branch, near_an_end if near_an_end <= history_entry.shared else 0)
 
     def _add(self, remedy: str, tokens: int) -> None:
         self._counters.add("avoidable_tokens", remedy, max(0, tokens))

@@ -28,6 +28,8 @@ class Gauges:
         self._settings = {name: int(value) for name, value in engine.caching._asdict().items()}
         self._settings["host_budget"] = residency.capacity["host"]
         self._settings["device_budget"] = residency.capacity["device"]
+        self._settings["cache_bytes"] = engine.cache_bytes
+        self._settings["has_other_connector"] = int(engine.has_other_connector)
         reason = why_no_device_tier(workers)
         self._no_device_tier = {reason.value: 1} if reason else {}
         self._keeper_heard_at: float | None = None

@@ -29,7 +29,7 @@ News = dict[str, Any]
 
 # Unless a state has come or gone, the gauges are looked at this often.
 _GAUGE_SECONDS = 0.1
-_BY_PROMPT = ("hits", "tokens_saved", "split_hits")
+_BY_PROMPT = ("hits", "tokens_saved", "split_hits", "left_early")
 
 
 class Telemetry(OptionalPart):
@@ -87,21 +87,23 @@ class Telemetry(OptionalPart):
         for admission in clients:
             by_decision[admission.decision].append(admission)
         for decision, alike in by_decision.items():
-            prompt = cached = ours = vllm_only = splits = 0
+            prompt = cached = ours = vllm_only = splits = served_by_vllm = 0
             for each in alike:
                 prompt += each.view.prompt_length
                 cached += each.cached_tokens
                 if each.external_tokens:
                     ours += each.external_tokens
                     splits += self._caching.splits_hit(each.cached_tokens, each.view.length)
-                else:
+                elif each.cached_tokens:
                     vllm_only += each.cached_tokens
+                    served_by_vllm += each.is_served_by_vllm
             add("prompt_tokens", "vllm", cached - ours)
             add("prompt_tokens", "prefixstore", ours)
             add("prompt_tokens", "computed", prompt - cached)
             add("vllm_only_tokens", "", vllm_only)
             if isinstance(decision, Miss):
-                add("misses", decision.value, len(alike))
+                add("vllm_hits", "", served_by_vllm)
+                add("misses", decision.value, len(alike) - served_by_vllm)
             elif isinstance(decision, Entry):  # also if another cache held its whole prefix
                 label = self._counters.prompt_label("hits", decision.name)
                 add("hits", label, len(alike))

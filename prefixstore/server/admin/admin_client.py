@@ -9,6 +9,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from prefixstore.client.building.from_learned import Kept
 from prefixstore.client.building.manifests import Changed
 from prefixstore.client.diagnose.explain import Explanation
 from prefixstore.client.diagnose.savings import Savings
@@ -31,7 +32,7 @@ from prefixstore.server.admin.protocol import (
     Sent,
     Verification,
 )
-from prefixstore.store.summary import PromptInfo, Registered, Shown
+from prefixstore.store.summary import PromptInfo, Shown
 
 T = TypeVar("T")
 
@@ -64,15 +65,11 @@ class Admin:
     def status(self, minutes: int) -> Savings:
         return self._call("GET", f"/status?minutes={minutes}", None, Savings)
 
-    def keep(self, ids: Sequence[str], name: str | None, common: bool) -> list[Registered]:
-        return self._call(
-            "POST", "/keep", Keep(list(ids), name=name, common=common), list[Registered]
-        )
+    def keep(self, ids: Sequence[str], name: str | None, common: bool) -> list[Kept]:
+        return self._call("POST", "/keep", Keep(list(ids), name=name, common=common), list[Kept])
 
-    def keep_all(self, name: str | None, common: bool, progress: Progress) -> list[Registered]:
-        return self._follow(
-            "/keep-all", KeepAll(name=name, common=common), list[Registered], progress
-        )
+    def keep_all(self, name: str | None, common: bool, progress: Progress) -> list[Kept]:
+        return self._follow("/keep-all", KeepAll(name=name, common=common), list[Kept], progress)
 
     def change(self, prompts: Sequence[Prompt], progress: Progress, **flags: bool) -> Changed:
         body = Registration([*map(Sent.of, prompts)], **flags)

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -26,8 +27,9 @@ from prefixstore.client import learned_prefixes
 from prefixstore.client.building import manifests, service
 from prefixstore.client.building.from_learned import FromLearned
 from prefixstore.client.building.manifests import Changed
+from prefixstore.client.diagnose import trend
 from prefixstore.client.diagnose.explain import explain
-from prefixstore.client.diagnose.savings import ask_engines, savings
+from prefixstore.client.diagnose.figures import ask_engines
 from prefixstore.client.diagnose.verify import Verified
 from prefixstore.common.display import format_size, printable
 from prefixstore.common.errors import PrefixStoreError
@@ -190,9 +192,11 @@ class _Routes:
 
     async def status(self, minutes: int = 0) -> Response:
         """Say what the server has saved: in the last minutes, or with 0 since it started."""
-        return _json(
-            await self._run(None, lambda _: savings(ask_engines(self._sockets(), minutes)))
-        )
+
+        def job(_: bytes) -> object:
+            return trend.status(partial(ask_engines, self._sockets()), minutes)
+
+        return _json(await self._run(None, job))
 
     async def register(self, request: Request) -> Response:
         """Add or replace prompts. The answer is JSON Lines: progress, then `result` or `error`."""
