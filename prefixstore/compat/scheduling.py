@@ -119,6 +119,8 @@ def __getattr__(name: str) -> type:
             if len(request.block_hashes) < whole_blocks:  # a drafter reads past the last of them
                 return *manager.get_computed_blocks(request, *args, **kwargs), False
             found = super()._get_local_prefix_cache_hit(request, *args, **kwargs)
+            if _wants_full_report(request) and self._looks_up_by_group():
+                manager.get_computed_blocks(request, *args, **kwargs)  # for the events it sends
             blocks, attention, _, lacks_recurrent_state = found
             if not (lacks_recurrent_state and self._our_connector):
                 return found
@@ -128,6 +130,10 @@ def __getattr__(name: str) -> type:
             if shared:
                 return manager.truncate_computed_blocks(blocks, shared), shared, boundary, True
             return *as_on_stock, boundary, False
+
+        def _looks_up_by_group(self) -> bool:
+            """vLLM does so for our sake, and that lookup sends no KV events."""
+            return bool(self._our_connector and self.connector.supports_divergent_local_hybrid_hits)
 
         def _mamba_block_aligned_split(
             self,
@@ -198,6 +204,11 @@ def __getattr__(name: str) -> type:
     # vLLM reads this limit before it considers each waiting request.
     setattr(PausingScheduler, _slot_limit(), property(_slots_on_offer, _set_slots))
     return PausingScheduler
+
+
+def _wants_full_report(request: Any) -> bool:
+    """A router can ask for KV events for the blocks that a request reuses, as well as new ones."""
+    return getattr(request, "kv_cache_report_mode", None) == "full"
 
 
 def _send_covered_media(output: Any, requests: Any) -> None:

@@ -37,6 +37,7 @@ from prefixstore.engine.parts import Parts
 from prefixstore.engine.states.listings import Listing, Stored, Update
 from prefixstore.protocol.media import Media
 from prefixstore.protocol.orders import Captured, Fetch, Loaded, Report, Slot, Started, Tier
+from prefixstore.protocol.tickets import Ticket, ToSpool
 from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import digest, pack_tokens
 
@@ -139,6 +140,15 @@ class ModellessEngine:
     def unregister(self, name: str) -> None:
         assert self.parts is not None
         self.parts.catalog.apply(Update({name: None}))
+
+    def build(self, tokens: Sequence[int]) -> Ticket:
+        """Send the request that builds a state. Only `register` makes the engine serve one."""
+        assert self.parts is not None
+        prefix = tokens[: self.fingerprint.fitted(len(tokens))]
+        ticket = Ticket(ToSpool("build-0"), pack_tokens(prefix))
+        self.parts.tickets.file(ticket)
+        self.add(prefix, salt=ticket.salt)
+        return ticket
 
     def add(
         self,

@@ -69,6 +69,8 @@ class Setup:
     """False is --disable-chunked-mm-input."""
     tokenizer: str | None = None
     """A model whose chat template tells the learner where a user's turn begins."""
+    kv_events: bool = False
+    """Whether vLLM makes KV events. Its publisher drops them, and opens no socket."""
 
     @property
     def recurrent_block(self) -> int:
@@ -105,10 +107,12 @@ def vllm_config(setup: Setup, store: Path, other_connector: dict[str, Any] | Non
         scheduler_reserve_full_isl=setup.reserves_whole_prompt,
         **reordering,
     )
+    events = configs.KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     config = configs.VllmConfig(
         model_config=_model_config(setup.tokenizer),
         scheduler_config=scheduler,
         kv_transfer_config=transfer,
+        kv_events_config=events if setup.kv_events else None,
     )
     # Set afterwards, because vLLM would change them to suit this machine and that model.
     config.scheduler_config.async_scheduling = setup.is_async
