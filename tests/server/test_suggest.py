@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
 
@@ -17,6 +18,8 @@ from prefixstore.store.store import Store
 pytestmark = pytest.mark.engine
 RULES = "".join(f"Rule {n}: answer kindly and briefly.\n" for n in range(12))
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": RULES}}]
+# With no engine to tell it, each run would otherwise start vLLM to ask.
+BLOCK = ("--block-size", 640)
 
 
 def query(rng):
@@ -39,7 +42,7 @@ def suggest(cli, tmp_path, url):
     def run(bodies, *words, junk=""):
         log, output = tmp_path / "log.jsonl", tmp_path / "out"
         log.write_text(junk + "\r\n".join(map(json.dumps, bodies)), encoding="utf-8-sig")
-        result = cli("suggest", log, "--url", url, "--output", output, "--json", *words)
+        result = cli("suggest", log, "--url", url, *BLOCK, "--output", output, "--json", *words)
         report = result.json()
         prompts = read_manifest(report["manifest"]).prompts if report["manifest"] else []
         return report, [prompt.request() for prompt in prompts]
@@ -204,7 +207,7 @@ def test_the_line_that_vllm_strips_from_a_system_text_hides_no_prompt(suggest):
 
 def test_what_agents_logs_are_told(cli, tmp_path, url):
     def run(name):
-        words = ["--url", url, "--output", tmp_path / name]
+        words = ["--url", url, *BLOCK, "--output", tmp_path / name]
         return cli("suggest", CASES / "agents" / f"{name}.jsonl", *words)
 
     assert run("context-management").code == 0
@@ -261,3 +264,77 @@ def test_a_log_may_hold_the_marker_itself(suggest):
     bodies = [{"prompt": f"{RULES}Fill in {{{{input}}}} as told.\nText: {n}"} for n in range(6)]
     (prompt,) = suggest(bodies)[1]
     assert prompt["prompt"].startswith(RULES)
+
+
+def with_prefix(length, requests=50, **fields):
+    start = [*range(1000, 1000 + length)]
+    return [{"prompt": [*start, *[100 + n] * 24]} | fields for n in range(requests)]
+
+
+def test_the_totals_add_up_to_a_verdict(suggest):
+    report, _ = suggest(with_prefix(560), "--block-size", 576)
+    assert (report["block_size"], report["block_size_source"]) == (576, "given")
+    assert (report["prompt_tokens"], report["saved_by_vllm"]) == (50 * 584, 0)
+    assert report["saved_by_prefixstore"] == report["saved_by_registering"] == 49 * 560
+    assert report["prefixstore_share"] == pytest.approx(49 * 560 / (50 * 584))
+    assert (report["verdict"], report["is_sampled"]) == ("register", False)
+
+
+def test_a_prefix_just_past_a_block_is_told_that_we_will_not_help(cli, tmp_path, url):
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, with_prefix(644, 200))))
+    out = cli("suggest", log, "--url", url, *BLOCK, "--output", tmp_path / "out").out
+    assert "Block size: 640 tokens, from --block-size." in out
+    assert re.search(rf"vLLM's own cache saves +{199 * 640:,} +95\.3%", out)
+    assert out.split("\n\n")[-1].startswith("prefixstore will not help this traffic.")
+
+
+def test_an_attention_only_model_gains_nothing_by_vllms_own_rule(suggest, cli, tmp_path, url):
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2}
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    shutil.copytree(miniature("qwen3.5"), model := tmp_path / "llama")
+    (model / "config.json").write_text(json.dumps(llama | shape))
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, with_prefix(520))))
+    words = ["--url", url, "--model", model, "--output", tmp_path / "out", "--json"]
+    report = cli("suggest", log, *words).json()
+    assert (report["block_size_source"], report["block_size_is_estimate"]) == ("vllm", True)
+    assert (report["saved_by_vllm"], report["verdict"]) == (49 * 512, "no_help")
+
+
+def test_documents_that_are_asked_about_a_few_times_need_learning(suggest):
+    documents = [[1000 + number] * 500 for number in range(20)]
+    bodies = [{"prompt": [*each, *[100 + n] * 24]} for each in documents for n in range(4)]
+    report, prompts = suggest(bodies, "--min-requests", 5)
+    assert (prompts, report["verdict"]) == ([], "learn")
+    assert report["saved_by_learning"] == 20 * 2 * 496
+
+
+def test_salted_requests_count_but_share_only_within_their_salt(suggest):
+    bodies = [each | {"cache_salt": f"{n % 2}"} for n, each in enumerate(with_prefix(650))]
+    report, _ = suggest([*bodies, *with_prefix(650, 10, prompt_logprobs=0)])
+    assert (report["prompt_tokens"], report["saved_by_vllm"]) == (60 * 674, 48 * 640)
+    assert report["saved_by_registering"] == 0
+
+
+def test_a_sample_of_conversations_still_shows_what_vllm_saves(suggest, tmp_path, monkeypatch):
+    rng, bodies = random.Random(0), []
+    for _ in range(40):
+        history = [turn("system", RULES)]
+        for _ in range(6):
+            history += [turn("user", query(rng) * 15)]
+            bodies.append({"messages": list(history)})
+            history += [turn("assistant", query(rng))]
+    whole, _ = suggest(bodies, "--block-size", 128)
+    monkeypatch.setattr("prefixstore.client.suggest.sampling.MAX_INPUTS", 70)
+    part, _ = suggest(bodies, "--block-size", 128, "--output", tmp_path / "part")
+    assert (whole["is_sampled"], part["is_sampled"]) == (False, True)
+    assert whole["vllm_share"] > 0.5
+    assert part["vllm_share"] == pytest.approx(whole["vllm_share"], abs=0.06)
+    assert part["prefixstore_share"] == pytest.approx(whole["prefixstore_share"], abs=0.02)
+    assert "scaled from 1 in" in " ".join(part["assumptions"])
+
+
+def test_arguments_that_cannot_apply_are_refused(cli, tmp_path, url):
+    (log := tmp_path / "log").write_text(json.dumps(chat(SHOP)))
+    words = ["--url", url, "--output", tmp_path / "out"]
+    assert "has its own vLLM arguments" in cli("suggest", log, *words, "--", "-tp", 2).err
+    assert "Give one log" in cli("suggest", log, log, *words).err

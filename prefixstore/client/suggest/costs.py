@@ -1,4 +1,4 @@
-"""The block and state sizes of an engine for a model, found without torch or vLLM."""
+"""What a model's config.json says of its cache, found without torch or vLLM."""
 
 import json
 from collections.abc import Iterable
@@ -10,48 +10,66 @@ from prefixstore.common.model_files import model_file
 from prefixstore.store.records import Fingerprint, Group
 
 _GPU_BLOCK = 16
+# Since vLLM 0.35, a DeltaNet model's block is a multiple of its kernel's chunk.
+_DELTANET_CHUNK = 64
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention", "*")
 
 
-def engine_for(model: str, known: Iterable[Fingerprint]) -> Fingerprint:
-    """The first known engine that has this model's shape, or else an estimate for a GPU."""
-    try:
-        config = json.loads(Path(model_file(model, "config.json")).read_bytes())
-        config = config.get("text_config") or config
-        return next((each for each in known if _has_shape(each, config)), None) or _estimate(config)
-    except Exception as error:  # the hub's client raises from several unrelated families
-        raise PrefixStoreError(
-            f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. Name "
-            "the model with --model, so that its config.json can be read."
-        ) from None
+class ModelShape:
+    def __init__(self, model: str) -> None:
+        try:
+            config = json.loads(Path(model_file(model, "config.json")).read_bytes())
+            self._config = config = config.get("text_config") or config
+            self._attention_layers, self._token_bytes = _attention(config)
+            self._state_bytes = _recurrent_bytes(config)
+        except Exception as error:  # the hub's client raises from several unrelated families
+            raise PrefixStoreError(
+                f"Cannot size prompts for {model}: {type(error).__name__}: {str(error)[:200]}. "
+                "Name the model with --model, so that its config.json can be read."
+            ) from None
+
+    def matches(self, engine: Fingerprint) -> bool:
+        """A model has many names, such as its name on the hub and its folder."""
+
+        def its(name: str) -> str | None:
+            fields = engine.fields
+            return fields.get(f"config.text_config.{name}", fields.get(f"config.{name}"))
+
+        shape = ("model_type", "hidden_size", "num_hidden_layers", "num_key_value_heads")
+        return all(its(n) == json.dumps(self._config[n]) for n in shape if n in self._config)
+
+    def rough_block(self) -> int:
+        """vLLM grows the block until one layer's attention page holds one recurrent state."""
+        if not (self._attention_layers and self._state_bytes):
+            return _GPU_BLOCK
+        step = _DELTANET_CHUNK if self._config.get("linear_num_value_heads") else _GPU_BLOCK
+        return step * -(-self._state_bytes // (self._token_bytes * step))
+
+    def engine(self, block: int, known: Iterable[Fingerprint]) -> Fingerprint:
+        """The first known engine with this shape and block, or else an estimate of its sizes."""
+        for each in known:
+            if each.block_size == block and self.matches(each):
+                return each
+        layers, attention = self._config["num_hidden_layers"], self._attention_layers
+        groups = []
+        if attention:
+            groups.append(Group("attention", block, block * self._token_bytes * attention))
+        if self._state_bytes:
+            recurrent = (layers - attention) or layers  # Falcon-H1 has both in every layer
+            groups.append(Group("recurrent", 0, self._state_bytes * recurrent))
+        return Fingerprint({}, tuple(groups), 1, block)
 
 
-def _has_shape(engine: Fingerprint, config: dict[str, Any]) -> bool:
-    """A model has many names, such as its name on the hub and its folder."""
-
-    def its(name: str) -> str | None:
-        return engine.fields.get(f"config.text_config.{name}", engine.fields.get(f"config.{name}"))
-
-    shape = ("model_type", "hidden_size", "num_hidden_layers", "num_key_value_heads")
-    return all(its(name) == json.dumps(config[name]) for name in shape if name in config)
-
-
-def _estimate(config: dict[str, Any]) -> Fingerprint:
-    """vLLM grows the block until one layer's attention page holds one layer's recurrent state."""
-    layers, state = config["num_hidden_layers"], _recurrent_bytes(config)
+def _attention(config: dict[str, Any]) -> tuple[int, int]:
+    """How many layers have it, and the bytes that a token takes in each."""
+    layers = config["num_hidden_layers"]
     kinds = config.get("layer_types") or config.get("hybrid_override_pattern")
     heads = config.get("num_attention_heads", 0) * (not config["model_type"].startswith("mamba"))
     attention = sum(kind in _ATTENTION_LAYERS for kind in kinds) if kinds else layers * bool(heads)
-    recurrent = (layers - attention) or layers  # Falcon-H1 has both in every layer
-    groups, block = [], _GPU_BLOCK
-    if attention:
-        head = config.get("head_dim") or config["hidden_size"] // heads
-        per_token = 4 * head * (config.get("num_key_value_heads") or heads)
-        block *= max(1, -(-state // (per_token * _GPU_BLOCK)))
-        groups.append(Group("attention", block, block * per_token * attention))
-    if state:
-        groups.append(Group("recurrent", 0, state * recurrent))
-    return Fingerprint({}, tuple(groups), 1, block)
+    if not attention:
+        return 0, 0
+    head = config.get("head_dim") or config["hidden_size"] // heads
+    return attention, 4 * head * (config.get("num_key_value_heads") or heads)
 
 
 def _recurrent_bytes(config: dict[str, Any]) -> int:

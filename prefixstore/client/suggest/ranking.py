@@ -39,6 +39,7 @@ class Chosen(NamedTuple):
     stock_tokens: int
     requests: int
     tokens_saved: int
+    states: Sequence[bytes]
     bytes: int
 
 
@@ -111,8 +112,8 @@ class Ranking:
 
     def _prompt_at(self, place: _Place) -> tuple[Prompt | None, int]:
         """With its length."""
-        (request, adapter, packed), shared = place.example, place.node.end // TOKEN_BYTES
-        tokens = unpack_tokens(packed)
+        request, adapter = place.example.body, place.example.adapter
+        tokens, shared = unpack_tokens(place.example.tokens), place.node.end // TOKEN_BYTES
         if token_ids(request):
             body, length = {"prompt_token_ids": tokens[:shared]}, 0 if place.only_system else shared
         elif cut := cut_prompt(
@@ -144,7 +145,7 @@ class Ranking:
             requests = round(len(gains[prompt]) * self.sample.weight)
             saved = round(sum(gains[prompt]) * self.sample.weight)
             stock, size = self.engine.stock_tokens(lengths[0]), sum(map(self._size, lengths))
-            found.append(Chosen(prompt, lengths[0], stock, requests, saved, size))
+            found.append(Chosen(prompt, lengths[0], stock, requests, saved, states[prompt], size))
         return sorted(found, key=lambda each: -each.tokens_saved / each.bytes)
 
     def _states(self, prompt: Prompt) -> list[bytes]:
