@@ -1,4 +1,4 @@
-"""The block size that `suggest` expects of Qwen3.5-4B on a GPU."""
+"""The block size that `suggest` expects on a GPU."""
 
 import json
 
@@ -9,7 +9,7 @@ from cards import SHAPES
 from prefixstore.client.suggest.costs import ModelShape
 from prefixstore.compat.block_rule import blocks_for
 
-MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 12})
+MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 16})
 
 
 @pytest.fixture
@@ -28,16 +28,17 @@ def size_for(model, *words):
     ("words", "size"),
     [
         ((), 576),
-        (("--no-enable-prefix-caching",), 528),
         (("--block-size", "256"), 768),
         (("--kv-cache-dtype", "int8_per_token_head"), 1088),
         (("--tensor-parallel-size", "8"), 320),
-        (("--speculative-config", MTP), 576),
+        (("--speculative-config", MTP), 640),
     ],
 )
 def test_vllms_rule_follows_the_arguments(model, words, size):
     assert size_for(model, *words) == size
 
 
-def test_the_estimate_from_the_config_agrees_with_vllms_rule(model):
-    assert ModelShape(model).rough_block() == size_for(model)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_estimate_from_the_config_agrees_with_vllms_rule(tmp_path, shape):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    assert ModelShape(str(tmp_path)).rough_block() == size_for(str(tmp_path))

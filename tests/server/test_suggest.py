@@ -288,7 +288,7 @@ def test_a_prefix_just_past_a_block_is_told_that_we_will_not_help(cli, tmp_path,
     assert out.split("\n\n")[-1].startswith("prefixstore will not help this traffic.")
 
 
-def test_an_attention_only_model_gains_nothing_by_vllms_own_rule(suggest, cli, tmp_path, url):
+def test_with_no_engine_vllms_own_rule_gives_an_attention_only_models_block(cli, tmp_path, url):
     shape = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2}
     llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
     shutil.copytree(miniature("qwen3.5"), model := tmp_path / "llama")

@@ -9,9 +9,8 @@ from prefixstore.common.errors import PrefixStoreError
 from prefixstore.common.model_files import model_file
 from prefixstore.store.records import Fingerprint, Group
 
-_GPU_BLOCK = 16
-# Since vLLM 0.35, a DeltaNet model's block is a multiple of its kernel's chunk.
-_DELTANET_CHUNK = 64
+# The default of vLLM 0.36.
+_GPU_BLOCK = 64
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "attention", "*")
 
 
@@ -42,8 +41,7 @@ class ModelShape:
         """vLLM grows the block until one layer's attention page holds one recurrent state."""
         if not (self._attention_layers and self._state_bytes):
             return _GPU_BLOCK
-        step = _DELTANET_CHUNK if self._config.get("linear_num_value_heads") else _GPU_BLOCK
-        return step * -(-self._state_bytes // (self._token_bytes * step))
+        return _GPU_BLOCK * -(-self._state_bytes // (self._token_bytes * _GPU_BLOCK))
 
     def engine(self, block: int, known: Iterable[Fingerprint]) -> Fingerprint:
         """The first known engine with this shape and block, or else an estimate of its sizes."""

@@ -22,7 +22,7 @@ from prefixstore.store.records import TOKEN_BYTES
 
 Verdict = Literal["register", "learn", "register_and_learn", "no_help"]
 # To be worth having, a saving must be this share of what is still computed, and so many tokens a
-# request. vLLM's smallest block is that long, so even a transformer recomputes nearly as many.
+# request. Even vLLM's smallest block can leave a request nearly that many to compute again.
 LEAST_SHARE, LEAST_TOKENS = 0.1, 16
 _NO_LIMIT = 2**62
 
