@@ -21,7 +21,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from prefixstore.compat.engine import _withheld
+from prefixstore.compat.engine import withheld_tokens
 
 
 def _parsed(words: Sequence[str]) -> Any:
@@ -69,7 +69,7 @@ def blocks_for(words: Sequence[str]) -> dict[str, Any]:
         "size": size,
         "is_caching_on": is_on,
         "unit": cache.prefix_match_unit or 0,
-        "withheld": _withheld(config, size),
+        "withheld": withheld_tokens(config, size),
         "device": current_platform.device_name,
     }
 

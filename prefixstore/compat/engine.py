@@ -134,7 +134,7 @@ def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut:
     return Caching(
         block,
         cache.prefix_match_unit or 0,
-        _withheld(vllm_config, block),
+        withheld_tokens(vllm_config, block),
         could_take_unit=could_take_unit,
         can_checkpoint_branches=hasattr(cache, "enable_mamba_shared_prefix_checkpoint"),
         checkpoint_alignment=math.lcm(*alignments) if alignments else 0,
@@ -150,7 +150,7 @@ def hashes_lag(vllm_config: Any) -> bool:
     return int(getattr(vllm_config, "num_hash_lookahead_tokens", 0)) > 1
 
 
-def _withheld(vllm_config: Any, block: int) -> int:
+def withheld_tokens(vllm_config: Any, block: int) -> int:
     """A drafter's cache depends on the tokens after it. Since 0.35 a block's hash covers those,
     and before that vLLM gave up the last block."""
     if hasattr(vllm_config, "num_hash_lookahead_tokens"):
