@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/operations.md explains each miss reason.
+# Prometheus alert rules. docs/metrics.md explains them.
 groups:
   - name: prefixstore
     rules:

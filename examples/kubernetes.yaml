@@ -33,7 +33,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: prefixstore:0.1.0
+          image: prefixstore:0.2.0
           args:
             - serve
             - Qwen/Qwen3.5-0.8B

@@ -1,4 +1,4 @@
-"""Registers an example prompt, serves it, and compares the server with stock vLLM.
+"""Registers an example prompt, serves it, and compares the server with stock vLLM under load.
 
 Then it sends a prompt that nobody registered, for the server to learn.
 """
@@ -6,12 +6,12 @@ Then it sends a prompt that nobody registered, for the server to learn.
 import argparse
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -34,10 +34,26 @@ CPU_ARGS = [
 ]
 
 
+ROUNDS, IN_FLIGHT = 5, 16
+
+
 class Reply(NamedTuple):
+    prompt_tokens: int
     cached: int
-    milliseconds: float
     text: str
+
+
+class Run(NamedTuple):
+    replies: list[Reply]
+    seconds: float
+
+    @property
+    def computed(self) -> int:
+        return sum(each.prompt_tokens - each.cached for each in self.replies)
+
+    @property
+    def requests_a_second(self) -> float:
+        return len(self.replies) / self.seconds
 
 
 @contextmanager
@@ -67,28 +83,40 @@ def server(words: list[str], log: Path) -> Iterator[httpx.Client]:
 def ask(http: httpx.Client, system: str, query: str, new_tokens: int) -> Reply:
     messages = [{"role": "system", "content": system}, {"role": "user", "content": query}]
     body = {"messages": messages, "max_tokens": new_tokens, "temperature": 0}
-    started = time.perf_counter()
+    body["chat_template_kwargs"] = {"enable_thinking": False}
     response = http.post("/v1/chat/completions", json=body).raise_for_status().json()
-    return Reply(
-        response["usage"]["prompt_tokens_details"]["cached_tokens"],
-        1000 * (time.perf_counter() - started),
-        response["choices"][0]["message"]["content"] or "",
+    usage, text = response["usage"], response["choices"][0]["message"]["content"] or ""
+    return Reply(usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], text)
+
+
+def under_load(http: httpx.Client, queries: list[str], new_tokens: int) -> Run:
+    system = PROMPT.read_text()
+    with ThreadPoolExecutor(IN_FLIGHT) as clients:
+        list(clients.map(lambda query: ask(http, "Warm up.", query, 1), queries[:IN_FLIGHT]))
+        started = time.perf_counter()
+        replies = list(clients.map(lambda query: ask(http, system, query, new_tokens), queries))
+    return Run(replies, time.perf_counter() - started)
+
+
+def report(stock: Run, ours: Run) -> None:
+    print(f"\n{len(ours.replies)} requests behind one system prompt, {IN_FLIGHT} at a time:\n")
+    print(f"{'':24}{'stock vLLM':>12}{'prefixstore':>13}")
+    fewer = stock.computed / ours.computed
+    print(
+        f"{'Prompt tokens computed':24}{stock.computed:12,}{ours.computed:13,}  {fewer:.1f}x fewer"
     )
-
-
-def report(queries: list[str], stock: list[Reply], ours: list[Reply]) -> None:
-    print(f"\n{'':44}{'stock vLLM':>16}{'prefixstore':>16}")
-    print(f"{'query':44}{'cached':>9}{'ms':>7}{'cached':>9}{'ms':>7}  same  label")
-    for query, a, b in zip(queries, stock, ours, strict=True):
-        figures = "".join(f"{each.cached:9}{each.milliseconds:7.0f}" for each in (a, b))
-        same = "yes" if a.text == b.text else "no"
-        print(f"{query[:42]:44}{figures}  {same:4}  {printable(b.text.strip()[:24], keep='')}")
-    slow, fast = (statistics.median(r.milliseconds for r in each) for each in (stock, ours))
-    agreeing = sum(a.text == b.text for a, b in zip(stock, ours, strict=True))
-    print(f"\nMedian latency: {slow:.0f} ms stock, {fast:.0f} ms prefixstore ({slow / fast:.1f}x).")
-    print(f"Agreement: {agreeing} of {len(queries)} answers are the same.")
-    if agreeing < len(queries):
+    slow, fast = stock.requests_a_second, ours.requests_a_second
+    print(f"{'Requests a second':24}{slow:12.1f}{fast:13.1f}  {fast / slow:.1f}x more")
+    same = sum(a.text == b.text for a, b in zip(stock.replies, ours.replies, strict=True))
+    print(f"\n{same} of {len(ours.replies)} answers are the same.")
+    if same < len(ours.replies):
         print("Splitting a prefill changes rounding, which can tip a near tie between two tokens.")
+
+
+def show_labels(queries: list[str], ours: Run) -> None:
+    print(f"\n{'Message':62}Label")
+    for query, reply in zip(queries, ours.replies, strict=False):
+        print(f"{query[:60]:62}{printable(reply.text.strip()[:24], keep='')}")
 
 
 def main() -> None:
@@ -103,6 +131,8 @@ def main() -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", cores)  # equal threads on both sides
     queries = (EXAMPLES / "queries.txt").read_text().splitlines()
+    # No two are the same, as in real traffic.
+    load = [f"{query} (ticket {number})" for number, query in enumerate(queries * ROUNDS)]
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PREFIXSTORE_STORE"] = f"{scratch}/store"
@@ -110,31 +140,25 @@ def main() -> None:
         register = [*PREFIXSTORE, "register", str(PROMPT), "--model", model, "--", *vllm_args]
         if code := subprocess.call(register):
             sys.exit(code)
-        replies = []
+        runs = []
         for title, words in (
             ("vllm serve", [*VLLM, "serve", model, *vllm_args, "--enable-prompt-tokens-details"]),
             ("prefixstore serve --learn", [*PREFIXSTORE, "serve", "--learn"]),
         ):
             print(f"$ {title}", flush=True)
             with server(words, Path(scratch, "log")) as http:
-                ask(http, "Warm up.", "Hello", 1)
-                replies.append(
-                    [ask(http, PROMPT.read_text(), q, 1 if seeded else 6) for q in queries]
-                )
+                runs.append(under_load(http, load, 1 if seeded else 6))
                 if "--learn" in words:
                     unregistered = "Answer in French.\n" + PROMPT.read_text()
                     learning = [ask(http, unregistered, query, 1) for query in queries[:5]]
-                    listing = subprocess.check_output([*PREFIXSTORE, "learned"], text=True)
-    report(queries, *replies)
+    report(*runs)
     if seeded:
-        print(
-            "There is no GPU here, so the model is a seeded Qwen3.5 miniature. Its labels mean "
-            "nothing; the timings and the agreement are real."
-        )
-    print(f"\n{'A prompt that nobody registered':44}{'cached':>9}{'ms':>7}")
-    for query, reply in zip(queries, learning, strict=False):
-        print(f"{query[:42]:44}{reply.cached:9}{reply.milliseconds:7.0f}")
-    print(f"\n$ prefixstore learned\n{listing}", end="")
+        print("There is no GPU here, so the model is a small Qwen3.5 with random weights.")
+    else:
+        show_labels(queries, runs[-1])
+    computed = ", ".join(str(each.prompt_tokens - each.cached) for each in learning)
+    print("\nThe server also learns a prompt that nobody registered, from its first two requests.")
+    print(f"Tokens computed for five such requests: {computed}")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def push(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Publish the store's prompts and states as a bundle's next version.
+    """Publish the store's prompts and states to a folder or a bucket, as a new version.
 
     Example: prefixstore push s3://my-bucket/prompts
     """
@@ -48,7 +48,7 @@ def pull(
     trust_settings: TrustSettings = False,
     as_json: AsJson = False,
 ) -> None:
-    """Bring a bundle's prompts and states into the store. Running servers pick them up.
+    """Bring what `push` published into the store. Running servers pick them up.
 
     Example: prefixstore pull s3://my-bucket/prompts --version 3 --prune
     """
@@ -87,7 +87,7 @@ def versions(
     limit: Annotated[int, Option(min=1, metavar="N", help="Only the latest N.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """List a bundle's versions, and what changed in each.
+    """List the versions that `push` published, and what changed in each.
 
     Example: prefixstore versions s3://my-bucket/prompts
     """

@@ -64,7 +64,7 @@ def show(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a prompt's text, its stops and its states on each engine.
+    """Show a prompt's text, and the states that are saved for it.
 
     Example: prefixstore show intent
     """
@@ -82,7 +82,7 @@ def show(
     for on in shown.states:
         engine = ", ".join(on.engine.get(field, "?") for field in ("vllm", "dtype", "device"))
         size = f"{count(on.tokens, 'token')}, {format_size(on.bytes)}, {count(on.ranks, 'rank')}"
-        say(f"Fingerprint {on.fingerprint[:12]} (vLLM {engine}): {size}")
+        say(f"Built for engine {on.fingerprint[:12]} (vLLM {engine}): {size}")
     source: dict[str, Any] = shown.source if shown.text is None else {"text": shown.text}
     for field, value in source.items():
         for part in value if field == "messages" else [{"role": field, "content": value}]:

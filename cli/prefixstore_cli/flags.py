@@ -59,7 +59,11 @@ NoBuild = Annotated[
 ]
 Follow = Annotated[
     str | None,
-    Option("--follow", metavar="SOURCE", help="Keep up with this bundle's URL, or this manifest."),
+    Option(
+        "--follow",
+        metavar="SOURCE",
+        help="Keep up with a URL that `push` publishes to, or a manifest.",
+    ),
 ]
 FollowInterval = Annotated[
     float | None,
@@ -82,7 +86,8 @@ UntestedVllm = Annotated[
     Option(
         "--untested-vllm",
         metavar="POLICY",
-        help="On an untested vLLM: prove hits first, allow them, or make a failed proof fatal.",
+        help="On a vLLM version that we have not tested: prove (check that hits are "
+        "right first), allow (do not check) or fatal (check, and stop if that fails).",
     ),
 ]
 TrustSettings = Annotated[

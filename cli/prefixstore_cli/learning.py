@@ -40,14 +40,14 @@ def learned(
     elif not found:
         warn("Nothing is learned yet. That takes two requests with the same start.")
     else:
-        header = ("id", "tokens", "hits", "tokens saved", "cost", "size", "last hit", "text")
+        header = ("id", "tokens", "hits", "tokens saved", "size", "last hit", "text")
         say_table(header, map(_row, found))
 
 
 def _row(info: LearnedInfo) -> tuple[object, ...]:
     salted = "(salted) " if info.salted else ""
     adapter = f"(adapter {info.adapter}) " if info.adapter else ""
-    figures = (info.tokens, info.hits, info.tokens_saved, info.cost, format_size(info.bytes))
+    figures = (info.tokens, info.hits, info.tokens_saved, format_size(info.bytes))
     text = f"{info.start[:_START_SHOWN]} … {info.end[-_END_SHOWN:]}"
     return (info.id, *figures, _ago(info.seconds_since_hit), salted + adapter + text)
 

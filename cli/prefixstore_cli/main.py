@@ -60,7 +60,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
     ] = False,
 ) -> None:
-    """Precompute the states of fixed prompts, so that vLLM skips their prefill.
+    """Save the model's state after a fixed prompt, so that vLLM skips that prompt's prefill.
 
     Exit codes: 0 done, 1 failed or damage found, 2 wrong usage.
     """

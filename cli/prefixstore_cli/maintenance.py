@@ -180,7 +180,7 @@ def gc(
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Drop unused chunks and give disk space back. Safe beside a running server.
+    """Drop unused states and give disk space back. Safe beside a running server.
 
     Example: prefixstore gc --old --dry-run
     """

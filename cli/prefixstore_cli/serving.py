@@ -51,7 +51,9 @@ def serve(
     store: StoreDir = None,
     device_budget: DeviceBudget = None,
     host_budget: HostBudget = None,
-    pull: Annotated[str | None, Option(metavar="URL", help="Pull this bundle first.")] = None,
+    pull: Annotated[
+        str | None, Option(metavar="URL", help="First pull what `push` published here.")
+    ] = None,
     learn: Learn = None,
     learn_budget: LearnBudget = None,
     follow: Follow = None,
@@ -124,7 +126,7 @@ def attach(
         str, Option("--host", metavar="ADDRESS", help="Where --admin-port listens.")
     ] = "127.0.0.1",
 ) -> None:
-    """Build and follow for a server that was started with the connector alone.
+    """Build prompts' states for a plain `vllm serve` that has only our connector.
 
     Run it on the engine's machine, with the engine's store. It waits for the server, and outlives
     its restarts. What to follow is the connector's `follow` key.

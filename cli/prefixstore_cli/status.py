@@ -108,10 +108,11 @@ def _say_figures(found: "Savings") -> None:
         ("saved by vLLM", found.saved_by_vllm, f"{vllm:.1f}%", ""),
         ("saved by prefixstore", found.saved_by_prefixstore, f"{ours:.1f}%", ""),
         ("computed", found.computed, f"{abs(100 - vllm - ours):.1f}%", ""),
-        ("  for our own builds", found.built, "", ""),
     ]
+    if found.built:
+        rows.append(("  to build registered prompts", found.built, "", ""))
     if found.avoidable is not None:
-        rows.append(("  though an earlier request had them", found.avoidable, "", ""))
+        rows.append(("  repeated from earlier requests", found.avoidable, "", ""))
     say_table(("prompt tokens", "", "", ""), rows)
 
 
@@ -156,7 +157,7 @@ def _say_advice(found: "Savings") -> None:
     has_fallen = found.trend is not None and found.trend.has_risen
     concerns = (found.left_early, found.misses, found.problems, found.advice, has_fallen)
     if found.prompt_tokens and not any(concerns):
-        say("\nNo change of flags would save much on this traffic.")
+        say("\nNothing to change: no other flags would save much on this traffic.")
 
 
 def _say_indented(text: str) -> None:

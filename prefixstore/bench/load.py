@@ -3,13 +3,19 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixstore.client.frontends.client import Client
 from prefixstore.common.errors import PrefixStoreError
+
+# A server is at rest once it uses less than this share of a core, for this long.
+_RESTING_SHARE, _LOOK_SECONDS = 0.25, 0.1
+_LONGEST_WAIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,27 @@ def send(
         _cached_tokens(server) - before,
         busy,
     )
+
+
+def wait_until_at_rest(server: Client) -> None:
+    """A vLLM that has just worked spins for a second, and would slow the next that is timed."""
+    parent = psutil.Process(server.process)
+    processes = [parent, *parent.children(recursive=True)]
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        before = _family_cpu_seconds(processes)
+        time.sleep(_LOOK_SECONDS)
+        if _family_cpu_seconds(processes) - before < _RESTING_SHARE * _LOOK_SECONDS:
+            return
+
+
+def _family_cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            total += times.user + times.system
+    return total
 
 
 def cpu_seconds(server: Client) -> float:

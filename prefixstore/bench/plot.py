@@ -12,7 +12,7 @@ _STYLES = {
     "suffix": ("no system prompt (the limit)", "#777777", ":"),
     "prefixstore": ("prefixstore", "#0072b2", "-"),
     "padded": ("prompt padded to a block", "#009e73", "--"),
-    "primed": ("match unit 16, primed", "#e69f00", "--"),
+    "primed": ("--prefix-match-unit 16, primed", "#e69f00", "--"),
     "stock": ("stock vLLM", "#d55e00", "-"),
 }
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from prefixstore.bench import cases
 from prefixstore.bench.cases import ARMS, MATCH_UNIT, Case
-from prefixstore.bench.load import Burst, send
+from prefixstore.bench.load import Burst, send, wait_until_at_rest
 from prefixstore.bench.results import BenchReport, CaseResult, summarise
 from prefixstore.client.building import service
 from prefixstore.client.diagnose.proof import prove_if_needed
@@ -105,6 +105,8 @@ def run(settings: Settings, work: Workload, progress: Progress) -> BenchReport:
         service.register(store, prompts, Settings(), service.OnRunningEngine(live))
         filler = client.render({"prompt": " the", "add_special_tokens": False})[-1]
         trials = [_Trial(case, servers, work, engine.block_size, filler) for case in todo]
+        for server in servers.values():
+            wait_until_at_rest(server)
         # Each pass visits every case, so a machine's drift cannot bend the plot's curves.
         for trial in progress.over("Measuring", trials * work.repeats):
             trial.repeat()
@@ -151,17 +153,21 @@ class _Trial:
         self._lengths += map(len, suffixes)
         turn = len(self._bursts["stock"]) % len(arms)
         for arm in arms[turn:] + arms[:turn]:
-            server, start, salt = self._servers[arm], self._starts[arm], secrets.token_hex(8)
+            prompts = [self._starts[arm] + each for each in (first, second, *suffixes)]
             if arm == "learned":
-                self._measure_learned(server, [start + each for each in (first, second, *suffixes)])
-                continue
-            opening = case.primer(self._filler) if arm == "primed" else start + first
-            self._firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
-            send(server, [start + second], salt, 1, 1)  # vLLM learns of a shared prefix from two
-            prompts = self._as_sent([start + suffix for suffix in suffixes])
-            self._bursts[arm].append(
-                send(server, prompts, salt, work.concurrency, work.output_tokens)
-            )
+                self._measure_learned(self._servers[arm], prompts)
+            else:
+                self._measure(arm, prompts)
+            wait_until_at_rest(self._servers[arm])
+
+    def _measure(self, arm: str, prompts: list[list[int]]) -> None:
+        server, work, salt = self._servers[arm], self._work, secrets.token_hex(8)
+        first, second, *timed = prompts
+        opening = self._case.primer(self._filler) if arm == "primed" else first
+        self._firsts[arm] += send(server, [opening], salt, 1, 1).first_token_seconds
+        send(server, [second], salt, 1, 1)  # vLLM learns of a shared prefix from two
+        burst = send(server, self._as_sent(timed), salt, work.concurrency, work.output_tokens)
+        self._bursts[arm].append(burst)
 
     def _as_sent(self, prompts: list[list[int]]) -> Sequence[str | list[int]]:
         """As text wherever that gives the same tokens, so that tokenising is paid for."""

@@ -124,7 +124,7 @@ def caching(vllm_config: Any, groups: Sequence[CacheGroup], block: int, can_cut:
         if cache.prefix_match_unit and not can_cut:
             raise UnsupportedError(
                 "On vLLM 0.35, prefixstore needs its scheduler class for --prefix-match-unit. "
-                "Unset VLLM_KV_CACHE_LAYOUT, leave out the unit, or upgrade vLLM."
+                "Unset VLLM_KV_CACHE_LAYOUT, leave out that flag, or upgrade vLLM."
             )
         alignments = [0]  # as if it had no in-pass checkpoints
     could_take_unit = is_plain_hybrid and not any(group.skips_block_ends for group in groups)

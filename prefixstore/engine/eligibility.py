@@ -73,8 +73,9 @@ ADVICE = {
     "past that block. On any vLLM, a hit is given up if it keeps the request out of four steps in "
     "a row, as when the cache is so full that the request fits only without it.",
     Miss.WEIGHTS_CHANGED: "The weights changed while the engine ran. Restart it on the new ones.",
-    Miss.UNTESTED_VLLM: "No hit has been proved on this vLLM. Start it with `prefixstore serve`, "
-    "run `prefixstore attach` beside it, or set untested_vllm to allow.",
+    Miss.UNTESTED_VLLM: "This vLLM version is untested, and nothing has shown that hits are right "
+    "on it. `prefixstore serve` and `attach` check that at start-up, and log the result. Setting "
+    "untested_vllm to allow skips the check.",
 }
 _UNMATCHED_THOUGH_LEARNING = (
     "The request starts with nothing registered or learned. The server learns a start once two "

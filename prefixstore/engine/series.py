@@ -52,7 +52,7 @@ COUNTERS = {
     "split_hits": Series(
         "prompt", "Hits whose new tokens cross a block's end, and so take two passes."
     ),
-    "learn_builds": Series("outcome", "Pauses for a learned prefix."),
+    "learn_builds": Series("outcome", "Attempts to learn a prefix."),
     "learn_build_tokens": Series("tier", "Clients' tokens that led to learned states."),
 }
 GAUGES = {

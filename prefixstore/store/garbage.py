@@ -160,8 +160,8 @@ def _old_and_unused(txn: Transaction, running: Collection[str]) -> list[bytes]:
     last = Engine.of_last_build(txn.settings())
     if not last.fingerprint and not running:
         raise PrefixStoreError(
-            "Nothing was built in this store and no server is running on it, so no fingerprint "
-            "is known to be current. Run this beside the server, or leave out --old."
+            "Nothing was built in this store and no server is running on it, so no states "
+            "are known to be current. Run this beside the server, or leave out --old."
         )
     known = txn.fingerprints().get(last.fingerprint)
     engines = [Engine.of(known, last.renderer) if known else last, *map(Engine, running)]

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixstore.bench.load import Burst, send
+from prefixstore.bench.load import Burst, send, wait_until_at_rest
 from prefixstore.client.building import service
 from prefixstore.client.frontends.client import Client
 from prefixstore.client.frontends.live_engine import find_engine
@@ -66,7 +66,10 @@ def burst(server: Client, prompts: list[list[int]]) -> Burst:
 
 def race(number: int, *sides: tuple[Client, list[list[int]]]) -> list[Burst]:
     """One burst for each side. Odd rounds run them backwards, so that none is always first."""
-    done = {server: burst(server, prompts) for server, prompts in sides[:: (-1) ** number]}
+    done = {}
+    for server, prompts in sides[:: (-1) ** number]:
+        done[server] = burst(server, prompts)
+        wait_until_at_rest(server)
     return [done[server] for server, _ in sides]
 
 

@@ -95,7 +95,7 @@ def test_a_ticket_id_early_in_a_registered_prompt(run, server, store, tmp_path):
     assert run("status", "--json").json()["left_early"] == [{"prompt": "intent", "requests": 20}]
     status = run("status").out
     assert "20 requests left the prompt 'intent' early" in status
-    assert ("`prefixstore explain`" in status, "No change of flags" in status) == (True, False)
+    assert ("`prefixstore explain`" in status, "Nothing to change" in status) == (True, False)
     assert server.log.count("requests leave the prompt 'intent' early") == 1
     assert "Ticket" not in server.log
     assert "Ticket·7839" in run("explain", json.dumps(chat(with_ticket(99)))).out

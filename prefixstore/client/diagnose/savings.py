@@ -176,8 +176,8 @@ def _about_learning(figures: Figures) -> Iterator[str]:
         yield (
             "Learning has stalled: most tokens were sent before, and yet it holds no prefix. "
             "Either none fits in --learn-budget, none is long enough to repay a copy from "
-            "host memory (set --device-budget), or these requests cannot pause. Registering "
-            "the prompt works in each case."
+            "host memory (set --device-budget), or vLLM cannot split these requests' prefills. "
+            "Registering the prompt works in each case."
         )
 
 
