@@ -14,8 +14,11 @@ groups:
       - alert: PrefixStoreSavingHasFallen
         # The last line keeps it quiet while there are too few requests to tell.
         expr: |
-          prefixstore:computed_share:10m > 1.5 * prefixstore:computed_share:day_before
-            and prefixstore:computed_share:10m > prefixstore:computed_share:day_before + 0.1
+          prefixstore:computed_share:10m > prefixstore:computed_share:day_before + 0.1
+            and (
+              prefixstore:computed_share:10m > 1.5 * prefixstore:computed_share:day_before
+              or 1 - prefixstore:computed_share:10m < (1 - prefixstore:computed_share:day_before) / 2
+            )
             and sum by (model_name) (increase(vllm:prefixstore_prompt_tokens_total[10m])) > 50000
         for: 10m
         labels: {severity: warning}

@@ -55,7 +55,7 @@ def _say_explanation(found: "Explanation", as_json: bool) -> None:
         return
     total = count(found.request_tokens, "token")
     if found.hit and found.prompt is None:
-        say(f"vLLM already caches this: it holds {found.stock_tokens:,} of the request's {total}.")
+        say(f"vLLM already caches this: {found.stock_tokens:,} of the request's {total}.")
     elif found.hit:
         say(f"Hit: {found.prompt} saves {found.tokens_saved:,} of the request's {total}.")
         if found.stock_tokens:

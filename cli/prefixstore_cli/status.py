@@ -138,7 +138,7 @@ def _say_device_tier(found: "Savings") -> None:
 
 def _say_advice(found: "Savings") -> None:
     for left in found.left_early:
-        say(f"\n{count(left.requests, 'request')} left the prompt {left.prompt!r} early.")
+        say(f"\n{count(left.requests, 'recent request')} left the prompt {left.prompt!r} early.")
         _say_indented(
             "They compute the rest of it. Run `prefixstore explain` on one, to see where."
         )

@@ -85,9 +85,10 @@ class PromMetrics(PromMetricsBase, OptionalPart):
         total = self._total
         if tokens := total["prompt_tokens"].total():
             saved, hits = total["prompt_tokens"]["prefixstore"], total["hits"].total()
+            requests = hits + total["vllm_hits"].total() + total["misses"].total()
             log.info(
                 f"prefixstore: saved {saved:,} of {tokens:,} prompt tokens ({saved / tokens:.0%}), "
-                f"in {hits:,} of {hits + total['misses'].total():,} requests."
+                f"in {hits:,} of {requests:,} requests."
             )
 
     def switch_off(self, error: Exception) -> None:

@@ -81,7 +81,7 @@ _UNMATCHED_THOUGH_LEARNING = (
     "The request starts with nothing registered or learned. The server learns a start once two "
     "requests have had it. If that does not help, put the fixed text first, and what varies last."
 )
-_NOTHING_REGISTERED = "No prompt is registered. Register one, or serve with --learn."
+_NOTHING_REGISTERED = "No prompt is registered. `prefixstore register` adds one."
 
 
 def remedy(reason: Miss, learns: bool, has_prompts: bool) -> str:
@@ -89,7 +89,7 @@ def remedy(reason: Miss, learns: bool, has_prompts: bool) -> str:
     if reason is Miss.NO_MATCH and learns:
         return _UNMATCHED_THOUGH_LEARNING
     if reason is Miss.NO_STATES and not has_prompts:
-        return _UNMATCHED_THOUGH_LEARNING if learns else _NOTHING_REGISTERED
+        return _NOTHING_REGISTERED
     return ADVICE[reason]
 
 

@@ -87,7 +87,7 @@ def make_parts(catalog: Catalog, engine: EngineSettings, clock: Callable[[], flo
         )
     elif wants_to_learn:
         log.warning("prefixstore: %s", CANNOT_PAUSE)
-    log_advice = LogAdvice(catalog, wants_to_learn, counters)
+    log_advice = LogAdvice(catalog, learns, counters)
     avoidable = AvoidableTokens(catalog, history, wants_to_learn, caching, counters)
 
     scheduler_class = engine.scheduler_class or SchedulerClass()

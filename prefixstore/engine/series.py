@@ -31,6 +31,7 @@ COUNTERS = {
         "prompt", "Prompt tokens supplied by the store, beyond vLLM's own cache."
     ),
     "prompt_tokens": Series("source", "Clients' prompt tokens, by what supplied them."),
+    "costly_requests": Series("", "Requests that computed over a quarter of their prompt."),
     "own_tokens": Series("", "Prompt tokens that our own requests computed, such as builds."),
     "check_tokens": Series(
         "", "Those of our own tokens that only checked the engine or its answers."
@@ -78,6 +79,7 @@ ZEROS: Amounts = {
     "vllm_only_tokens": {"": 0},
     "crossing_tokens": {"": 0},
     "vllm_hits": {"": 0},
+    "costly_requests": {"": 0},
     "avoidable_tokens": dict.fromkeys(REMEDIES, 0),
     "misses": {reason.value: 0 for reason in Miss},
     "evictions": dict.fromkeys((*TIERS, "learned"), 0),

@@ -47,8 +47,8 @@ class SocketHandler:
             case messages.ListPrepared():
                 entries = self._watcher.catalog.entries_of(self._unstored.copy())
                 return [messages.Prepared(each.name, each.tokens, each.adapter) for each in entries]
-            case messages.FindBranch(tokens, salt, adapter):
-                return parts.history.branch_in(tokens, salt, adapter)
+            case messages.FindSharedStarts(tokens, salt, adapter):
+                return parts.history.shared_starts(tokens, salt, adapter)
             case messages.Proved(fault):
                 return parts.trust.proved(fault)
             case messages.ListAwaited(salts):

@@ -165,8 +165,8 @@ class LearnedState(msgspec.Struct, frozen=True):
     """How many hits it would have had since its last, at the rate that it had until then."""
 
 
-class FindBranch(_Message, frozen=True):
-    """Answered with the length of the longest start of these tokens that recent requests share."""
+class FindSharedStarts(_Message, frozen=True):
+    """Answered with the lengths of some starts of these tokens that recent requests share."""
 
     tokens: bytes
     salt: str
@@ -179,7 +179,7 @@ class Forget(_Message, frozen=True):
     ids: list[str]
 
 
-_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt | ListPrepared | FindBranch
+_AboutEngine = GetIdentity | GetStatus | GetMetrics | ListUnbuilt | ListPrepared | FindSharedStarts
 _FromKeeper = KeeperReport | SetRenderer | Proved
 _AboutTickets = FileTickets | ListAwaited | Collect | Withdraw | Release
 _AboutLearning = ListLearned | Forget

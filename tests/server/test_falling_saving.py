@@ -73,7 +73,7 @@ def test_a_prefix_just_past_a_block_is_no_miss(run, server, store, tmp_path):
     assert ("missed" in status, "none of the last" in server.log) == (False, False)
 
     request = json.dumps({"prompt": [*prefix, 7, 8]})
-    assert run("explain", request).out.startswith(f"vLLM already caches this: it holds {block} ")
+    assert run("explain", request).out.startswith(f"vLLM already caches this: {block} ")
     assert run("explain", json.dumps({"prompt": tokens(block + 7, "new")})).out.startswith("Miss")
     assert_alerts(tmp_path, steady, steady, firing=[])
 
@@ -94,7 +94,7 @@ def test_a_ticket_id_early_in_a_registered_prompt(run, server, store, tmp_path):
     assert (after["hits", "(learned)"] > 15, after["left_early", "intent"]) == (True, 20)
     assert run("status", "--json").json()["left_early"] == [{"prompt": "intent", "requests": 20}]
     status = run("status").out
-    assert "20 requests left the prompt 'intent' early" in status
+    assert "20 recent requests left the prompt 'intent' early" in status
     assert ("`prefixstore explain`" in status, "Nothing to change" in status) == (True, False)
     assert server.log.count("requests leave the prompt 'intent' early") == 1
     assert "Ticket" not in server.log

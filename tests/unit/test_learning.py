@@ -1,11 +1,15 @@
 """The learner's decisions, on a model of an engine that checks what each slot really holds."""
 
 import random
+from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from engines import tokens
 from model_engine import GROUPS, ModelEngine
+from prefixstore.client.building.worth_keeping import Text, why_leave_out
+from prefixstore.client.diagnose import trend
 from prefixstore.client.diagnose.savings import savings
 from prefixstore.engine.eligibility import Traits
 from prefixstore.engine.learning import request_history
@@ -13,6 +17,7 @@ from prefixstore.engine.learning.branches import Tree
 from prefixstore.engine.learning.places import GRID, places_in
 from prefixstore.engine.states.catalog import LEARNED, Entry
 from prefixstore.protocol.media import Media
+from prefixstore.protocol.messages import LearnedState
 from prefixstore.protocol.orders import footprint
 from prefixstore.store.pages import shard_bytes
 from prefixstore.store.records import pack_tokens, unpack_tokens
@@ -484,3 +489,54 @@ def test_only_requests_that_compute_most_of_a_prompt_have_left_it_early():
     assert left_early([7, *text]) == left_early([*text[:40], 7, *text[40:]]) == ["p"]
     assert left_early(text + query(50)) == left_early(text[:32] + query(64)) == []
     assert left_early([7, *text], salt="may not use it") == left_early(query(200)) == []
+
+
+def test_each_of_many_prompts_is_named_when_a_date_comes_first():
+    model = ModelEngine(host=200 * STATE)
+    texts = {f"p{n}": [1, 2, 3, *prompt("preamble", 48), *prompt(n, 45)] for n in range(100)}
+    for name, text in texts.items():
+        model.put(name, text)
+    for text in texts.values():
+        cached(model, [*text[:3], *query(5), *text[3:]])
+    assert +Counter(model.parts.telemetry.amounts()["left_early"]) == dict.fromkeys(texts, 1)
+
+
+def lately(model):
+    return trend.status(lambda minutes: [model.parts.telemetry.amounts(minutes)])
+
+
+def test_status_names_a_rare_broken_prompt_until_it_is_mended():
+    model, busy, rare = ModelEngine(host=8 * STATE), prompt("busy"), prompt("rare")
+    model.put("busy", busy)
+    model.put("rare", rare)
+
+    def named_after(minutes, request):
+        for _ in range(minutes):
+            model.now += 45
+            for each in (*[busy] * 30, *[request] * 3):
+                cached(model, each)
+        return [each.prompt for each in lately(model).left_early]
+
+    assert (named_after(10, [7, *rare]), named_after(25, rare)) == (["rare"], [])
+
+
+def test_a_few_long_requests_are_no_fall_in_the_saving():
+    model, rng, seen = ModelEngine(host=8 * STATE), random.Random(0), []
+    model.put("p", prompt("p"))
+    for _ in range(60):
+        for _ in range(30):
+            model.now += 1.7
+            cached(model, prompt("p") + query(600 if rng.random() < 0.03 else 0))
+        seen.append(lately(model).trend)
+    assert [each.has_risen for each in seen[2:]] == [False] * 58
+
+
+def test_prompts_that_share_a_preamble_and_run_one_after_another_are_all_kept():
+    def text(tokens, hits_overdue):
+        state = LearnedState("id", b"", "", "", 0, 98, 0, seconds_since_hit=hits_overdue)
+        return Text(tokens, "", [replace(state, hits_overdue=hits_overdue)])
+
+    texts = [text(prompt("preamble", 400) + prompt(n, 50), 100 * n) for n in range(5)]
+    assert [why_leave_out(each, texts) for each in texts] == [""] * 5
+    before_an_edit = text([*texts[0].tokens[:200], 7, *texts[0].tokens[202:]], 100)
+    assert "has taken its place" in why_leave_out(before_an_edit, texts)

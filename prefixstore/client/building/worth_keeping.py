@@ -8,11 +8,12 @@ from prefixstore.engine.learning.places import GRID
 from prefixstore.protocol.messages import LearnedState
 
 # A text has gone quiet once it has missed out on so many hits, at the rate that it used to have.
-_HITS_OVERDUE = 3
+_HITS_OVERDUE = 10
 # A batch job may send one prompt's requests after another's, so a short quiet proves nothing.
-_LONG_QUIET_SECONDS = 3600
-# One text takes another's place if it has this share of the other's runs of a few tokens.
-_ALIKE_SHARE, _RUN_TOKENS = 0.8, 4
+_LONG_QUIET_SECONDS = 24 * 3600
+# One text takes another's place if it has this share of the other's runs of a few tokens. Prompts
+# for different tasks often share a long preamble, so only a small edit or an addition counts.
+_ALIKE_SHARE, _RUN_TOKENS = 0.95, 4
 
 
 class Text(NamedTuple):

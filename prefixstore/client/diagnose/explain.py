@@ -192,7 +192,13 @@ def _explain_one(
             at >= found[0].length or likeness([pack_tokens(tokens)])(pack_tokens(prefix)) > 0
         )
         differs = is_related and at < len(prefix) > found[0].length + NEAR_TOKENS
-        result = Explanation(True, 0, None if found[0].name == _BY_VLLM else found[0].name)
+        if found[0].name != _BY_VLLM:
+            result = Explanation(True, 0, found[0].name)
+        elif differs and nearest is not None and not is_learned:  # vLLM has only the prompt's start
+            advice = remedy(Miss.NO_MATCH, learns, has_prompts)
+            result = Explanation(False, 0, nearest.name, 0, Miss.NO_MATCH.value, advice)
+        else:
+            result, differs = Explanation(True, 0), False
     if nearest is not None and differs:
         pieces = (tokens[max(0, at - CONTEXT_TOKENS) : at], prefix[at:], tokens[at:])
         before, expected, got = (frontend.decode(each[:CONTEXT_TOKENS]) for each in pieces)

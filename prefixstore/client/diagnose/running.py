@@ -11,7 +11,13 @@ from prefixstore.engine.eligibility import Traits, is_enough_from_vllm, refusal
 from prefixstore.engine.states.catalog import LEARNED, Entry
 from prefixstore.protocol.caching import Caching
 from prefixstore.protocol.channel import sockets_on
-from prefixstore.protocol.messages import FindBranch, GetStatus, ListPrepared, Prepared, Status
+from prefixstore.protocol.messages import (
+    FindSharedStarts,
+    GetStatus,
+    ListPrepared,
+    Prepared,
+    Status,
+)
 from prefixstore.store.records import TOKEN_BYTES, digest
 from prefixstore.store.store import Store
 
@@ -49,10 +55,10 @@ def prepared(store: Store, traits: Traits) -> list[Entry]:
 def cached_by_vllm(store: Store, tokens: bytes, traits: Traits, caching: Caching) -> int:
     """The tokens that vLLM's own blocks hold, if that is most of what recent requests share with
     these. Otherwise 0."""
-    question = FindBranch(tokens, traits.salt or "", traits.adapter_name)
-    shared = 0
+    question = FindSharedStarts(tokens, traits.salt or "", traits.adapter_name)
+    starts = []
     for engine in sockets_on(store.folder):
         with suppress(PrefixStoreError):
-            shared = max(shared, engine.ask(question, int))
-    cached = caching.whole_blocks(shared)
-    return cached if is_enough_from_vllm(cached, shared) else 0
+            starts += engine.ask(question, list[int])
+    served = (each for each in starts if is_enough_from_vllm(caching.whole_blocks(each), each))
+    return caching.whole_blocks(max(served, default=0))

@@ -41,6 +41,9 @@ class LeftEarly:
 
 @dataclass(frozen=True)
 class Period:
+    requests: int
+    costly_requests: int
+    """Those that computed over a quarter of their prompt."""
     prompt_tokens: int
     computed: int
 
@@ -98,7 +101,7 @@ def savings(engines: Sequence[Amounts]) -> Savings:
     def total(name: str, label: str | None = None) -> int:
         return sum(each.of(name, label) for each in figures)
 
-    learns = any(each.of("setting", "learn_budget") for each in figures)
+    learns = total("setting", "learn_budget") > 0
     built = total("own_tokens") - total("check_tokens")
     requests = sum(each.requests for each in figures)
     misses = Counter({reason: total("misses", reason) for reason in Miss})
@@ -127,20 +130,25 @@ def savings(engines: Sequence[Amounts]) -> Savings:
         device_tier_bytes=min((each.of("setting", "device_budget") for each in figures), default=0),
         no_device_tier=next(reasons, None),
         vllm_hits=total("vllm_hits"),
-        left_early=_left_early(figures),
+        left_early=prompts_left_early([figures]),
     )
 
 
-def _left_early(engines: Sequence[Figures]) -> list[LeftEarly]:
-    left, hits = Counter[str](), Counter[str]()
-    for figures in engines:
-        left.update(figures.by_label("left_early"))
-        hits.update(figures.by_label("hits"))
-    return [
-        LeftEarly(prompt, number)
-        for prompt, number in left.most_common()
-        if number >= max(LEAST_LEFT_EARLY, _LEAST_LEFT_EARLY_SHARE * (number + hits[prompt]))
-    ]
+def prompts_left_early(windows: Sequence[Sequence[Figures]]) -> list[LeftEarly]:
+    """Each prompt is judged by the first window that has enough of its requests to tell."""
+    verdicts: dict[str, int] = {}
+    for engines in windows:
+        left, hits = Counter[str](), Counter[str]()
+        for figures in engines:
+            left.update(figures.by_label("left_early"))
+            hits.update(figures.by_label("hits"))
+        for prompt in left.keys() | hits.keys():
+            needed = max(LEAST_LEFT_EARLY, _LEAST_LEFT_EARLY_SHARE * (left[prompt] + hits[prompt]))
+            if left[prompt] >= needed:
+                verdicts.setdefault(prompt, left[prompt])
+            elif hits[prompt] >= LEAST_LEFT_EARLY / _LEAST_LEFT_EARLY_SHARE:
+                verdicts.setdefault(prompt, 0)
+    return [LeftEarly(*each) for each in (+Counter(verdicts)).most_common()]
 
 
 def _problems(figures: Figures) -> Iterator[str]:

@@ -1,53 +1,73 @@
 """Setting a server's last minutes beside the time before, to show when its saving has fallen."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
-from prefixstore.client.diagnose.savings import Period, Savings, Trend, savings
+from prefixstore.client.diagnose.figures import Figures
+from prefixstore.client.diagnose.savings import Period, Savings, Trend, prompts_left_early, savings
 from prefixstore.engine.series import Amounts
 
 _WINDOWS = (1, 2, 5, 10, 20, 60)
 _USUAL_MINUTES = 10
 # Fewer say too little of a period.
 _LEAST_REQUESTS = 20
-# The share that is computed has risen if it is so many times what it was, and so much above it.
-_RISE_FACTOR, _RISE_POINTS = 1.5, 0.1
+_LEAST_MORE_COSTLY = 10
 
 
 def status(amounts_in: Callable[[int], Sequence[Amounts]], minutes: int = 0) -> Savings:
     """`amounts_in` gives each engine's amounts in the last minutes, or with 0 since it began."""
-    asked_for = [minutes] if minutes else _WINDOWS
-    windows = {each: savings(amounts_in(each)) for each in asked_for}
-    whole = savings(amounts_in(0))
-    trends = [trend for each in windows if (trend := _trend(each, windows[each], whole))]
+    amounts = {each: amounts_in(each) for each in (*([minutes] if minutes else _WINDOWS), 0)}
+    windows = {each: [*map(Figures, engines)] for each, engines in amounts.items()}
+    always = _period(windows.pop(0))
+    trends = [trend for each in windows if (trend := _trend(each, _period(windows[each]), always))]
+    found = savings(amounts[minutes])
     if minutes:
-        return replace(windows[minutes], trend=next(iter(trends), None))
-    # A prompt that has been mended is not to be named, nor a new fault lost among old hits.
-    latest = next((each for each in windows.values() if _is_busy(each)), whole)
-    return replace(whole, left_early=latest.left_early, trend=_most_telling(trends))
+        return replace(found, trend=next(iter(trends), None))
+    # By recent requests, so that a mended prompt is not named, nor a new fault lost among old hits.
+    left_early = prompts_left_early([*windows.values()])
+    return replace(found, left_early=left_early, trend=_most_telling(trends))
 
 
-def _is_busy(window: Savings) -> bool:
-    """Whether even a prompt with a small share of the traffic would show in it."""
-    return bool(window.left_early) or window.requests >= 10 * _LEAST_REQUESTS
-
-
-def _trend(minutes: int, window: Savings, whole: Savings) -> Trend | None:
-    if min(window.requests, whole.requests - window.requests) < _LEAST_REQUESTS:
-        return None
-    recent, always = (
-        Period(each.prompt_tokens, each.computed - each.built) for each in (window, whole)
+def _period(engines: Sequence[Figures]) -> Period:
+    return Period(
+        sum(each.requests for each in engines),
+        sum(each.of("costly_requests") for each in engines),
+        sum(each.of("prompt_tokens") for each in engines),
+        sum(each.of("prompt_tokens", "computed") for each in engines),
     )
-    before = Period(always.prompt_tokens - recent.prompt_tokens, always.computed - recent.computed)
-    usual = before.computed_share
-    has_risen = recent.computed_share > max(_RISE_FACTOR * usual, usual + _RISE_POINTS)
+
+
+def _trend(minutes: int, recent: Period, always: Period) -> Trend | None:
+    before = Period(*(a - b for a, b in zip(astuple(always), astuple(recent), strict=True)))
+    if min(recent.requests, before.requests) < _LEAST_REQUESTS:
+        return None
+    has_risen = _is_well_above(recent, before) and _is_beyond_chance(recent, before)
     return Trend(minutes, recent, before, has_risen)
 
 
+def _is_well_above(recent: Period, before: Period) -> bool:
+    """As the alert in examples/alerts.yaml has it."""
+    now, usual = recent.computed_share, before.computed_share
+    saving_has_halved = 1 - now < (1 - usual) / 2
+    return now > usual + 0.1 and (now > 1.5 * usual or saving_has_halved)
+
+
+def _is_beyond_chance(recent: Period, before: Period) -> bool:
+    """A few long requests can lift the share of tokens, but not that of costly requests."""
+    usual = before.costly_requests / before.requests
+    if usual > 0.9:  # then there is hardly room for more, and no request stands out
+        return True
+    expected = usual * recent.requests
+    deviation = math.sqrt(expected * (1 - usual) + 1)
+    return recent.costly_requests >= expected + max(4 * deviation, _LEAST_MORE_COSTLY)
+
+
 def _most_telling(trends: Sequence[Trend]) -> Trend | None:
-    """If the share is up now, the window that best fits the rise. Otherwise the usual one."""
-    if trends and trends[0].has_risen:
-        return max((each for each in trends if each.has_risen), key=_extra_tokens)
+    """The window that best fits a rise, unless that is over. Otherwise the usual one."""
+    risen = [each for each in trends if each.has_risen]
+    if risen and _is_well_above(trends[0].recent, risen[0].before):
+        return max(risen, key=_extra_tokens)
     level = (each for each in trends if not each.has_risen)
     return min(level, key=lambda each: abs(each.minutes - _USUAL_MINUTES), default=None)
 

@@ -20,7 +20,7 @@ from prefixstore.engine.learning.wanted import MIN_GAIN
 from prefixstore.protocol.caching import Caching
 from prefixstore.store.records import TOKEN_BYTES
 
-Verdict = Literal["register", "learn", "register_and_learn", "no_help"]
+Verdict = Literal["register", "learn", "register_and_learn", "no_help", "unknown"]
 # To be worth having, a saving must be this share of what is still computed, and so many tokens a
 # request. Even vLLM's smallest block can leave a request nearly that many to compute again.
 LEAST_SHARE, LEAST_TOKENS = 0.1, 16
@@ -37,6 +37,8 @@ class Totals:
     saved_by_registering: int
     """Less the tokens that it takes to build the states."""
     saved_by_learning: int
+    is_partial: bool = False
+    """Whether it is blind to some of what requests may share: images, or requests not sampled."""
 
     @property
     def saved_by_prefixstore(self) -> int:
@@ -53,7 +55,7 @@ class Totals:
     def verdict(self) -> Verdict:
         left, registering = self.left_by_vllm, self.saved_by_registering
         if not self._is_worth_having(self.saved_by_prefixstore, left):
-            return "no_help"
+            return "unknown" if self.is_partial else "no_help"
         if not self._is_worth_having(registering, left):
             return "learn"
         learns = self._is_worth_having(self.saved_by_learning, left - registering)

@@ -70,6 +70,11 @@ def _verdict(totals: Totals) -> str:
     share = totals.saved_by_prefixstore / max(totals.left_by_vllm, 1)
     each = totals.saved_by_prefixstore / max(totals.inputs, 1)
     saving = f"{share:.0%} of the prompt tokens that vLLM still computes, or {each:,.0f} a request"
+    if totals.verdict == "unknown":
+        return (
+            f"This cannot tell whether prefixstore will help. It would save {saving}, but --learn "
+            "may save more of what the totals leave out, as said above."
+        )
     if totals.verdict == "no_help":
         return f"prefixstore will not help this traffic. It would save {saving}."
     return (

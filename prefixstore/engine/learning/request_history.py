@@ -110,13 +110,15 @@ class RequestHistory:
                 history_entry.branch = node.end // TOKEN_BYTES
         return visit
 
-    def branch_in(self, tokens: bytes, salt: str, adapter: str) -> int:
-        """The longest start of these tokens at which recent requests have parted. Any thread may
-        ask."""
+    def shared_starts(self, tokens: bytes, salt: str, adapter: str) -> list[int]:
+        """The lengths of the longest start of these tokens at which recent requests have parted,
+        and of the longest that was a whole request. Any thread may ask."""
         places = places_in(tokens, self.user_header, ())
         scopes = (each for key, each in self._recorded.copy().items() if key[:2] == (salt, adapter))
-        ends = (n.end for scope in scopes for n in scope.tree.find(tokens, places) if n.ways >= 2)
-        return max(ends, default=0) // TOKEN_BYTES
+        path = [node for scope in scopes for node in scope.tree.find(tokens, places)]
+        branch = max((node.end for node in path if node.ways >= 2), default=0)
+        whole_request = max((node.end for node in path if node.ended), default=0)
+        return [branch // TOKEN_BYTES, whole_request // TOKEN_BYTES]
 
     def clear(self, scope: Scope) -> None:
         if self._recorded.pop(scope.key, None):

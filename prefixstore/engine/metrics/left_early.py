@@ -1,41 +1,76 @@
 """Finding the registered prompt that a request was meant to start with, and leaves early.
 
-Such a request still has most of the prompt's text, and computes it. It is told by whole pieces of
-that text, and never by where it leaves, so the count shows a client no more than a hit would.
+Such a request still has most of the prompt's text, and computes it. Prompts are cut into pieces of
+16 tokens, which are looked for in the request. A client can read the count in the metrics, so it
+depends only on whole pieces: a client who has half of a prompt can test a guess at another piece,
+but never at a single token.
 """
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
 from prefixstore.engine.admission import Admission
-from prefixstore.engine.eligibility import bar, refusal
+from prefixstore.engine.eligibility import UNMATCHED, refusal
+from prefixstore.engine.series import MAX_PROMPT_LABELS
 from prefixstore.engine.states.catalog import Catalog, Entry
 from prefixstore.store.records import TOKEN_BYTES
 
-PIECE_TOKENS, _MOST_PIECES = 16, 8
-# Prompts that open alike sort side by side, so a few on each side of the request are compared.
-_NEIGHBOURS = 8
+PIECE_TOKENS = 16
+_PIECE_BYTES = PIECE_TOKENS * TOKEN_BYTES
+# Of a longer prompt, only so many first tokens are looked for.
+_MOST_TOKENS = 4096
+# A request may have this many tokens more than the prompt, before the prompt's last piece.
+_MOST_INSERTED = 1024
 
 
-def prompt_left_early(admission: Admission, catalog: Catalog) -> str | None:
-    view, cached = admission.view, admission.cached_tokens
-    if view.prompt_length - cached < 2 * PIECE_TOKENS or not catalog.longest or bar(view.traits):
-        return None
-    computed = view.tokens[cached * TOKEN_BYTES :]
-    best, most = None, 0
-    nearby = catalog.nearby(view.tokens, _NEIGHBOURS)
-    for entry in nearby:
-        is_allowed = refusal(view.traits, 0, entry.common, entry.adapter) is None
-        if is_allowed and (found := _pieces_computed(entry, cached, computed)) > most:
-            best, most = entry, found
-    if best is None:
-        return None
-    # If it has all of this prompt or of a longer one, it has missed for some other reason.
-    matched = (each for each in nearby if view.tokens.startswith(each.tokens))
-    return None if any(each.length >= best.length for each in matched) else best.name
+class PromptPieces:
+    """Those of the catalog as it is now, or none if its prompts are too many for a label each."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._prompts: dict[str, Entry] = {}
+        self._owners: dict[bytes, list[str]] = defaultdict(list)
+        for name in catalog.names(MAX_PROMPT_LABELS):
+            for whole in catalog.entries_of([name])[:1]:
+                self._prompts[name] = whole
+                starts = range(0, _piece_count(whole) * _PIECE_BYTES, _PIECE_BYTES)
+                for piece in {whole.tokens[at : at + _PIECE_BYTES] for at in starts}:
+                    self._owners[piece].append(name)
+        self._reach = min(catalog.longest, _MOST_TOKENS) + _MOST_INSERTED
+
+    def prompt_left_early(self, admission: Admission) -> str | None:
+        view, cached = admission.view, admission.cached_tokens
+        if not self._prompts or view.prompt_length - cached < 2 * PIECE_TOKENS:
+            return None
+        if not (isinstance(admission.decision, Entry) or admission.decision in UNMATCHED):
+            return None
+        computed = view.tokens[cached * TOKEN_BYTES : self._reach * TOKEN_BYTES]
+        found = Counter(
+            name for piece in {*self._pieces_in(computed)} for name in self._owners[piece]
+        )
+        best, best_margin = None, 0
+        for name, pieces in found.items():
+            prompt = self._prompts[name]
+            absent = _piece_count(prompt) - cached // PIECE_TOKENS - pieces
+            may_use_it = refusal(view.traits, 0, prompt.common, prompt.adapter) is None
+            if may_use_it and pieces >= 2 and pieces - absent > best_margin:
+                best, best_margin = name, pieces - absent
+        if best is not None and view.tokens.startswith(self._prompts[best].tokens):
+            return None  # it has the whole prompt, whose state was not to be had
+        return best
+
+    def _pieces_in(self, tokens: bytes) -> Iterator[bytes]:
+        """Any 16 tokens in a row of a prompt's text hold the start of a piece. Where none starts,
+        it leaps ever further, so that a request with no prompt in it costs little."""
+        at, leap = 0, _PIECE_BYTES
+        while at < len(tokens):
+            for start in range(at, at + _PIECE_BYTES, TOKEN_BYTES):
+                if (piece := tokens[start : start + _PIECE_BYTES]) in self._owners:
+                    yield piece
+                    at, leap = start + _PIECE_BYTES, _PIECE_BYTES
+                    break
+            else:
+                at, leap = at + leap, leap + _PIECE_BYTES
 
 
-def _pieces_computed(entry: Entry, cached: int, computed: bytes) -> int:
-    """Of the prompt's pieces past the `cached` tokens. It is 0 unless most of them are there."""
-    step = max(PIECE_TOKENS, entry.length // _MOST_PIECES)
-    starts = [at for at in range(0, entry.length - PIECE_TOKENS + 1, step) if at >= cached]
-    pieces = (entry.tokens[at * TOKEN_BYTES : (at + PIECE_TOKENS) * TOKEN_BYTES] for at in starts)
-    found = sum(piece in computed for piece in pieces)
-    return found if found >= 2 and 2 * found > len(starts) else 0
+def _piece_count(prompt: Entry) -> int:
+    return min(prompt.length, _MOST_TOKENS) // PIECE_TOKENS

@@ -7,7 +7,7 @@ from prefixstore.common.log import log
 from prefixstore.engine.admission import Admission
 from prefixstore.engine.counters import Counters
 from prefixstore.engine.eligibility import Miss, remedy
-from prefixstore.engine.metrics.left_early import prompt_left_early
+from prefixstore.engine.metrics.left_early import PromptPieces
 from prefixstore.engine.optional import OptionalPart, optional
 from prefixstore.engine.states.catalog import Catalog, Entry
 
@@ -24,7 +24,7 @@ class LogAdvice(OptionalPart):
 
     def __init__(self, catalog: Catalog, learns: bool, counters: Counters) -> None:
         self._catalog, self._learns, self._counters = catalog, learns, counters
-        self._version = catalog.version
+        self._version, self._pieces = catalog.version, PromptPieces(catalog)
         self._misses: Counter[Miss] = Counter()
         """Since the last hit."""
         self._has_warned_of_misses = False
@@ -35,11 +35,12 @@ class LogAdvice(OptionalPart):
     def count(self, clients: Sequence[Admission]) -> None:
         if self._version != self._catalog.version:
             self._version, self._has_warned_of_misses = self._catalog.version, False
+            self._pieces = PromptPieces(self._catalog)
             self._misses.clear()
             self._left_early.clear()
         for each in clients:
             decision = each.decision
-            if (prompt := prompt_left_early(each, self._catalog)) is not None:
+            if (prompt := self._pieces.prompt_left_early(each)) is not None:
                 self._count_left_early(prompt)
             elif isinstance(decision, Miss) and not each.is_served_by_vllm:
                 self._count_miss(decision)

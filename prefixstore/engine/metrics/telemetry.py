@@ -87,10 +87,11 @@ class Telemetry(OptionalPart):
         for admission in clients:
             by_decision[admission.decision].append(admission)
         for decision, alike in by_decision.items():
-            prompt = cached = ours = vllm_only = splits = served_by_vllm = 0
+            prompt = cached = ours = vllm_only = splits = served_by_vllm = costly = 0
             for each in alike:
                 prompt += each.view.prompt_length
                 cached += each.cached_tokens
+                costly += each.cached_tokens < 0.75 * each.view.prompt_length
                 if each.external_tokens:
                     ours += each.external_tokens
                     splits += self._caching.splits_hit(each.cached_tokens, each.view.length)
@@ -100,6 +101,7 @@ class Telemetry(OptionalPart):
             add("prompt_tokens", "vllm", cached - ours)
             add("prompt_tokens", "prefixstore", ours)
             add("prompt_tokens", "computed", prompt - cached)
+            add("costly_requests", "", costly)
             add("vllm_only_tokens", "", vllm_only)
             if isinstance(decision, Miss):
                 add("vllm_hits", "", served_by_vllm)

@@ -98,12 +98,6 @@ class Catalog:
                         reason = why or Miss.NO_NEW_TOKEN
             return usable or reason or self._mismatch(tokens)
 
-    def nearby(self, tokens: bytes, each_side: int) -> list[Entry]:
-        """The states whose tokens sort beside these."""
-        with self._lock:
-            keys = self._index.neighbours(tokens, each_side)
-            return [entry for key in keys for entry in self._index.values[key]]
-
     def entry(self, revision: str) -> Entry | None:
         entry = self._entries.get(revised_state(revision))
         return entry if entry is not None and entry.revision == revision else None

@@ -43,10 +43,10 @@ class PrefixIndex(Generic[V]):
             key = self._parents[key]
         return found
 
-    def neighbours(self, query: bytes, each_side: int = 1) -> list[bytes]:
-        """The keys that sort beside `query`. One of them shares the longest start with it."""
+    def neighbours(self, query: bytes) -> list[bytes]:
+        """At most two keys, one of which shares the longest start with `query`."""
         at = bisect_right(self._keys, query)
-        return self._keys[max(at - each_side, 0) : at + each_side]
+        return self._keys[max(at - 1, 0) : at + 1]
 
     def _at_or_before(self, query: bytes) -> bytes:
         at = bisect_right(self._keys, query)
