@@ -9,10 +9,9 @@ import ijson
 from prefixstore.common.display import count
 from prefixstore.common.errors import PrefixStoreError
 from prefixstore.common.progress import Progress
-from prefixstore.prompts.requests import read_request
+from prefixstore.prompts.requests import has_request_fields, read_request, unwrapped
 from prefixstore.prompts.routes import (
     Body,
-    is_request,
     objects_in,
 )
 from prefixstore.prompts.text import (
@@ -80,8 +79,8 @@ class Log:
         if not self.requests:
             raise PrefixStoreError(
                 f"{label(self._path)} holds no requests in a format that is read. Those are "
-                "request bodies, OpenAI batch lines, and the records of LiteLLM and Langfuse, as "
-                f"JSON Lines or a JSON array. {self._first_problem}"
+                "request bodies, batches for OpenAI or Anthropic, and the records of LiteLLM and "
+                f"Langfuse, as JSON Lines or a JSON array. {self._first_problem}"
             )
 
     def warn_of_skipped(self, progress: Progress) -> None:
@@ -94,8 +93,8 @@ class Log:
 def logged_requests(path: str) -> Iterator[Body | PrefixStoreError]:
     """Each request, or why a record is none."""
     for where, value in records(path):
-        page = value.get("data") if isinstance(value, dict) and not is_request(value) else None
-        many = page or value
+        is_page = isinstance(value, dict) and not has_request_fields(value)
+        many = (value.get("data") or value.get("requests") if is_page else None) or value
         for each in many if isinstance(many, list) and "role" not in _first(many) else [value]:
             try:
                 if isinstance(each, PrefixStoreError):
@@ -118,7 +117,10 @@ def _from_envelope(record: Body, where: str) -> Any:
         return _from_langfuse(record, where)
     if "input" in record and str(record.get("type")).isupper():
         return _from_langfuse(record, where)
-    return record["request"] if isinstance(record.get("request"), dict) else record
+    if isinstance(record.get("request"), dict):
+        url, body = unwrapped(record["request"])
+        return {"url": url or record.get("url") or record.get("path"), "body": body}
+    return record
 
 
 def _from_litellm(record: Body, where: str) -> Body:

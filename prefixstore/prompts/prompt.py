@@ -8,9 +8,10 @@ import msgspec
 from blake3 import blake3
 
 from prefixstore.common.errors import PrefixStoreError
+from prefixstore.prompts.equivalents import ORIGINAL, fixed_part
 from prefixstore.prompts.passages import first_media, passages, replaced, up_to
-from prefixstore.prompts.placeholders import is_placeholder
-from prefixstore.prompts.requests import each_input, read_request, token_ids
+from prefixstore.prompts.placeholders import before_placeholder, is_placeholder
+from prefixstore.prompts.requests import checked_request, each_input, read_request, token_ids
 from prefixstore.prompts.routes import (
     LEADING_FIELDS,
     Body,
@@ -52,17 +53,14 @@ class Prompt(msgspec.Struct, frozen=True):
         check_name(self.name)
         where = f"The prompt {self.name!r}"
         body = parse_json(self.body, where)
-        if fixed_fields(read_request(body, where), where) != body:
+        is_plain = isinstance(body, dict) and ORIGINAL not in body and None not in body.values()
+        if not is_plain or fixed_fields(checked_request(body, where), where) != body:
             raise PrefixStoreError(f"{where} has fields that a prompt may not have.")
 
 
 def make_prompt(name: str, body: Any, where: str, **flags: Any) -> Prompt:
     fixed = _up_to_cache_mark(fixed_fields(read_request(body, where), where))
-    # A last user text that is only another library's placeholder stands for the input too.
-    texts = passages(fixed)
-    if texts and texts[-1].role == "user" and is_placeholder(texts[-1].text):
-        fixed = replaced(fixed, texts[-1].path, MARKER)
-    text = json.dumps(fixed, ensure_ascii=False)
+    text = json.dumps(_with_placeholders_as_input(fixed), ensure_ascii=False)
     try:
         (text + flags.get("adapter", "")).encode()
     except UnicodeError:
@@ -99,6 +97,8 @@ def require_text(body: Body, where: str) -> None:
 
 def fixed_fields(body: Body, where: str) -> Body:
     """The part of a request that decides its leading tokens. Of several inputs, what they share."""
+    if ORIGINAL in body:
+        body = read_request(fixed_part(body[ORIGINAL], MARKER), where)
     require_text(body, where)
     first, *others = inputs = each_input(body)
     if tokens := token_ids(first):
@@ -116,6 +116,25 @@ def fixed_fields(body: Body, where: str) -> Body:
         if (shared := shared_start(texts)) != max(texts):
             return dict(replaced(fixed, passage.path, shared + MARKER))
     return fixed
+
+
+def _with_placeholders_as_input(body: Body) -> Body:
+    """Another library's placeholders stand for the input in the last question, and in its reply.
+
+    A question may be one and nothing else, or both texts may have one. Beside a fixed text, only
+    `{{ name }}` counts, since an example's reply can be "{}" or "[SPAM]". The rest get stops.
+    """
+    spoken = [each for each in passages(body) if each.role != "system"]
+    reply = [spoken.pop()] if spoken and spoken[-1].role == "assistant" else []
+    last = [each for each in spoken[-1:] if each.role == "user"] + reply
+    starts = [before_placeholder(each.text) for each in last]
+    are_all_open = None not in starts
+    for passage, start in zip(last, starts, strict=True):
+        if is_placeholder(passage.text) and (are_all_open or "{{" in passage.text):
+            body = replaced(body, passage.path, MARKER)
+        elif are_all_open and len(last) == 2 and MARKER not in passage.text:
+            body = replaced(body, passage.path, f"{start}{MARKER}")
+    return body
 
 
 def _up_to_cache_mark(body: Body) -> Body:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from prefixstore.common.errors import PrefixStoreError, RefusedError
+from prefixstore.prompts.equivalents import ORIGINAL, each_original, equivalent, unusual_route
 from prefixstore.prompts.routes import (
     DOCUMENT_FIELDS,
     ENDING_FIELDS,
@@ -20,22 +21,35 @@ from prefixstore.prompts.routes import (
     route_of,
     without_other_routes_texts,
 )
+from prefixstore.prompts.unknown_routes import check_path, check_shape
 
 MAX_TOKEN_ID = 2**31 - 1
 # The most that `explain` and `verify` take.
 MAX_INPUTS = 1000
+# Where a batch's line has its request: in OpenAI's format, Anthropic's and Bedrock's.
+_WRAPPERS = ("body", "params", "modelInput")
 
 T = TypeVar("T")
 
 
 def read_request(value: Any, where: str) -> Body:
-    """A checked body, from itself, a list of its messages, or a line of OpenAI's batch format."""
-    url = ""
-    if isinstance(value, dict) and isinstance(value.get("body"), dict):
-        url, value = str(value.get("url")), value["body"]
+    """A checked body, from itself, a list of its messages, or a line of a batch.
+
+    That of an unusual route becomes its equivalent.
+    """
+    url, value = unwrapped(value)
+    check_path(url, where)
     if objects_in(value):
         value = {"messages": value}
     body = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
+    body.pop(ORIGINAL, None)
+    body = equivalent(body, where, url)
+    check_shape(body, where)
+    return checked_request(body, where, url)
+
+
+def checked_request(body: Body, where: str, url: str = "") -> Body:
+    """A body of a usual route, in the one spelling that the rest of the package expects."""
     if not is_request(body):
         raise PrefixStoreError(
             f'{where} is not a request. Give a JSON object with "messages", "prompt", "input", '
@@ -59,6 +73,24 @@ def read_request(value: Any, where: str) -> Body:
     return body
 
 
+def unwrapped(value: Any) -> tuple[str, Any]:
+    """The path that it was sent to, if a record says so, and the body as it was sent."""
+    if not isinstance(value, dict):
+        return "", value
+    if isinstance(value.get(ORIGINAL), dict):
+        return "", value[ORIGINAL]
+    for name in _WRAPPERS[:1] if has_request_fields(value) else _WRAPPERS:
+        if isinstance(value.get(name), dict):
+            url = str(value.get("url") or value.get("path") or "")
+            return url.partition("?")[0].rstrip("/"), value[name]
+    return "", value
+
+
+def has_request_fields(value: Any) -> bool:
+    """Of any route that is read."""
+    return is_request(value) or (isinstance(value, dict) and unusual_route(value) is not None)
+
+
 def each_input(body: Body) -> list[Body]:
     """One body for each sequence that the engine will see. Pairs become a query and a document."""
     if route_of(body) is Route.SCORE:
@@ -72,7 +104,11 @@ def each_input(body: Body) -> list[Body]:
         return [rest | {"query": query, "documents": [document]} for query, document in pairs]
     for name, kinds in (("prompt", str | list), ("input", str | list), ("messages", list)):
         if isinstance(many := body.get(name), list) and many and isinstance(many[0], kinds):
-            return [body | {name: each} for each in many]
+            inputs = [body | {name: each} for each in many]
+            if ORIGINAL in body:
+                for each, original in zip(inputs, each_original(body[ORIGINAL]), strict=True):
+                    each[ORIGINAL] = original
+            return inputs
     return [body]
 
 

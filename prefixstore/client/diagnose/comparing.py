@@ -48,6 +48,8 @@ def distance(a: Scores, b: Scores) -> float:
 
 def is_changed(a: Body, b: Body) -> bool:
     """Whether a client would see two different answers."""
+    if "answers" in a:
+        return _is_decided_otherwise(a["answers"], b["answers"])
     if "data" not in a:
         return bool(_said(a) != _said(b))
     (ours,), (theirs,) = a["data"], b["data"]
@@ -60,6 +62,17 @@ def is_changed(a: Body, b: Body) -> bool:
     if "probs" in ours:
         return bool(abs(ours["probs"][0] - theirs["probs"][0]) > SCORE_STEP)
     return _pooled_distance(a, b) ** 2 / 2 > COSINE_STEP
+
+
+def _is_decided_otherwise(a: Any, b: Any) -> bool:
+    """A decision's answers hold choices, and probabilities or scores."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() != b.keys() or any(_is_decided_otherwise(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) != len(b) or any(map(_is_decided_otherwise, a, b))
+    if isinstance(a, float) and isinstance(b, float):
+        return not abs(a - b) <= SCORE_STEP * max(1, abs(a))
+    return bool(a != b)
 
 
 def _pooled_distance(a: Body, b: Body) -> float:

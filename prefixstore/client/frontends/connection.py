@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from prefixstore.common.errors import NotListeningError, PrefixStoreError, RefusedError, UsageError
+from prefixstore.prompts.equivalents import ORIGINAL, unusual_route
 from prefixstore.prompts.requests import as_sent
 from prefixstore.prompts.routes import Body, Route
 
@@ -109,8 +110,18 @@ class Connection:
             self._served[route] = self.request("GET", route).status_code == 405
         return self._served[route]
 
+    def is_paused(self) -> bool:
+        """A sleeping engine is paused too. False if the server does not say."""
+        with suppress(PrefixStoreError, TypeError, KeyError):
+            return bool(self._call_once("GET", "/is_paused", None)["is_paused"])
+        return False
+
     def send(self, body: Body) -> Any:
         """Run one input, on whichever route it is for."""
+        if (original := body.get(ORIGINAL)) and (path := unusual_route(original)):
+            ours = {name: body[name] for name in ("model", "cache_salt") if name in body}
+            # Requests that run together may not share an id.
+            return self.post(path, {k: v for k, v in original.items() if k != "request_id"} | ours)
         route, sent = as_sent(body, self.generates)
         paths = (CLASSIFY, EMBED, route) if route is Route.INPUT else (route,)
         return self.post(next(filter(self.serves, paths), route), sent)
