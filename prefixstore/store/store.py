@@ -37,6 +37,7 @@ class Store(Database):
         self, path: Path, progress: Progress = SILENT, max_wait: float | None = None
     ) -> None:
         super().__init__(Folder(path), progress, max_wait)
+        self.progress = progress
         self.path = path
 
     def settings(self) -> Settings:

@@ -1,6 +1,7 @@
 """A server that someone else started with the connector alone, and `attach` beside it."""
 
 import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from engines import ROUNDING, tokens
 from miniatures import miniature
 from prefixstore.store.store import Store
 from s3 import free_ports
-from servers import VLLM_ARGS, VLLM_SERVE, Server, add_without_state, attached
+from servers import CLI, VLLM_ARGS, VLLM_SERVE, Server, add_without_state, attached
 from stores import eventually
 
 pytestmark = pytest.mark.engine
@@ -45,6 +46,7 @@ def test_attach_waits_builds_follows_learns_and_outlives_a_restart(store, tmp_pa
             assert admin.metric("vllm:prefixstore_follow_up", "none") == {None: 1}
             an_idle_server_shows_that_a_prompt_was_built(server, store)
             a_forced_reset_succeeds_beside_builds(server, store, tmp_path)
+            register_says_that_it_waits_for_a_paused_engine(server, store, tmp_path)
             another_store_is_not_pruned(server, manifest, Store(tmp_path / "other"))
         eventually(lambda: admin.readiness() == 503)
 
@@ -79,6 +81,18 @@ def a_forced_reset_succeeds_beside_builds(server, store, folder):
         done.set()
     assert (registered.code, resets.result()) == (0, {200}), registered.err
     assert server.ask([*tokens(40, 23), 9]).cached == 40
+
+
+def register_says_that_it_waits_for_a_paused_engine(server, store, folder):
+    (folder / "late.json").write_text(json.dumps({"prompt_token_ids": tokens(40, "late")}))
+    server.post("/pause?mode=keep&clear_cache=false")
+    words = [*CLI, "register", folder / "late.json", "--store", store.path]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        said = process.stderr.readline()
+        server.post("/resume")
+        process.communicate()
+    assert ("It is paused" in said, "/resume" in said, process.returncode) == (True, True, 0), said
+    assert server.ask([*tokens(40, "late"), 9]).cached == 40
 
 
 def another_store_is_not_pruned(server, manifest, other):

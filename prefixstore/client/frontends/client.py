@@ -18,6 +18,7 @@ from prefixstore.client.frontends.frontend import (
 from prefixstore.client.frontends.live_engine import LiveEngine, find_engine
 from prefixstore.client.frontends.public_routes import PublicRoutes
 from prefixstore.common.errors import PrefixStoreError, RefusedError
+from prefixstore.common.progress import SILENT, Progress
 from prefixstore.common.threads import in_thread
 from prefixstore.prompts.requests import rendered_fields, send_with_usable_tool_choice
 from prefixstore.prompts.routes import Body
@@ -27,12 +28,19 @@ from prefixstore.store.records import unpack_tokens
 
 # Under /v1, so that vLLM's API key guards it. It is between our own processes, and not public.
 RENDER_ROUTE = "/v1/prefixstore/render"
+_PAUSE_CHECK_SECONDS = 3
 
 T = TypeVar("T")
 
 
-def connect(url: str, api_key: str | None, folder: Folder, certificate: str = "") -> "Client":
-    return Client(open_http(url, api_key, certificate), socket_of(url), folder)
+def connect(
+    url: str,
+    api_key: str | None,
+    folder: Folder,
+    certificate: str = "",
+    progress: Progress = SILENT,
+) -> "Client":
+    return Client(open_http(url, api_key, certificate), socket_of(url), folder, progress=progress)
 
 
 class Client(Connection):
@@ -42,17 +50,18 @@ class Client(Connection):
         socket: str | None = None,
         folder: Folder | None = None,
         rank: int | None = None,
+        progress: Progress = SILENT,
     ) -> None:
         """`folder` is that of the store that the server is thought to run on."""
         super().__init__(http, socket, rank)
-        self._folder = folder
+        self._folder, self._progress = folder, progress
         self.process = 0
         """The API server's, if we started it."""
         self._public = PublicRoutes(self, self._observed_tokens)
 
     def aimed_at(self, rank: int | None) -> Self:
         """It also forgets what was known of the server, which may have restarted."""
-        return type(self)(self.http, self.socket, self._folder, rank)
+        return type(self)(self.http, self.socket, self._folder, rank, self._progress)
 
     def render(self, body: Body) -> list[int]:
         return send_with_usable_tool_choice(self._render, rendered_fields(body))
@@ -76,7 +85,16 @@ class Client(Connection):
             body = {"prompt_token_ids": each.tokens, "cache_salt": each.salt} | options
             return self.send(body | {"model": each.adapter or self.model})
 
-        return at_once([functools.partial(send, each) for each in prefills])
+        jobs = [functools.partial(send, each) for each in prefills]
+        answers = in_thread(functools.partial(at_once, jobs))
+        while wait([answers], _PAUSE_CHECK_SECONDS).not_done:
+            if self.is_paused():
+                self._progress.note(
+                    f"Waiting for the engine at {self.shown_url}. It is paused or asleep, and runs "
+                    "nothing until it gets a POST to /resume or /wake_up."
+                )
+                break
+        return answers.result()
 
     @property
     def pools_every_token(self) -> bool:

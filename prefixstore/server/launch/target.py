@@ -81,7 +81,8 @@ def client_for(store: Store, url: str, api_key: str | None) -> Client:
         with suppress(PrefixStoreError):  # the server will ask for the key
             api_key = arguments.value(expanded(["--config", server.config]), "--api-key")
     readable = os.access(server.certificate, os.R_OK)
-    return connect(url, api_key, store.folder, server.certificate if readable else "")
+    certificate = server.certificate if readable else ""
+    return connect(url, api_key, store.folder, certificate, store.progress)
 
 
 def admin_for(store: Store, target: Target, needs_store: bool = True) -> Admin | None:
