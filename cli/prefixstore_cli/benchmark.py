@@ -42,7 +42,8 @@ def bench(
     column: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="The field or column that holds the query, or its number from 1."
+            metavar="NAME",
+            help="The query's field or column, or its number from 1. Needed if there is any doubt.",
         ),
     ] = None,
     raw: Raw = False,

@@ -163,7 +163,7 @@ def test_a_csv_that_would_have_to_be_guessed_at_is_refused(save):
     path = save("q.csv", "frage,label\nWo?,a\nWann, bitte?,b\n")
     with pytest.raises(PrefixStoreError, match="--column"):
         read_queries(path)
-    with pytest.raises(PrefixStoreError, match=r"Row 2 .* more cells"):
+    with pytest.raises(PrefixStoreError, match=r"line 3 .* 3 cells"):
         read_queries(path, "Frage")
 
 
