@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Context, Exit, Option
 
 from prefixstore.common.errors import UsageError
-from prefixstore.prompts.files import read_prompts
-from prefixstore.store.summary import Registered
+from prefixstore.prompts.files import Selection, read_all
+from prefixstore.prompts.served import Served
+from prefixstore.store.summary import Registered, with_doubts
 from prefixstore_cli.flags import (
     ApiKey,
     AsJson,
@@ -32,6 +33,7 @@ from prefixstore_cli.output import (
 
 # After more prompts than this, `show` gives their stops.
 _STOPS_SHOWN_FOR = 20
+_NAMES_SHOWN = 5
 
 
 def register(
@@ -71,7 +73,8 @@ def register(
 
     Example: prefixstore register intent.txt --model Qwen/Qwen3.5-0.8B -- --max-model-len 4096
     """
-    prompts = read_prompts(files, name=name, raw=raw, pin=pin, common=common, adapter=adapter)
+    flags = {"pin": pin, "common": common, "adapter": adapter}
+    prompts, doubts = read_all([Selection(files, name, raw, flags)], pipes=True)
     from prefixstore.client.building import service
     from prefixstore.server.launch.target import Target, engine_source
 
@@ -85,7 +88,7 @@ def register(
             settings = target.settings(service.prepare(opened, prompts))
             engine = None if no_build else engine_source(opened, settings, target, progress)
             results = service.register(opened, prompts, settings, engine, force, progress=progress)
-    report(results, as_json)
+    report(with_doubts(results, doubts), as_json)
 
 
 def apply(
@@ -135,7 +138,7 @@ def apply(
                 dry_run=dry_run,
                 progress=progress,
             )
-    changes, results = done.differences, done.prompts
+    changes, results = done.differences, with_doubts(done.prompts, wanted.doubts)
     actions = {
         "add": changes.add,
         "change": changes.change,
@@ -154,7 +157,10 @@ def apply(
             say("The store matches the manifest.")
         if changes.extra and not prune:
             warn(f"Not in the manifest, and kept without --prune: {', '.join(changes.extra)}")
-    _report(results, table=bool(results) and not as_json)
+    changed = {*changes.add, *changes.change}
+    if not as_json and (news := [e for e in results if e.built or e.prompt.name in changed]):
+        _say_results(news)
+    _say_warnings(results)
     raise Exit(int(check and differs))
 
 
@@ -168,21 +174,34 @@ def _status(result: Registered) -> str:
 
 
 def _flat(result: Registered) -> dict[str, object]:
-    return prompt_json(result.prompt) | {"built": result.built, "warnings": result.warnings}
+    more = {"built": result.built, "warnings": result.warnings, "serves": result.serves}
+    return prompt_json(result.prompt) | {k: v for k, v in more.items() if v is not None}
 
 
 def report(results: Sequence[Registered], as_json: bool) -> None:
     if as_json:
         say_json([_flat(result) for result in results])
-    _report(results, table=not as_json)
+    else:
+        _say_results(results)
+    _say_warnings(results)
 
 
-def _report(results: Sequence[Registered], table: bool) -> None:
-    if table:
-        say_prompts((each.prompt, _status(each)) for each in results)
-        if len(results) <= _STOPS_SHOWN_FOR:
-            for each in results:
-                say_stops(each.prompt)
+def _say_results(results: Sequence[Registered]) -> None:
+    say_prompts((each.prompt, _status(each)) for each in results)
+    alike: dict[Served, list[str]] = {}
+    for each in results:
+        if each.serves:
+            alike.setdefault(each.serves, []).append(each.prompt.name)
+    for served, names in alike.items():
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        who = ", ".join(names[:_NAMES_SHOWN]) + more
+        say(f"{who}: for {', '.join(served.routes)}: {served.turn}")
+    if len(results) <= _STOPS_SHOWN_FOR:
+        for each in results:
+            say_stops(each.prompt)
+
+
+def _say_warnings(results: Sequence[Registered]) -> None:
     for each in results:
         for warning in each.warnings:
             warn(f"Warning for {each.prompt.name}: {warning}")

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 from prefixstore.common.display import format_size
 from prefixstore.common.errors import PrefixStoreError, UsageError
 from prefixstore.prompts.formats import parse_toml, parse_yaml
+from prefixstore.prompts.other_formats import FRONT_MATTER, doubt_about
 from prefixstore.prompts.prompt import Prompt, make_prompt, normal_name
-from prefixstore.prompts.routes import QUERY_FIELDS, is_request, objects_in
+from prefixstore.prompts.requests import has_request_fields, unwrapped
+from prefixstore.prompts.routes import QUERY_FIELDS, objects_in
 from prefixstore.prompts.text import MAX_FILE_BYTES, STDIN, label, parse_json, read_text
 
 MAX_PROMPTS = 100_000
 MAX_TOTAL_BYTES = 512 * 2**20
 FOLDER_SUFFIXES = (".txt", ".md", ".json", ".prompt")
-FRONT_MATTER = re.compile(r"\A\s*+---[ \t]*\r?\n(?:[^\n]*+\n){0,1000}?---[ \t]*(?:\r?\n|\Z)")
 _PARSERS = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": parse_toml}
 _ROLE_MARK = re.compile(r"\{\{ *role +[\"']")
 
@@ -32,13 +33,19 @@ class Selection(NamedTuple):
     flags: Mapping[str, Any] = {}
 
 
+class Read(NamedTuple):
+    prompts: list[Prompt]
+    doubts: dict[str, str]
+    """By prompt, a warning that its file may be more than the plain text that it was taken for."""
+
+
 def read_prompts(
     paths: Sequence[str], *, name: str | None = None, raw: bool = False, **flags: Any
 ) -> list[Prompt]:
-    return read_all([Selection(paths, name, raw, flags)], pipes=True)
+    return read_all([Selection(paths, name, raw, flags)], pipes=True).prompts
 
 
-def read_all(selections: Iterable[Selection], pipes: bool) -> list[Prompt]:
+def read_all(selections: Iterable[Selection], pipes: bool) -> Read:
     """Every limit is checked before any file is read. `pipes` allows those named one by one."""
     chosen: dict[str, tuple[str, Selection]] = {}
     total = 0
@@ -58,10 +65,13 @@ def read_all(selections: Iterable[Selection], pipes: bool) -> list[Prompt]:
                     f"The prompt files come to over the limit of {format_size(MAX_TOTAL_BYTES)} "
                     f"for one command, at {file}. Check that they are the files you meant."
                 )
-    return [
-        make_prompt(name, _body(file, selection.raw), label(file), **selection.flags)
-        for name, (file, selection) in chosen.items()
-    ]
+    read = Read([], {})
+    for name, (file, selection) in chosen.items():
+        body, doubt = _body(file, selection.raw)
+        read.prompts.append(make_prompt(name, body, label(file), **selection.flags))
+        if doubt:
+            read.doubts[name] = doubt
+    return read
 
 
 def check_count(number: int) -> None:
@@ -115,15 +125,16 @@ def expand(path: str) -> list[str]:
     return files
 
 
-def _body(file: str, raw: bool) -> Any:
+def _body(file: str, raw: bool) -> tuple[Any, str | None]:
+    """And any doubt that a file of plain text is that."""
     text = read_text(file)
     suffix = Path(file.lower().removesuffix(".gz")).suffix
     if suffix in _PARSERS and not raw:
-        return _parsed(file, text, _PARSERS[suffix])
+        return _parsed(file, text, _PARSERS[suffix]), None
     if suffix in (".json", ".jsonl", ".ndjson") or (
         file == STDIN and not raw and _is_request(text)
     ):
-        return parse_json(text, label(file))
+        return parse_json(text, label(file)), None
     is_template_format = suffix in (".prompt", ".prompty")
     if is_template_format and (FRONT_MATTER.match(text) or _ROLE_MARK.search(text)):
         raise PrefixStoreError(
@@ -131,16 +142,15 @@ def _body(file: str, raw: bool) -> Any:
             "anything is sent. Register the system text alone in a .txt file, placeholders and "
             "all, or one request as it is sent in a .json file."
         )
-    return {"prompt": text} if raw else {"messages": [{"role": "system", "content": text}]}
+    body = {"prompt": text} if raw else {"messages": [{"role": "system", "content": text}]}
+    return body, doubt_about(file, text, raw)
 
 
 def _parsed(file: str, text: str, parse: Callable[[str], Any]) -> Any:
     try:
         value = json.loads(json.dumps(parse(text), default=str))  # TOML has dates
-        if not (is_request(value) or objects_in(value)):
+        if not (has_request_fields(unwrapped(value)[1]) or objects_in(value)):
             raise ValueError('it has neither a list of messages, nor "messages" or "prompt"')
-        if "system" in value and "messages" not in value and ("prompt" in value or "user" in value):
-            raise ValueError("its two texts must be written as a list of messages")
     except (ValueError, RecursionError) as error:
         raise PrefixStoreError(
             f"{file} cannot be read as a request: {str(error)[:200]}. Correct it, or if it is "
@@ -152,13 +162,7 @@ def _parsed(file: str, text: str, parse: Callable[[str], Any]) -> Any:
 def _is_request(text: str) -> bool:
     """Standard input has no suffix to go by."""
     keys = (
-        "messages",
-        "prompt",
-        "prompt_token_ids",
-        "role",
-        "system",
-        "instructions",
-        "input",
-        *QUERY_FIELDS,
+        *("messages", "prompt", "prompt_token_ids", "role", "system", "instructions", "input"),
+        *("token_ids", "texts", "inputs", "questions", *QUERY_FIELDS),
     )
     return text.lstrip().startswith(("{", "[")) and any(f'"{key}"' in text for key in keys)

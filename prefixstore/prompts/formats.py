@@ -25,8 +25,12 @@ def parse_yaml(text: str) -> Any:
         written = ""
         for piece in json.JSONEncoder(default=str).iterencode(yaml.safe_load(text)):
             written += piece
-            if len(written) > 10 * MAX_YAML_CHARACTERS or "\\u0000" in piece:
-                raise ValueError("it holds a zero byte, or its aliases make it too large")
+            if len(written) > 10 * MAX_YAML_CHARACTERS:
+                raise ValueError("its aliases make it too large")
+            if "\\u0000" in piece.replace("\\\\", ""):  # JSON doubles a backslash that is text
+                raise ValueError(
+                    "it holds a zero byte. To write \\u0000 as text, use single quotes around it"
+                )
         return json.loads(written)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

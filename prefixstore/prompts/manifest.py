@@ -51,6 +51,8 @@ class Manifest:
     learn_budget: int | None
     lists_prompts: bool
     """False if it has no `prompt` key at all, as when it was cut off. It then removes nothing."""
+    doubts: dict[str, str]
+    """Warnings about the prompts' files, by name."""
 
 
 def no_prompts_listed(path: str) -> PrefixStoreError:
@@ -90,7 +92,7 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
     for each in paths if confined else ():
         if "\0" in each or not Path(os.path.realpath(each)).is_relative_to(os.path.realpath(base)):
             raise PrefixStoreError(f"{each} is outside the followed manifest's folder. Move it in.")
-    prompts = read_all(selections, pipes=False)
+    prompts, doubts = read_all(selections, pipes=False)
     device, host, learned = (
         None if value is None else parse_size(value, f"A budget in {path}")
         for value in (document.device_budget, document.host_budget, document.learn_budget)
@@ -109,4 +111,5 @@ def read_manifest(path: str, confined: bool = False) -> Manifest:
         document.learn,
         learned,
         lists_prompts=document.prompt is not None,
+        doubts=doubts,
     )

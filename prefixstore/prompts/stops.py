@@ -17,7 +17,7 @@ from prefixstore.prompts.boundary import (
     with_input,
     with_lf,
 )
-from prefixstore.prompts.files import FRONT_MATTER
+from prefixstore.prompts.other_formats import FRONT_MATTER
 from prefixstore.prompts.passages import (
     Passage,
     edited,

@@ -1,10 +1,11 @@
 """What a store holds, as reports show it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.prompts.served import Served
 from prefixstore.store.bindings import Engine, ranked_bindings
 from prefixstore.store.records import Binding, Fingerprint
 from prefixstore.store.store import Store, require_prompt
@@ -47,6 +48,17 @@ class Registered:
     built: bool
     """False if the prompt already had these states."""
     warnings: tuple[str, ...] = ()
+    serves: Served | None = None
+
+
+def with_doubts(results: Sequence[Registered], doubts: Mapping[str, str]) -> list[Registered]:
+    """Each with the warning about its file first, if there is one."""
+    return [
+        replace(each, warnings=(doubt, *each.warnings))
+        if (doubt := doubts.get(each.prompt.name))
+        else each
+        for each in results
+    ]
 
 
 @dataclass(frozen=True)

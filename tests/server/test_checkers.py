@@ -16,6 +16,7 @@ from servers import SERVE, VLLM_ARGS, VLLM_SERVE, Server, cached
 
 pytestmark = pytest.mark.engine
 CHECKERS, KEY = CASES / "checkers", "example-key"
+REAL = CASES / "real-files"
 CLASSIFY = Path(__file__).parents[2] / "examples" / "classify.py"
 QUERIES = [f"{word} it?" for word in sorted({*SHOP.lower().split()}) if word.isalpha()]
 
@@ -52,6 +53,18 @@ def suggested(run, log, *words):
     report = run("suggest", log, "--json", *words).json()
     assert not report["manifest"] or run("apply", report["manifest"], *words).code == 0
     return report["prompts"]
+
+
+def real(file):
+    text = (REAL / file).read_text()
+    return [*map(json.loads, text.splitlines() if file.endswith(".jsonl") else [text])]
+
+
+def saved_by(server, route, body):
+    name = "vllm:prefixstore_tokens_saved_total"
+    before = server.metric(name, "engine").total()
+    server.post(route, **body)
+    return server.metric(name, "engine").total() - before
 
 
 class TestAnImageClassifierUnderVllmServe:
@@ -96,6 +109,56 @@ class TestAnImageClassifierUnderVllmServe:
         text = (CHECKERS / "chat-prompt.yaml").read_text()
         Path("typo.yaml").write_text(text.replace("role: system", "role: System"))
         assert "role 'System'" in run("register", "typo.yaml", "--url", server.url).err
+
+    @pytest.mark.parametrize(
+        ("file", "route", "length"),
+        [("scoring.jsonl", "/generative_scoring", 134), ("decisions.jsonl", "/v1/systemone", 134)],
+    )
+    def test_a_body_with_items_or_questions_is_registered_explained_and_verified(
+        self, run, server, store, remote, file, route, length
+    ):
+        url, (first, second, *_) = ("--url", server.url), real(file)
+        Path("one.json").write_text(json.dumps(first))
+        (built,) = run("register", "one.json", *url, "--json").json()
+        assert (built["tokens"], built["warnings"]) == (length, [])
+        assert saved_by(server, route, second) == 2 * length
+        found = run("explain", json.dumps(second), *url, "--json").json()
+        assert (found["hit"], found["tokens_saved"]) == (True, 2 * length)
+        words = ["verify", "--answers", "--requests", REAL / file, "--json"]
+        for place in (url, remote):
+            counts = json.loads(run(*words, *place).out)["requests"]
+            assert (counts["hits"], counts["refused"], counts["changed"]) == (8, 0, 0)
+        with zeroed(store, "one", "recurrent"):
+            assert json.loads(run(*words, *url).out)["requests"]["changed"] > 0
+
+    @pytest.mark.parametrize(
+        ("file", "route", "saved"),
+        [
+            ("scoring.jsonl", "/generative_scoring", (134, 268)),
+            ("decisions.jsonl", "/v1/systemone", (134, 268)),
+            ("message-batch.jsonl", "/v1/messages", (132, 132)),
+        ],
+    )
+    def test_a_log_of_any_route_gets_a_suggestion_that_hits(self, run, server, file, route, saved):
+        (row,) = suggested(run, REAL / file, "--url", server.url)
+        body = real(file)[0]
+        body = body.get("params", body) | {"model": str(miniature("qwen3.5-vision"))}
+        assert (row["tokens"], saved_by(server, route, body)) == saved
+
+    def test_register_says_that_a_bare_prompt_serves_no_chat(self, run, server):
+        said = run("register", REAL / "prompt-only.yaml", "--url", server.url).out
+        assert "prompt-only: for /v1/completions" in said
+        assert 'For a chat, give it as a turn in "messages"' in said
+        text = (REAL / "prompt-only.yaml").read_text()
+        turn = "messages:\n- role: user\n  content:"
+        Path("chat.yaml").write_text(text.replace("\n", "\n  ").replace("prompt:", turn))
+        assert "user turn" in run("register", "chat.yaml", "--url", server.url).out
+        assert send(server, *real("prompt-only-request.json")) == [130]
+
+    def test_latex_gets_no_stop_and_no_warning(self, run, server):
+        (built,) = run("register", REAL / "boxed.txt", "--url", server.url, "--json").json()
+        assert (len(built["stops"]), built["warnings"]) == (2, [])
+        assert send(server, chat((REAL / "boxed.txt").read_text())) == [built["tokens"]]
 
     def test_a_schema_gets_no_stops_for_placeholders(self, run, server):
         (row,) = suggested(run, CHECKERS / "schema-in-text.jsonl", "--url", server.url)
@@ -213,6 +276,17 @@ class TestTemplatesOfCheckers:
     def test_turns_after_the_input_stay_in_the_render(self, run, server):
         (built,) = run("register", CHECKERS / "guard-reply.json", "--json").json()
         assert send(server, *lines("guard-reply-request.json")) == [built["tokens"]] == [103]
+
+    def test_another_librarys_placeholders_mark_a_question_and_its_reply(self, run, server):
+        (built,) = run("register", REAL / "reply-placeholders.json", "--json").json()
+        assert send(server, *real("reply-request.json")) == [built["tokens"]] == [103]
+        assert "ends with the assistant's reply" in built["serves"]["turn"]
+
+    def test_apply_says_nothing_of_an_unchanged_prompt(self, run):
+        file = CHECKERS / "guard-reply.json"
+        Path("prefixstore.toml").write_text(f'[[prompt]]\nfile = "{file}"\n')
+        assert "stops at token 103" in run("apply").out
+        assert run("apply").out == "The store matches the manifest.\n"
 
     @pytest.mark.parametrize("reply", [[], [{"role": "assistant", "content": "Ask Ada."}]])
     def test_text_that_only_the_template_has_is_suggested(self, run, server, reply):

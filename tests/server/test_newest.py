@@ -70,6 +70,23 @@ def assert_clients_may_send_no_more_than_on_stock(server):
     return refused.text
 
 
+def assert_decisions_hit(server, store, folder):
+    question = {"type": "predicate", "instructions": "Is it urgent?"}
+    body = {
+        "model": str(miniature(MODEL)),
+        "input": SYSTEM + "\n{{input}}",
+        "questions": [question],
+    }
+    (file := folder / "decision.json").write_text(json.dumps(body))
+    (built,) = command("register", file, "--store", store.path, "--json").json()
+    body["input"] = SYSTEM + "\nNo heating."
+    usage = server.post("/v1/decisions", **body)["usage"]
+    assert usage["input_tokens_details"]["cached_tokens"] == built["tokens"] > 50
+    file.write_text(json.dumps(body))
+    checked = command("verify", "--answers", "--requests", file, "--store", store.path, "--json")
+    assert json.loads(checked.out)["requests"]["hits"] == 1
+
+
 def test_serve_with_the_environment_of_a_compose_file_and_a_full_queue(store, tmp_path):
     words = [*SERVE, "--store", store.path, "--max-num-queued-reqs", "2"]
     with Server(words, tmp_path / "log", AS_IN_COMPOSE_FILES) as server:
@@ -78,6 +95,8 @@ def test_serve_with_the_environment_of_a_compose_file_and_a_full_queue(store, tm
         assert "untested" not in server.log
         assert "prefixstore: built" not in server.log
         assert server.metric("vllm:prefixstore_hits_total", "prompt")["shop"]  # so it is Python
+
+        assert_decisions_hit(server, store, tmp_path)
 
         # A wave of builds is larger than the queue.
         (prompts := tmp_path / "prompts").mkdir()

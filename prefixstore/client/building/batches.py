@@ -10,6 +10,7 @@ from prefixstore.client.building.planning import BuildError, Plan
 from prefixstore.client.frontends.frontend import Frontend
 from prefixstore.client.frontends.live_engine import LiveEngine
 from prefixstore.common.errors import PrefixStoreError
+from prefixstore.prompts.served import served_by
 from prefixstore.protocol import suspects
 from prefixstore.protocol.spool import open_spool
 from prefixstore.store import space
@@ -112,4 +113,4 @@ class Batches:
         txn.put_built(Built(binding, self._fingerprint, tuple(states)))
         info = describe(txn, prompt, binding, {self._fingerprint.id: self._fingerprint})
         rebuilt = bool(states) or self._force
-        return Registered(info, rebuilt or not same, plan.warnings)
+        return Registered(info, rebuilt or not same, plan.warnings, served_by(prompt))

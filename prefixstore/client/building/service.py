@@ -15,6 +15,7 @@ from prefixstore.common.display import count
 from prefixstore.common.errors import PrefixStoreError
 from prefixstore.common.progress import SILENT, Progress
 from prefixstore.prompts.prompt import Prompt
+from prefixstore.prompts.served import served_by
 from prefixstore.protocol import suspects
 from prefixstore.store.bindings import Engine, current_binding, lacks_stops
 from prefixstore.store.garbage import SMALL_KEYS, collect_if_due, forget_secrets
@@ -74,7 +75,9 @@ def register(
             for prompt in prompts:
                 txn.put_prompt(prompt)
             txn.put_settings(settings)
-        results = [Registered(info, False) for info in summarise(store, [p.name for p in prompts])]
+        served = {prompt.name: served_by(prompt) for prompt in prompts}
+        infos = summarise(store, list(served))
+        results = [Registered(info, False, serves=served[info.name]) for info in infos]
     else:
         with source.connect() as engine:
             results = _build(store, prompts, settings, source, engine, force, progress)
