@@ -73,8 +73,23 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
             lambda q: {"prompt": [*range(100, 200), *map(ord, q)]},
             {"prompt_token_ids": [*range(100, 200)]},
         ),
+        (
+            lambda q: {"token_ids": [*range(100, 200), *map(ord, q)], "sampling_params": {}},
+            {"prompt_token_ids": [*range(100, 200)]},
+        ),
+        (lambda q: {"texts": [RULES + q], "embedding_types": ["float"]}, {"prompt": RULES}),
     ],
-    ids=["system", "few-shot batch", "media", "tools", "inside a turn", "completion", "token ids"],
+    ids=[
+        "system",
+        "few-shot batch",
+        "media",
+        "tools",
+        "inside a turn",
+        "completion",
+        "token ids",
+        "/inference/v1/generate",
+        "/v2/embed",
+    ],
 )
 def test_the_fixed_part_of_each_kind_of_request_is_found(suggest, make, expected):
     rng = random.Random(0)

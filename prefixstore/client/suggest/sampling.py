@@ -11,6 +11,7 @@ from prefixstore.common.display import count
 from prefixstore.common.errors import RefusedError
 from prefixstore.common.progress import Progress
 from prefixstore.prompts.boundary import UNUSUAL, Render
+from prefixstore.prompts.equivalents import ORIGINAL
 from prefixstore.prompts.logs import Log
 from prefixstore.prompts.passages import passages, text_before_media, turns_field
 from prefixstore.prompts.requests import (
@@ -87,7 +88,7 @@ def _inputs(
     for number, body in enumerate(log):
         adapter = str(body["model"]) if str(body.get("model")) in adapters else ""
         queries: set[str] = set()
-        for each in each_input(body):
+        for position, each in enumerate(each_input(body)):
             if "prompt_embeds" in each:
                 left_out["prompt embeddings"] += 1
                 continue
@@ -96,8 +97,9 @@ def _inputs(
                 left_out["a cache_salt (add --common if all tenants may share their prompts)"] += 1
             elif not can_hit:
                 left_out["prompt log-probabilities"] += 1
-            # One query with many documents is no sign that the query will come again.
+            # One text with many documents, items or questions is no sign that it will come again.
             is_repeat = "query" in each and str(each["query"]) in queries
+            is_repeat |= ORIGINAL in body and position > 0
             queries.add(str(each.get("query")))
             # Media is not fetched, and differs from one request to the next.
             text = text_before_media(each, UNUSUAL + f"{number:09d}"[::-1])

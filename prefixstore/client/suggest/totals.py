@@ -97,7 +97,9 @@ def add_up(
     with_learned = max(with_registered, saved(registers=with_registered > stock, learns=True))
     lengths = [len(each.tokens) // TOKEN_BYTES + 1 for each in sample.traffic]
     inputs, tokens = (round(n * sample.weight) for n in (len(lengths), sum(lengths)))
-    return Totals(inputs, tokens, stock, with_registered - stock, with_learned - with_registered)
+    is_partial = sample.weight > 1 or any(each.has_media for each in sample.traffic)
+    by_registering, by_learning = with_registered - stock, with_learned - with_registered
+    return Totals(inputs, tokens, stock, by_registering, by_learning, is_partial)
 
 
 class _Prefixes:
