@@ -22,14 +22,14 @@ from prefixstore.common.errors import UsageError
 from prefixstore.common.options import LOAD_TIMEOUT, ConnectorOptions, store_path
 from prefixstore.common.progress import Progress
 from prefixstore.compat.config import connector_options, server_id
-from prefixstore.prompts.files import read_prompts
+from prefixstore.prompts.files import Selection, read_all
 from prefixstore.prompts.manifest import MANIFEST_NAME, read_manifest
 from prefixstore.prompts.prompt import make_prompt
 from prefixstore.prompts.requests import read_request
 from prefixstore.protocol.channel import engines_on
 from prefixstore.store.folder import Folder
 from prefixstore.store.store import Store
-from prefixstore.store.summary import PromptInfo, Registered, summarise
+from prefixstore.store.summary import PromptInfo, Registered, summarise, with_doubts
 
 __all__ = [
     "Explanation",
@@ -94,15 +94,18 @@ class PrefixStore:
         """Register a file, a folder or a request body, on an `LLM` made with `config()`."""
         loras = [] if lora_request is None else [lora_request]
         flags = {"pin": pin, "common": common, "adapter": loras[0].lora_name if loras else ""}
+        doubts: dict[str, str] = {}
         if not isinstance(source, dict):
-            prompts = read_prompts([os.fspath(source)], name=name, raw=raw, **flags)
+            prompts, doubts = read_all(
+                [Selection([os.fspath(source)], name, raw, flags)], pipes=True
+            )
         elif name is None:
             raise UsageError("A prompt given as a request body needs a name. Pass name=.")
         else:
             prompts = [make_prompt(name, source, "The request body", **flags)]
         settings = service.prepare(self._store, prompts)
         engine = self._running(llm, loras)
-        return service.register(self._store, prompts, settings, engine, force)
+        return with_doubts(service.register(self._store, prompts, settings, engine, force), doubts)
 
     def apply(
         self,
@@ -116,7 +119,7 @@ class PrefixStore:
         wanted = read_manifest(os.fspath(manifest))
         engine = self._running(llm, lora_requests)
         done = manifests.apply(self._store, wanted.prompts, lambda _: engine, wanted, prune=prune)
-        return done.prompts
+        return with_doubts(done.prompts, wanted.doubts)
 
     def explain(self, llm: Any, request: dict[str, Any]) -> Explanation:
         """What a request body of any route would hit, or why it would miss."""

@@ -40,6 +40,8 @@ def test_what_one_night_keeps_hits_from_the_next_nights_first_request(tmp_path):
         (first,) = classify(engine, QUERIES[:1])
         assert (first.cached, first.distance(answers[0]) < ROUNDING) == (learned.tokens, True)
         assert engine.ask([*plain, 7]).cached == 64
+        (file := tmp_path / "desk.Modelfile").write_text(f'FROM qwen3.5\nSYSTEM """{SHOP}"""\n')
+        assert "Modelfile" in engine.api.register(engine.llm, file)[0].warnings[0]
         with pytest.raises(PrefixStoreError, match=r"config\(learn=True\)"):
             engine.api.keep(engine.llm)
 
