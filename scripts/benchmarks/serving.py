@@ -37,7 +37,7 @@ from prefixstore.store.summary import summarise
 
 PROMPTS, CONCURRENCY = 1000, 16
 # For ratios near 1, which a noisy machine would otherwise drown.
-CLOSE_REPEATS = 101
+CLOSE_REPEATS = 31
 RNG = random.Random(0)
 
 

@@ -13,7 +13,7 @@ from prefixstore.client.frontends.frontend import Frontend
 from prefixstore.client.frontends.live_engine import AdapterInDoubtError, find_engine
 from prefixstore.common import arguments
 from prefixstore.common.errors import PrefixStoreError
-from prefixstore.engine.eligibility import UNMATCHED, Adapter, Miss, Traits, bar, remedy
+from prefixstore.engine.eligibility import ADVICE, UNMATCHED, Adapter, Miss, Traits, bar, remedy
 from prefixstore.engine.states.catalog import LEARNED, NEAR_TOKENS, Entry, schedulable
 from prefixstore.prompts.boundary import PROBES
 from prefixstore.prompts.passages import text_before_media
@@ -177,26 +177,24 @@ def _explain_one(
     prefix = unpack_tokens(nearest.tokens) if nearest else []
     at = common_length(prefix, tokens)
     is_learned = nearest is not None and nearest.name.startswith(LEARNED)
+    is_like_it = likeness([pack_tokens(tokens)])(pack_tokens(prefix)) > 0
     if found is Miss.NO_STATES and learns and (is_learned or not has_prompts):
         found = Miss.NO_MATCH
     if isinstance(found, Miss):
         differs = found in (Miss.NO_MATCH, Miss.NEAR_MISS)
         if prefix and differs and first_media_token is not None and at >= first_media_token:
             found, differs = Miss.MEDIA, False
-        advice = remedy(found, learns, has_prompts)
+        advice = ADVICE[found] if is_like_it else remedy(found, learns, has_prompts)
         if found is Miss.MEDIA and len(rest := prefix[at:]) <= _OPENING_TOKENS:
             advice = _MAY_OPEN_MEDIA.format(frontend.decode(rest))
         result = Explanation(False, 0, nearest.name if nearest else None, 0, found.value, advice)
     else:
-        is_related = (
-            at >= found[0].length or likeness([pack_tokens(tokens)])(pack_tokens(prefix)) > 0
-        )
+        is_related = at >= found[0].length or is_like_it
         differs = is_related and at < len(prefix) > found[0].length + NEAR_TOKENS
         if found[0].name != _BY_VLLM:
             result = Explanation(True, 0, found[0].name)
         elif differs and nearest is not None and not is_learned:  # vLLM has only the prompt's start
-            advice = remedy(Miss.NO_MATCH, learns, has_prompts)
-            result = Explanation(False, 0, nearest.name, 0, Miss.NO_MATCH.value, advice)
+            result = Explanation(False, 0, nearest.name, 0, "no_match", ADVICE[Miss.NO_MATCH])
         else:
             result, differs = Explanation(True, 0), False
     if nearest is not None and differs:
