@@ -13,10 +13,13 @@ SCORING, SYSTEM_ONE, DECISIONS = "/generative_scoring", "/v1/systemone", "/v1/de
 GENERATE, COHERE_EMBED, COHERE_CHAT = "/inference/v1/generate", "/v2/embed", "/cohere/v2/chat"
 ORIGINAL = "_original"
 """The field that keeps a scoring or decision body, since no other route gives its answer."""
+LABELS, EMBEDDING_TYPES = "label_token_ids", "embedding_types"
+"""These change no token. A prompt keeps them so that it can say which route it is for."""
 
 _MAX_CHARACTERS = 64 * 2**20
 _CARRIED_FIELDS = ("model", "cache_salt")
-_COHERE_CHAT_SIGNS = {"safety_mode", "citation_options", "strict_tools"}
+_COHERE_CHAT_SIGNS = {"safety_mode", "citation_options"}
+_COHERE_ANSWER_OPTIONS = ("k", "p", "strict_tools")
 _COHERE_TEMPLATE_OPTIONS = ("documents", "safety_mode", "citation_options", "thinking")
 
 
@@ -26,7 +29,7 @@ def unusual_route(body: Body, url: str = "") -> str | None:
         has_sign = body.keys() & _COHERE_CHAT_SIGNS
         is_cohere = has_sign or body.get("tool_choice") in ("REQUIRED", "NONE")
         return COHERE_CHAT if is_cohere or url.endswith(COHERE_CHAT) else None
-    if {"query", "label_token_ids"} <= body.keys():
+    if {"query", LABELS} <= body.keys():
         return SCORING
     if {"questions", "state"} <= body.keys():
         return SYSTEM_ONE
@@ -36,7 +39,8 @@ def unusual_route(body: Body, url: str = "") -> str | None:
         return None
     if "token_ids" in body:
         return GENERATE
-    return COHERE_EMBED if "texts" in body or objects_in(body.get("inputs")) else None
+    has_contents = any("content" in each for each in objects_in(body.get("inputs")))
+    return COHERE_EMBED if "texts" in body or has_contents else None
 
 
 def equivalent(body: Body, where: str, url: str = "") -> Body:
@@ -74,7 +78,7 @@ def fixed_part(original: Body, marker: str) -> Body:
         if not isinstance(query, str):
             return {"prompt": marker if original.get("item_first") else query}
         scored = _from_scoring(original | {"items": [first if marker in first else marker]})
-        return _only(scored, "prompt", "add_special_tokens")
+        return _only(scored, "prompt", "add_special_tokens") | _only(original, LABELS)
     state = _state(original)
     varies = original.get("instructions") and marker not in state
     return _decision_options(original) | {"messages": _turns(original, marker if varies else state)}
@@ -144,11 +148,12 @@ def _from_cohere_embed(body: Body) -> Body:
             'its "input_type" has the server add a text from the model\'s configuration. Give a '
             '/v1/embeddings body instead, with that text at the start of "input"'
         )
-    options = {}
+    options: Body = {}
     if body.get("truncate") == "START":
         options = {"truncate_prompt_tokens": body.get("max_tokens", -1), "truncation_side": "left"}
     elif body.get("truncate") != "NONE" and "max_tokens" in body:
         options = {"truncate_prompt_tokens": body["max_tokens"]}
+    options[EMBEDDING_TYPES] = ["float"]
     if "texts" in body:
         return options | {"prompt": body["texts"]}
     contents = (each.get("content") for each in objects_in(body["inputs"]))
@@ -160,7 +165,12 @@ def _from_cohere_chat(body: Body) -> Body:
     if "safety_mode" in options:
         options["safety_mode"] = str(options["safety_mode"]).lower()
     options |= _object(body, "chat_template_kwargs")
-    chat = _only(body, "messages", "tools", "max_tokens", "temperature", "seed")
+    cohere_only = (*_COHERE_TEMPLATE_OPTIONS, *_COHERE_ANSWER_OPTIONS)
+    chat = {name: value for name, value in body.items() if name not in cohere_only}
+    form = _object(body, "response_format")
+    if form.get("type") == "json_object" and form.get("json_schema"):
+        schema = {"name": "cohere_v2_json_schema", "schema": form["json_schema"]}
+        chat["response_format"] = {"type": "json_schema", "json_schema": schema}
     if "tool_choice" in body:
         chat["tool_choice"] = str(body["tool_choice"]).lower()
     return chat | ({"chat_template_kwargs": options} if options else {})

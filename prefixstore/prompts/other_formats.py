@@ -7,18 +7,16 @@ from pathlib import Path
 from prefixstore.prompts.text import label
 
 FRONT_MATTER = re.compile(r"\A\s*+---[ \t]*\r?\n(?:[^\n]*+\n){0,1000}?---[ \t]*(?:\r?\n|\Z)")
-_TEXT_SUFFIXES = {"", ".txt", ".text", ".md", ".markdown", ".mdc", ".mdx", ".rst", ".prompt"}
-# A template is filled in and then sent, so the suffix before this one says what it holds.
-_TEMPLATE_SUFFIXES = {
-    *(".j2", ".jinja", ".jinja2", ".hbs", ".handlebars", ".mustache", ".liquid", ".njk"),
-    *(".tmpl", ".tpl", ".template", ".st", ".erb"),
+_OTHER_SUFFIXES = {
+    *(".json", ".json5", ".jsonc", ".jsonl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".env"),
+    *(".py", ".ipynb", ".js", ".ts", ".go", ".java", ".rb", ".sh", ".http", ".csv", ".tsv"),
+    *(".baml", ".poml", ".prompty", ".xml", ".html", ".rtf"),
 }
 _EXAMINED_CHARACTERS = 100_000
 _COMMENTS = r"\A(?:[ \t]*+(?:(?:#|//|;)[^\n]*+)?\n){0,200}+[ \t]*+"
+_MODELFILE = "an Ollama Modelfile"
 _SOURCES = {
-    "an Ollama Modelfile": (
-        r"(?i)\A(?=(?s:.)*?^FROM +\S+ *$)(?s:.)*?^(?:SYSTEM|PARAMETER|TEMPLATE|MESSAGE) "
-    ),
+    _MODELFILE: _COMMENTS + r"FROM +\S(?s:.)*?^(?:SYSTEM|PARAMETER|TEMPLATE|MESSAGE) ",
     "a chat template": r"\{%-? *for +\w+ +in +messages\b",
     "a template with role marks": (
         r"\{\{~? *(?:role +[\"']|#(?:system|user)\b|_\.role\()|\{%-? *(?:chat|message) +role\b|"
@@ -44,9 +42,10 @@ _TURNS = {
     "a text with a chat template's own tokens": (
         r"\A\s*+(?:<s>|<bos>)?\s*+(?:<\|\w+\|>|\[INST\]|<<SYS>>|<start_of_turn>)"
     ),
+    # Both turns are marked alike. Under a heading, a line with "User:" is only an example.
     "a conversation of several turns": (
-        r"(?i)\A\s*+(?:#+ *system:?\n|system:|\[system\]|<system>)"
-        r"(?s:.)*?^(?:#+ *(?:user|human):?$|(?:user|human):|\[user\]|<user>)"
+        r"(?i)\A\s*+(?:#+ *system:?$(?s:.)*?^#+ *(?:user|human):?$|"
+        r"system:(?s:.)*?^(?:user|human):|\[system\](?s:.)*?^\[user\]|<system>(?s:.)*?^<user>)"
     ),
 }
 
@@ -55,8 +54,8 @@ def doubt_about(file: str, text: str, raw: bool) -> str | None:
     """A warning, if its name or its content says that it is more than plain text."""
     if kind := _kind_of_content(text, raw):
         sign = f"it looks like {kind}"
-    elif suffix := _odd_suffix(file):
-        sign = f"its name has {suffix}, which is no suffix of a text file"
+    elif kind := _kind_of_name(file):
+        sign = f"its name suggests {kind}"
     else:
         return None
     return (
@@ -76,18 +75,22 @@ def _kind_of_content(text: str, raw: bool) -> str | None:
 
 
 def _is_json(text: str) -> bool:
-    """One object or list, or the first of several."""
+    """One string, object or list, or the first of several objects."""
     text = text.strip()
     try:
         value, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
         return bool(re.match(r'\[?\s*\{\s*"(?:messages|model|role)"\s*:', text))
+    if isinstance(value, str):
+        return end == len(text)
     return isinstance(value, dict | list) and text[end:].lstrip()[:1] in ("", "{")
 
 
-def _odd_suffix(file: str) -> str:
+def _kind_of_name(file: str) -> str | None:
+    """Any of its suffixes may tell, as in chat.yaml.j2, unless the last says that it is text."""
     path = Path(file.lower().removesuffix(".gz"))
-    if path.suffix in _TEMPLATE_SUFFIXES:
-        path = path.with_suffix("")
-    is_version = any(map(str.isdigit, path.suffix)) and path.suffix != ".json5"
-    return "" if path.suffix in _TEXT_SUFFIXES or is_version else path.suffix
+    if path.suffix in (".txt", ".md"):
+        return None
+    if "modelfile" in path.name.split("."):
+        return _MODELFILE
+    return next((f"a {each} file" for each in path.suffixes if each in _OTHER_SUFFIXES), None)

@@ -18,22 +18,13 @@ _SYNTAXES = {
     "shell": re.compile(_NOT_JSON_NAME + r"\$(?:\{[^\W\d]|\(\w|[A-Za-z_]\w)"),
     "percent": re.compile(r"%(?:\(\w{1,80}\)[-.\d]{0,8}[sdrf]|[sd]\b)"),
 }
-# LaTeX: a command's arguments, a superscript, a one-letter name's subscript, and formulas.
+# Only the usual commands and superscripts, since a missed placeholder is worse than a spare stop.
+_LATEX_COMMAND = r"\\(?:boxed|[dt]?frac|sqrt|text[a-z]{0,2}|math[a-z]{2,4}|begin|end|sum|prod|int)"
 _GROUP = r"\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]{0,80}\}){0,80}\}){0,200}\}"
-_LATEX = re.compile(
-    rf"(?:\\[A-Za-z]{{2,30}}\*?(?:\[[^\]\n]{{0,40}}\])?|(?<=[\w)])\^|\b[^\W_]_)(?:[_^]?{_GROUP})++|"
-    r"\$\$[^$]{1,400}\$\$|\$(?!\w{3,}\$)[^\s$][^$\n]{0,200}(?<!\s)\$(?![\w{(])|"
-    r"\\\([^\n]{1,200}?\\\)|\\\[[^\n]{1,200}?\\\]"
-)
-# Two braces that open a LaTeX argument are Python's escape for one. Any others are a template's.
-_BRACES_IN_LATEX = re.compile(r"\{\{\{|(?<![A-Za-z*}\]^_])\{\{")
-# In code, and in a quotation of code.
-_EMPTY_BLOCK = re.compile(r"(?<=`)\{\}(?=`)|(?<=\) )\{\}|\{\}(?= ?\\?;)")
-# These are ordinary inside a text, but as all of a turn they can only be placeholders.
-_WHOLE_TURN = re.compile(
-    r"<{1,2} ?[\w ]{1,40}>{1,2}|\[\[ ?\w{1,40} ?\]\]|\[[A-Z_ ]{2,40}\]|__\w{1,40}__|%\w{1,40}%|"
-    r"\$[^\W\d]\w{0,40}\$?"
-)
+_LATEX = re.compile(rf"(?:{_LATEX_COMMAND}(?:\[\w\])?|(?<=[\w)])\^)(?:[_^]?{_GROUP})++")
+# Even inside LaTeX, two braces around anything may be a template's.
+_FILLED_BRACES = re.compile(r"\{\{(?!\})")
+_NAME_IN_BRACES = re.compile(rf"\$?\{{\{{ *{_NAME} *\}}\}}|\$?\{{{_NAME}\}}")
 _ESCAPED = re.compile(r"(?:[^{}]++|\{\{|\}\})*+")
 _SHOWN = re.compile(r"[^\n]{0,40}?(?:\}+|%>|\))|\S{1,40}")
 
@@ -48,7 +39,7 @@ class Placeholder(NamedTuple):
 
 def first_placeholders(text: str) -> Iterator[Placeholder]:
     """The first of each syntax, since the others' look-alikes may be meant literally."""
-    plain = _without_look_alikes(text)
+    plain = _without_latex(text)
     found = {name: match for name, each in _SYNTAXES.items() if (match := each.search(plain))}
     # Python's format halves doubled braces, even in a text with no field.
     escaped = _ESCAPED.match(text)
@@ -65,26 +56,21 @@ def first_placeholders(text: str) -> Iterator[Placeholder]:
 def is_placeholder(text: str) -> bool:
     """Whether it is one, and nothing else."""
     text = text.strip()
-    is_first = (each.at == 0 and each.shown == text for each in first_placeholders(text))
-    return bool(_WHOLE_TURN.fullmatch(text)) or any(is_first)
+    return any(each.at == 0 and each.shown == text for each in first_placeholders(text))
 
 
-def before_placeholder(text: str) -> str | None:
-    """The text ahead of its first one, or None if it has none."""
-    if is_placeholder(text):
-        return ""
-    found = (each for each in first_placeholders(text) if each.shown)
-    first = min(found, key=lambda each: each.at, default=None)
-    return first.before if first else None
+def is_name_in_braces(text: str) -> bool:
+    """Such as `{{ answer }}` or `{answer}`, which no example would have as its whole text."""
+    return bool(_NAME_IN_BRACES.fullmatch(text.strip()))
 
 
-def _without_look_alikes(text: str) -> str:
-    """With spaces in place of LaTeX and of code's empty braces, so that nothing else moves."""
+def _without_latex(text: str) -> str:
+    """With spaces in its place, so that nothing else moves."""
 
     def blank(match: re.Match[str]) -> str:
-        return match[0] if _BRACES_IN_LATEX.search(match[0]) else " " * len(match[0])
+        return match[0] if _FILLED_BRACES.search(match[0]) else " " * len(match[0])
 
-    return _EMPTY_BLOCK.sub(blank, _LATEX.sub(blank, text))
+    return _LATEX.sub(blank, text)
 
 
 def _shown(text: str, at: int) -> str:

@@ -10,7 +10,7 @@ from blake3 import blake3
 from prefixstore.common.errors import PrefixStoreError
 from prefixstore.prompts.equivalents import ORIGINAL, fixed_part
 from prefixstore.prompts.passages import first_media, passages, replaced, up_to
-from prefixstore.prompts.placeholders import before_placeholder, is_placeholder
+from prefixstore.prompts.placeholders import is_name_in_braces, is_placeholder
 from prefixstore.prompts.requests import checked_request, each_input, read_request, token_ids
 from prefixstore.prompts.routes import (
     LEADING_FIELDS,
@@ -53,7 +53,7 @@ class Prompt(msgspec.Struct, frozen=True):
         check_name(self.name)
         where = f"The prompt {self.name!r}"
         body = parse_json(self.body, where)
-        is_plain = isinstance(body, dict) and ORIGINAL not in body and None not in body.values()
+        is_plain = isinstance(body, dict) and ORIGINAL not in body
         if not is_plain or fixed_fields(checked_request(body, where), where) != body:
             raise PrefixStoreError(f"{where} has fields that a prompt may not have.")
 
@@ -119,21 +119,18 @@ def fixed_fields(body: Body, where: str) -> Body:
 
 
 def _with_placeholders_as_input(body: Body) -> Body:
-    """Another library's placeholders stand for the input in the last question, and in its reply.
+    """Put the marker in place of a last user text that is only another library's placeholder.
 
-    A question may be one and nothing else, or both texts may have one. Beside a fixed text, only
-    `{{ name }}` counts, since an example's reply can be "{}" or "[SPAM]". The rest get stops.
+    If the chat ends with a reply, do so to both texts, but only if each is a name in braces.
+    Anything else may be a fixed example, so it stays as it is.
     """
-    spoken = [each for each in passages(body) if each.role != "system"]
-    reply = [spoken.pop()] if spoken and spoken[-1].role == "assistant" else []
-    last = [each for each in spoken[-1:] if each.role == "user"] + reply
-    starts = [before_placeholder(each.text) for each in last]
-    are_all_open = None not in starts
-    for passage, start in zip(last, starts, strict=True):
-        if is_placeholder(passage.text) and (are_all_open or "{{" in passage.text):
-            body = replaced(body, passage.path, MARKER)
-        elif are_all_open and len(last) == 2 and MARKER not in passage.text:
-            body = replaced(body, passage.path, f"{start}{MARKER}")
+    last = passages(body)[-2:]
+    if [each.role for each in last] == ["user", "assistant"]:
+        if all(is_name_in_braces(each.text) for each in last):
+            for each in last:
+                body = replaced(body, each.path, MARKER)
+    elif last and last[-1].role == "user" and is_placeholder(last[-1].text):
+        body = replaced(body, last[-1].path, MARKER)
     return body
 
 

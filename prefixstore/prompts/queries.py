@@ -63,8 +63,12 @@ def _json_queries(path: str, column: str | None, progress: Progress) -> Iterator
 
 def _queries_in(record: Any, column: str | None, where: str) -> list[str]:
     if isinstance(record, dict):
-        _, fields = unwrapped(record)
-        names = [name for name in ([column] if column else TEXT_COLUMNS) if name in fields]
+        wanted = [column] if column else TEXT_COLUMNS
+        # Beside a text, "params" holds its settings, and is no batch's request.
+        has_text = any(name in record for name in wanted)
+        is_bare = has_text and not isinstance(record.get("body"), dict)
+        fields = record if is_bare else unwrapped(record)[1]
+        names = [name for name in wanted if name in fields]
         text = fields[names[0]] if names else None
         is_more = fields.keys() & _REQUEST_SIGNS or not isinstance(text, str)
         if column is None and is_more and has_request_fields(fields) and not _is_parts(text):

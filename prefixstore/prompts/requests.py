@@ -38,18 +38,22 @@ def read_request(value: Any, where: str) -> Body:
     That of an unusual route becomes its equivalent.
     """
     url, value = unwrapped(value)
-    check_path(url, where)
     if objects_in(value):
         value = {"messages": value}
-    body = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
+    body = _without_nulls(value)
     body.pop(ORIGINAL, None)
+    check_path(url, body, where)
     body = equivalent(body, where, url)
     check_shape(body, where)
     return checked_request(body, where, url)
 
 
-def checked_request(body: Body, where: str, url: str = "") -> Body:
-    """A body of a usual route, in the one spelling that the rest of the package expects."""
+def checked_request(value: Any, where: str, url: str = "") -> Body:
+    """A body of a usual route, in the one spelling that the rest of the package expects.
+
+    No field is taken for a sign of another route, since a stored prompt may have any of them.
+    """
+    body = _without_nulls(value)
     if not is_request(body):
         raise PrefixStoreError(
             f'{where} is not a request. Give a JSON object with "messages", "prompt", "input", '
@@ -178,6 +182,10 @@ def send_with_usable_tool_choice(send: Callable[[Body], T], body: Body) -> T:
             raise
         no_tool = {"type": "none"} if route_of(body) is Route.MESSAGES else "none"
         return send(body | {"tool_choice": no_tool})
+
+
+def _without_nulls(value: Any) -> Body:
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
 
 
 def _is_token(value: Any) -> bool:

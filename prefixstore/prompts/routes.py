@@ -108,16 +108,12 @@ def other_fields(body: Body) -> Body:
     }
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
-
-
 def is_plain_option(name: str, value: Any) -> bool:
     """Whether a field holds only numbers, switches and keywords, under harmless names.
 
     Gateways add credentials and their users' details to a request, and a prompt may be pushed.
     """
-    if is_secret(name):
+    if _SECRET.search(name):
         return False
     if isinstance(value, dict):
         return all(is_plain_option(*each) for each in value.items())

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from prefixstore.common.display import count
-from prefixstore.prompts.equivalents import COHERE_EMBED, GENERATE, SCORING
+from prefixstore.prompts.equivalents import COHERE_EMBED, EMBEDDING_TYPES, GENERATE, LABELS, SCORING
 from prefixstore.prompts.passages import passages, turns_field
 from prefixstore.prompts.prompt import MARKER, Prompt
 from prefixstore.prompts.routes import TEXT_FIELDS, Body, Route, objects_in, route_of
 
 _CHAT_ROUTES = (Route.CHAT.value, Route.RESPONSES.value, Route.MESSAGES.value)
 _POOLING_ROUTES = ("/classify", "/v1/embeddings", COHERE_EMBED)
-_AS_A_CHAT = 'not a chat. For a chat, give it as a turn in "messages"'
+_PLAIN_TEXT = "the start of a plain text"
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,16 @@ def served_by(prompt: Prompt) -> Served:
         return Served(
             (route.value, "/rerank"), f"input in the {'query' if is_open else 'document'}"
         )
+    if route is Route.COMPLETION and LABELS in body:
+        return Served((SCORING,), "the query, then input in each item")
+    if route in (Route.COMPLETION, Route.CHAT) and EMBEDDING_TYPES in body:
+        turn = _turns(body) if route is Route.CHAT else _PLAIN_TEXT
+        return Served((COHERE_EMBED, "/v1/embeddings"), turn)
     if route is Route.COMPLETION:
         routes = (route.value, SCORING, *_POOLING_ROUTES[:2])
-        return Served(routes, f"the start of a plain text, and {_AS_A_CHAT}")
+        return Served(routes, f'{_PLAIN_TEXT}. For a chat, give it as a turn in "messages"')
     if route is Route.INPUT:
-        return Served(
-            (*_POOLING_ROUTES, Route.RESPONSES.value), 'the start of a plain text in "input"'
-        )
+        return Served((*_POOLING_ROUTES, Route.RESPONSES.value), f'{_PLAIN_TEXT} in "input"')
     # Tools and options are spelt differently on each route, so they may not carry over.
     has_only_texts = body.keys() <= {*TEXT_FIELDS, "chat_template_kwargs"}
     return Served(_CHAT_ROUTES if has_only_texts else (route.value,), _turns(body))

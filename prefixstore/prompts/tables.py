@@ -15,12 +15,17 @@ SAMPLED_LINES = 100
 _DELIMITERS = "\t;|,"
 _TITLE_ROWS = 10
 _COLUMN_NAME = re.compile(r"|#|Unnamed: \d+|[^\W\d][\w./#%()-]*(?: [\w/#%()-]+){0,2}")
+_AMOUNT = re.compile(r"[ $€£¥₹]\d{1,3}(?:,\d{3})+\b")
+# Thai, Chinese and Japanese have no spaces, so from Thai on, each character counts as a word.
+_WORD = re.compile(r"[\u0e00-\U0010ffff]|[^\s\u0e00-\U0010ffff]+")
 _ASK_FOR_COLUMN = "Name the column with --column, or give its number, the first being 1."
 
 
 def looks_like_table(lines: Sequence[str]) -> bool:
-    """Whether some delimiter parts each of these lines into as many cells."""
+    """Whether the first is a header, or some delimiter parts each of them into as many cells."""
     rows = _unquoted(lines)
+    if lines and _is_header(lines[0]):
+        return True
     widths = ({_bare_delimiters(row, each) for row in rows} for each in _DELIMITERS)
     return len(rows) > 2 and any(len(each) == 1 and each != {0} for each in widths)
 
@@ -37,7 +42,7 @@ def read_column(
     titles, delimiter = _find_header(top, names, path)
     if skipped := [line.strip() for line in top[:titles] if line.strip()]:
         progress.note(f"The lines above the header are left out, from {skipped[0][:60]!r}.")
-    rows = _rows(itertools.chain(top[titles:], lines), delimiter, path, titles)
+    rows = _rows(itertools.chain(top[titles:], lines), delimiter, path, titles, names)
     return _by_name(rows, names, path, progress, is_named=bool(column))
 
 
@@ -89,10 +94,16 @@ def _doubt(header: list[str], at: int, sample: list[list[str]]) -> str | None:
     """Why the cell with a usual name may not head the texts. "question" is also a label."""
     if odd := [cell for cell in header if not _COLUMN_NAME.fullmatch(cell.strip())]:
         return f"its first row may be no header, as it has {odd[0][:60]!r}"
-    words = [len(" ".join(set(cells)).split()) for cells in zip(*sample, strict=True)]
+    words = [len(_WORD.findall(" ".join(set(cells)))) for cells in zip(*sample, strict=True)]
     if any(words[at] <= each for number, each in enumerate(words) if number != at):
         return f"{header[at].strip()!r} is not the one with the most words"
     return None
+
+
+def _is_header(line: str) -> bool:
+    cells = [cell.strip().strip('"').lower() for cell in re.split(f"[{_DELIMITERS}]", line)]
+    are_names = all(map(_COLUMN_NAME.fullmatch, cells))
+    return len(cells) > 1 and are_names and any(cell in TEXT_COLUMNS for cell in cells)
 
 
 def _find_header(top: Sequence[str], names: Sequence[str], path: str) -> tuple[int, str]:
@@ -124,8 +135,13 @@ def _delimiter(top: Sequence[str]) -> str:
     return next(itertools.chain(bare, spaced), "\t" if any("\t" in row for row in rows) else ",")
 
 
-def _rows(lines: Iterable[str], delimiter: str, path: str, titles: int = 0) -> Iterator[list[str]]:
-    """Those that are not empty. Each has as many cells as the first."""
+def _rows(
+    lines: Iterable[str], delimiter: str, path: str, titles: int = 0, names: Sequence[str] = ()
+) -> Iterator[list[str]]:
+    """Those that are not empty, each as wide as the first.
+
+    A row may end early, once it is past the column that has one of `names`.
+    """
     record: list[str] = []
 
     def recorded() -> Iterator[str]:
@@ -140,16 +156,18 @@ def _rows(lines: Iterable[str], delimiter: str, path: str, titles: int = 0) -> I
         )
 
     reader = csv.reader(recorded(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    width = 0
+    width = needed = 0
     try:
         for row in reader:
             if "".join(row).strip():
-                width = width or len(row)
+                if not width:
+                    named = (n for n, cell in enumerate(row, 1) if cell.strip().lower() in names)
+                    width, needed = len(row), max(named, default=len(row))
                 if _are_rows(record, delimiter, width):
                     raise refusal("a quote opens there, and takes in the rows below")
-                if len(row) < width or "".join(row[width:]).strip():
+                if len(row) < needed or "".join(row[width:]).strip():
                     raise refusal(f"it has {count(len(row), 'cell')}, and the first row {width}")
-                yield row[:width]
+                yield row[:width] + [""] * (width - len(row))
             record.clear()
     except csv.Error as error:
         raise refusal(f"it has a broken quote, or a cell that is too long ({error})") from None
@@ -158,8 +176,12 @@ def _rows(lines: Iterable[str], delimiter: str, path: str, titles: int = 0) -> I
 def _are_rows(record: Sequence[str], delimiter: str, width: int) -> bool:
     """Whether the lines of one record would each be a whole row, were its quotes only text."""
     lines = [line for line in record if line.strip()]
-    is_whole = (_bare_delimiters(line, delimiter) >= width - 1 for line in lines)
-    return len(lines) > 1 and width > 1 and all(is_whole)
+    if len(lines) < 2 or width < 2:
+        return False
+    # Where a space follows the table's own delimiters, it does not mark a sentence's.
+    is_spaced = f"{delimiter} " in "".join(_unquoted(record))
+    counted = str.count if is_spaced else _bare_delimiters
+    return all(counted(line, delimiter) == width - 1 for line in lines)
 
 
 def _unquoted(lines: Sequence[str]) -> list[str]:
@@ -168,9 +190,9 @@ def _unquoted(lines: Sequence[str]) -> list[str]:
 
 
 def _bare_delimiters(line: str, delimiter: str) -> int:
-    """Without the commas and semicolons that may be a sentence's own."""
+    """Without the commas and semicolons that may be a sentence's own, or an amount's."""
     after = "" if delimiter == "\t" else r"(?!\s)"
-    return len(re.findall(re.escape(delimiter) + after, line))
+    return len(re.findall(re.escape(delimiter) + after, _AMOUNT.sub("0", line)))
 
 
 def _filled_cells(line: str, delimiter: str) -> int:

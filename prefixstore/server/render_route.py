@@ -9,7 +9,7 @@ from prefixstore.client.frontends.client import RENDER_ROUTE
 from prefixstore.common.errors import PrefixStoreError, RefusedError
 from prefixstore.compat.rendering import ServerRenderer
 from prefixstore.prompts.passages import first_media
-from prefixstore.prompts.requests import read_request
+from prefixstore.prompts.requests import checked_request
 
 
 def add_render_route(app: FastAPI) -> None:
@@ -19,7 +19,7 @@ def add_render_route(app: FastAPI) -> None:
         if request.method == "GET":
             return JSONResponse({"pools_every_token": renderer.pools_every_token})
         try:
-            body = read_request(await request.json(), "The request")
+            body = checked_request(await request.json(), "The request")
             if first_media(body):
                 raise PrefixStoreError("Only text can be rendered here.")
             return JSONResponse(await renderer.render(body))
