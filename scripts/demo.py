@@ -127,9 +127,11 @@ def main() -> None:
     seeded = not (options.model or options.gpu)
     model = str(miniature("qwen3.5")) if seeded else options.model or "Qwen/Qwen3.5-0.8B"
     vllm_args = ["--max-model-len", "2048", *([] if options.gpu else CPU_ARGS)]
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:8]))
+    # On CPU, both engines get the same cores, and one is left for the API server and the client.
+    first, *others = sorted(os.sched_getaffinity(0))
+    cores = ",".join(map(str, others[:8] or [first]))
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", cores)  # equal threads on both sides
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", cores)
     queries = (EXAMPLES / "queries.txt").read_text().splitlines()
     # No two are the same, as in real traffic.
     load = [f"{query} (ticket {number})" for number, query in enumerate(queries * ROUNDS)]

@@ -162,11 +162,13 @@ def __getattr__(name: str) -> type:
             headroom, plan, is_running = self._headroom, ours.plan, request.status.name == "RUNNING"
             if headroom is None or is_running:  # vLLM has no watermark for a running request
                 return ours.cut(request.request_id, start, end, is_running)
-            headroom.count_reservations(plan)
+            if plan.reservations:
+                headroom.count_reservations(plan)
             if plan.waiters and headroom.crowds_out_a_waiter(plan, request, end):
                 return start  # on an empty chunk, vLLM admits nothing more in this step
             end = ours.cut(request.request_id, start, end, is_running)
-            headroom.set_watermark(plan)
+            if plan.reservations:
+                headroom.set_watermark(plan)
             return end
 
         def _runs_on(self, request: Any, start: int, end: int) -> bool:

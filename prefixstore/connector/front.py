@@ -277,12 +277,12 @@ class PrefixStoreConnector(interfaces.ConnectorBase, interfaces.SupportsHMA):
 
     def on_new_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(request, "kv_transfer_params", True) is not None:
-            shut = (
+            restrict = (
                 client_inputs.drop_transfer_params
                 if self._is_alone
                 else client_inputs.contain_position_delta
             )
-            shut(request)
+            restrict(request)
         self._on_new_request(request, *args, **kwargs)
 
     @_or_else()

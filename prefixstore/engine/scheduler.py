@@ -85,17 +85,19 @@ class Scheduler:
         view = request.view
         self.plan.last_looked_up = view.id
         # Its pause is chosen anew at each lookup.
-        _set_lesson(waiting, None)
+        waiting.lesson, waiting.pause = None, 0
         if not waiting.is_as_on_stock:
-            waiting.pause = self.parts.trials.pause_for(view) if view.is_internal else 0
-            waiting.may_teach = self._may_teach(view)
+            if view.is_internal:
+                waiting.pause = self.parts.trials.pause_for(view)
+            elif self.parts.learner is not None:
+                waiting.may_teach = self._may_teach(view)
         decision = self._obstacle(view, waiting) or self._hit(request, waiting)
         waiting.decision = decision
         if isinstance(decision, Wait):
             self._keep_place(view, view.local_tokens)
         elif waiting.pause or _hit_length(waiting) > view.local_tokens:
             self.plan.with_hit_or_pause.append(view.id)
-        if checkpoint := _checkpoint(request):
+        if request.history_entry is not None and (checkpoint := request.history_entry.checkpoint):
             self.plan.checkpoints[view.id] = checkpoint
         return decision
 
@@ -323,7 +325,7 @@ class Scheduler:
 
     def _may_teach(self, view: RequestView) -> bool:
         # Another connector's load may yet fail, and leave the request with a wrong state.
-        if view.is_internal or view.other_connectors_tokens or not view.can_pause:
+        if view.other_connectors_tokens or not view.can_pause:
             return False
         return not (self._doubts_cache(view) and view.local_hit() > 0)
 

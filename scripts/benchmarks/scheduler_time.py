@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 
 import idle_connector
 from modelless import ModellessEngine, Setup
-from workloads import random_tokens
+from workloads import TOKENIZER, random_tokens, user_header
 
 REQUESTS, NEW_TOKENS, WARM_UP, REPEATS = 256, 24, 3, 31
 STOCK = Setup()
 PLAIN = replace(STOCK, connector=True)
-LEARNING = replace(PLAIN, learn=True)
+LEARNING = replace(PLAIN, learn=True, tokenizer=TOKENIZER)
 HOOKS = (
     *("get_num_new_matched_tokens", "update_state_after_alloc"),
     *("build_connector_meta", "request_finished_all_groups"),
@@ -54,7 +54,8 @@ class Arms:
     """One case's engines: ours, one with a connector that does nothing, and stock."""
 
     def __init__(self, stack: ExitStack, case: Case, caching: bool) -> None:
-        self._case, self._prefix = case, random_tokens(case.shared)
+        header = user_header() if case.shared else []  # a system prompt is learned to its end
+        self._case, self._prefix = case, random_tokens(case.shared - len(header)) + header
         stock = replace(STOCK, caching=caching)
         self.ours = ModellessEngine(replace(case.setup, caching=caching))
         idle = ModellessEngine(stock, idle_connector.SETTINGS)

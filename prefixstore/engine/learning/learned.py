@@ -119,7 +119,10 @@ class LearnedStates:
         """Those that the request starts with, longest first."""
         if (index := self.by_scope.get(view.traits.scope)) is None:
             return []
-        return [each for each in index.matches(key_of(view)) if each.is_start_of(view)]
+        found = index.matches(key_of(view))
+        if not view.traits.media:  # its key is its tokens, so the index has compared those
+            return [each for each in found if not each.media]
+        return [each for each in found if each.is_start_of(view)]
 
     def place_for(self, state: Learned, expected_hits: float) -> tuple[Slot, list[Slot]] | None:
         """Where a state that will have so many more hits pays for its pause and its copies, and
