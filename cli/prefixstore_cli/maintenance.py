@@ -132,9 +132,8 @@ def _say_verified(found: "Verified", remedy: str | None, deep: bool, tolerance: 
         say("Repaired. `prefixstore serve`, `register` or `pull` restores any dropped states.")
     else:
         held = f"{count(found.prompts, 'prompt')} and {count(found.states, 'state')}"
-        say(
-            f"No damage in the store's {held}. Checked {'every byte' if deep else 'the structure'}."
-        )
+        checked = "every byte" if deep else "its records, but not every byte"
+        say(f"No damage in the store's {held}. Checked {checked}.")
     if found.answers:
         header = ("prompt", "cached tokens", "largest log-prob difference", "")
         say_table(header, map(_agreement_row, found.answers))

@@ -3,7 +3,6 @@
 import msgspec
 
 from prefixstore.engine.eligibility import UNMATCHED, Miss, Wait, is_enough_from_vllm
-from prefixstore.engine.learning.request_history import HistoryEntry
 from prefixstore.engine.states.catalog import Entry
 from prefixstore.engine.view import RequestView
 
@@ -18,12 +17,14 @@ class Admission(msgspec.Struct, frozen=True, gc=False):
     """Those that it took from us."""
     cached_tokens: int
     """Those that it took from any cache."""
-    history_entry: HistoryEntry | None = None
+    shared_tokens: int = 0
+    """Those that an earlier request began with too, or 0 if that is not known."""
 
     @property
     def is_served_by_vllm(self) -> bool:
         """It starts with no state of ours, and has no need of one. That is no miss."""
         if self.decision not in UNMATCHED:
             return False
-        shared = self.history_entry.shared if self.history_entry is not None else 0
-        return is_enough_from_vllm(self.cached_tokens, shared or self.view.prompt_length)
+        return is_enough_from_vllm(
+            self.cached_tokens, self.shared_tokens or self.view.prompt_length
+        )

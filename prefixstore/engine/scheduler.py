@@ -365,12 +365,9 @@ class Scheduler:
             request = self._requests[request_id]
             phase = request.phase
             assert isinstance(phase, Running)
+            shared = 0 if request.history_entry is None else request.history_entry.shared
             admission = Admission(
-                request.view,
-                phase.decision,
-                phase.external_tokens,
-                cached_tokens,
-                request.history_entry,
+                request.view, phase.decision, phase.external_tokens, cached_tokens, shared
             )
             admissions.append(admission)
             if request.is_counted:
@@ -380,7 +377,7 @@ class Scheduler:
                 parts.trials.admit(admission)
                 parts.telemetry.count_internal(admission, parts.trials.is_check(request_id))
             else:
-                clients.append(admission)
+                clients.append((admission, request.history_entry))
         if clients:
             self._count(clients)
         copies = parts.injections.plan(admissions, step) if admissions else []
@@ -392,13 +389,13 @@ class Scheduler:
             parts.telemetry.count_copies(orders)
         return orders
 
-    def _count(self, clients: list[Admission]) -> None:
-        parts = self.parts
-        parts.telemetry.count(clients)
-        parts.log_advice.count(clients)
+    def _count(self, clients: list[tuple[Admission, HistoryEntry | None]]) -> None:
+        parts, admissions = self.parts, [admission for admission, _ in clients]
+        parts.telemetry.count(admissions)
+        parts.log_advice.count(admissions)
         parts.avoidable.count(clients)
         if parts.learner is not None:
-            parts.learner.count(clients)
+            parts.learner.count(admissions)
 
     def _follow_chunk(self, request: Request, chunk: Chunk, step: Step, orders: Orders) -> None:
         """For a chunk that runs in this step, which vLLM may have shortened after we did."""

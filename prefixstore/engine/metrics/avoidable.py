@@ -45,9 +45,8 @@ class AvoidableTokens(OptionalPart):
         return history_entry
 
     @optional
-    def count(self, clients: Sequence[Admission]) -> None:
-        for admission in clients:
-            history_entry = admission.history_entry
+    def count(self, clients: Sequence[tuple[Admission, HistoryEntry | None]]) -> None:
+        for admission, history_entry in clients:
             if isinstance(admission.decision, Miss) and admission.decision in _REMEDIABLE:
                 self._count_denied(admission)
             if history_entry is not None and history_entry.shared > admission.cached_tokens:
