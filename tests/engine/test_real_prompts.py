@@ -207,7 +207,7 @@ def test_apply_and_explain_through_the_python_api(shared, tmp_path):
     ("system", "requests", "warning"),
     [
         ("Something secret.", 120, "none of the last 50"),
-        (TEXT.replace("refund or", "refund and"), 30, "leave the prompt 'p' early"),
+        (TEXT.replace("refund or", "refund and"), 60, "(near_miss)"),
     ],
 )
 def test_traffic_that_keeps_missing_is_warned_of_once_without_its_text(

@@ -97,7 +97,7 @@ def with_marker(body):
 
 def test_with_nothing_registered_explain_and_suggest_know_the_server(run, explain, tmp_path):
     found = explain(chat(SHOP))
-    assert (found["reason"], "learned no start" in found["fix"]) == ("no_match", True)
+    assert (found["reason"], "once two requests have had it" in found["fix"]) == ("no_match", True)
     assert "Start it with" not in found["fix"]
     (log := tmp_path / "log").write_text(
         "\n".join(json.dumps(chat(SHOP * 6, f"{number}?")) for number in range(5))
@@ -137,7 +137,10 @@ def test_the_efforts_that_miss_are_named_and_the_advice_mends_one(register, expl
 
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("tools-one-more", ["tool was added", "--learn"]), ("tools-sorted-keys", ["key order"])],
+    [
+        ("tools-one-more", ["tool was added", "a server that learns"]),
+        ("tools-sorted-keys", ["key order"]),
+    ],
 )
 def test_other_tools_are_told_apart(register, explain, saved, name, said):
     whole, request = register(AGENTS / "tools-registered.json")["tokens"], case(name)

@@ -69,6 +69,8 @@ def test_register_explain_and_verify(tmp_path, cli, monkeypatch):
         saved = server.metric("vllm:prefixstore_tokens_saved_total", "prompt")["judge"]
         assert cli("explain", "log.jsonl", "--json").json()["tokens_saved"] == saved
         assert saved == 12 * built["tokens"]
+        # Or a prefix that was learned from the requests above would be nearer than the prompt.
+        assert cli("remove", *(each["id"] for each in cli("learned", "--json").json())).code == 0
         other = cli("explain", CASES / "requests" / "rerank.json", "--json").json()
         assert (other["hit"], other["prompt"]) == (False, "judge")
         assert "another instruction" in other["fix"]

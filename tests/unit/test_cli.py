@@ -180,10 +180,13 @@ def test_every_command_has_an_example_and_the_reference_is_current(cli):
 def test_the_public_python_names():
     assert sorted(prefixstore.__all__) == [
         "Explanation",
+        "Kept",
+        "LearnedInfo",
         "PrefixStore",
         "PrefixStoreError",
         "PromptInfo",
         "Registered",
+        "Savings",
     ]
     assert all(getattr(prefixstore, name) for name in prefixstore.__all__)
 

@@ -256,11 +256,13 @@ class TestProcesses:
             from gpu_processes import child
             server = ["sh", "-c", "trap '' TERM; sleep 300 & echo $$ $!; wait"]
             with child(server, {}, pathlib.Path("log"), sys.stdout) as process:
+                print("guarded", flush=True)
                 process.wait()
         """
         line, env = [sys.executable, "-c", code], {"PYTHONPATH": str(SCRIPTS / "benchmarks")}
         with subprocess.Popen(line, cwd=tmp_path, env=env, stdout=subprocess.PIPE) as benchmark:
-            family = [psutil.Process(int(pid)) for pid in benchmark.stdout.readline().split()]
+            pids, _ = sorted([benchmark.stdout.readline(), benchmark.stdout.readline()])
+            family = [psutil.Process(int(pid)) for pid in pids.split()]
             benchmark.send_signal(signal.SIGKILL)
         for _ in range(600):
             if not (left := [*filter(is_alive, family)]):

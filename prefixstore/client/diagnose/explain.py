@@ -173,7 +173,7 @@ def _explain_one(
 ) -> Explanation:
     """`learned` is None if no server learns."""
     learns, has_prompts = learned is not None, bool(store.names())
-    nearest = _nearest([*view.catalog.by_priority(), *_like(tokens, learned or ())], tokens)
+    nearest = _nearest_of_either_kind(view.catalog.by_priority(), learned or (), tokens)
     prefix = unpack_tokens(nearest.tokens) if nearest else []
     at = common_length(prefix, tokens)
     is_learned = nearest is not None and nearest.name.startswith(LEARNED)
@@ -225,10 +225,21 @@ def _caches_prefixes(store: Store, facts: EngineFacts | None) -> bool:
     return "--no-enable-prefix-caching" not in arguments.flags(store.settings().vllm_args)
 
 
-def _like(tokens: list[int], learned: Sequence[Entry]) -> list[Entry]:
-    """Those with much of the request's text. Others may be users' documents, and are not shown."""
-    score = likeness([pack_tokens(tokens)])
-    return [each for each in learned if score(each.tokens) > 0]
+def _nearest_of_either_kind(
+    registered: Sequence[Entry], learned: Sequence[Entry], tokens: list[int]
+) -> Entry | None:
+    """There is more to advise about a registered prompt, so it wins a tie. A learned prefix may be
+    a user's document, so it counts only if the request has much of its text, and then leaves it."""
+    packed = pack_tokens(tokens)
+    score, prompt = likeness([packed]), _nearest(registered, tokens)
+    left = [
+        each for each in learned if score(each.tokens) > 0 and not packed.startswith(each.tokens)
+    ]
+    if (prefix := _nearest(left, tokens)) is None:
+        return prompt
+    if prompt is None or score(prompt.tokens) <= 0:
+        return prefix
+    return max(prompt, prefix, key=lambda each: common_length(unpack_tokens(each.tokens), tokens))
 
 
 def _nearest(entries: Sequence[Entry], tokens: list[int]) -> Entry | None:

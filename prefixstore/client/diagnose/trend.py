@@ -58,9 +58,12 @@ def _is_beyond_chance(recent: Period, before: Period) -> bool:
     usual = before.costly_requests / before.requests
     if usual > 0.9:  # then there is hardly room for more, and no request stands out
         return True
-    expected = usual * recent.requests
-    deviation = math.sqrt(expected * (1 - usual) + 1)
-    return recent.costly_requests >= expected + max(4 * deviation, _LEAST_MORE_COSTLY)
+    rise = recent.costly_requests / recent.requests - usual
+    overall = (recent.costly_requests + before.costly_requests) / (
+        recent.requests + before.requests
+    )
+    deviation = math.sqrt(overall * (1 - overall) * (1 / recent.requests + 1 / before.requests))
+    return rise > 4 * deviation and rise * recent.requests >= _LEAST_MORE_COSTLY
 
 
 def _most_telling(trends: Sequence[Trend]) -> Trend | None:
