@@ -391,7 +391,7 @@ def test_a_shorter_state_hits_where_a_longer_one_is_not_to_be_had(longer, monkey
 @needs_0_36
 def test_a_request_that_vllm_admits_though_it_was_told_to_wait_is_counted(monkeypatch):
     """As when it skips caches, while its adapter is being hashed."""
-    monkeypatch.setattr("prefixstore.engine.scheduler.Scheduler._refusal", lambda *_: Wait.ADAPTER)
+    monkeypatch.setattr("prefixstore.engine.scheduler.Scheduler._obstacle", lambda *_: Wait.ADAPTER)
     with closing(ModellessEngine(OURS)) as engine:
         request = engine.add(tokens(300, "p"))
         monkeypatch.setattr(type(request), "skip_reading_external_kv", True)

@@ -43,8 +43,8 @@ def assert_hits_and_learns(server):
 
 
 def assert_follows(server, folder):
-    publish(folder, EDITED[:80])
-    server.wait_for(lambda: server.ask(EDITED).cached == 80)
+    publish(folder, EDITED[:85])  # which is no length that the server could learn
+    server.wait_for(lambda: server.ask(EDITED).cached == 85)
 
 
 def test_engines_on_one_node_share_one_build(store, tmp_path):

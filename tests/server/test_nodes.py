@@ -12,7 +12,8 @@ from s3 import free_ports
 from servers import SERVE, VLLM_ARGS, Server
 
 pytestmark = pytest.mark.engine
-REQUEST, LATER = tokens(120, "nodes"), tokens(70, "later")
+# The server could learn at most 96 tokens of it, and so less than is registered.
+REQUEST, LATER = tokens(110, "nodes"), tokens(70, "later")
 
 
 def test_a_state_hits_once_every_node_has_pulled_it_and_learning_needs_no_store(tmp_path):

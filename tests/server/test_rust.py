@@ -72,8 +72,15 @@ def test_it_follows_an_edit_and_its_metrics_say_so(server, folder):
     assert length > 50
     assert ADMIN.metric("vllm:prefixstore_tokens_saved_total", "prompt")["shop"] == length
     (folder / "shop.txt").write_text(EDITED)
-    server.wait_for(lambda: cached(server.chat(EDITED, "Hi")) > 50)
-    assert cached(server.chat(FIRST, "Hi")) < 50
+
+    def hits_the_prompt(system):
+        """Its cached tokens would not tell, as this server also learns."""
+        before = ADMIN.metric("vllm:prefixstore_tokens_saved_total", "prompt")["shop"]
+        server.chat(system, "Hi")
+        return ADMIN.metric("vllm:prefixstore_tokens_saved_total", "prompt")["shop"] > before + 50
+
+    server.wait_for(lambda: hits_the_prompt(EDITED))
+    assert not hits_the_prompt(FIRST)
     server.wait_for(lambda: ADMIN.metric("vllm:prefixstore_follow_up", "none"))
 
 
