@@ -9,6 +9,7 @@ repeated on stock vLLM, and is no fault of ours if that does the same.
 import argparse
 import itertools
 import logging
+import math
 import random
 import sys
 import traceback
@@ -18,7 +19,6 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-import vllm
 from modelless import PAGE_BYTES, Setup
 from oracle import Oracle, StuckError
 from traces import FIRST_IMAGE, with_placeholders
@@ -29,7 +29,9 @@ from workloads import TOKENIZER, user_header
 REQUESTS_IN_A_RUN = 200
 _LONGEST_QUERY, _LONGEST_REPLY = 200, 300
 _LARGEST_IMAGE = 150
-_IS_0_35 = vllm.__version__.startswith("0.35.")
+# Stock vLLM can strand a stream's further input: under a drafter, under batch invariance, or when
+# open streams hold all of its cache. The client gives such a stream up after so many steps.
+_STREAM_PATIENCE_STEPS = 1000
 # Faults lie just before and after the end of a block.
 _NEAR_A_BLOCK = (-17, -16, -2, -1, 0, 1, 2, 3, 8, 16, 17, 32)
 _RARE_SAMPLING: tuple[dict[str, Any], ...] = (
@@ -70,7 +72,7 @@ def random_setup(rng: random.Random, blocks_in_text: int) -> Setup:
         threshold=rng.choice([0, 0, 0, 40, block, 300]),
         policy=rng.choice(["fcfs", "priority"]),
         reserves_whole_prompt=rng.random() < 0.85,
-        reorder_window=8 if rng.random() < 0.25 and not _IS_0_35 else 0,
+        reorder_window=8 if rng.random() < 0.25 else 0,
         keeps_every_checkpoint=rng.random() < 0.2,
         lookahead=rng.choice([0, 0, 0, 1]),
         recurrent_groups=recurrent_groups,
@@ -83,9 +85,11 @@ def random_setup(rng: random.Random, blocks_in_text: int) -> Setup:
     has_large_chunks = step_tokens >= 700 and setup.threshold in (0, 300)
     if has_large_chunks and not (caching and recurrent_groups) and rng.random() < 0.5:
         return replace(setup, splits_images=False)
-    # With several draft modules, stock vLLM itself hangs under smaller chunks or the match unit.
+    # With several draft modules, stock vLLM itself hangs under smaller chunks, a small encoder or
+    # the match unit.
     if rng.random() < 0.15:
-        setup = replace(setup, lookahead=3, step_tokens=8192, threshold=0, unit=None)
+        roomy = replace(setup, step_tokens=8192, threshold=0, encoder_tokens=Setup.encoder_tokens)
+        setup = replace(roomy, lookahead=3, unit=None)
     if rng.random() < 0.15 and _allows_batch_invariance(setup):
         return replace(setup, chunk_alignment=64)
     return setup
@@ -94,7 +98,7 @@ def random_setup(rng: random.Random, blocks_in_text: int) -> Setup:
 def _allows_batch_invariance(setup: Setup) -> bool:
     has_room = setup.step_tokens >= 64 + setup.slots and not 0 < setup.threshold <= 64
     is_aligned = setup.checkpoints_in_pass and setup.unit in (None, 64)
-    return bool(setup.recurrent_groups) and has_room and is_aligned and not _IS_0_35
+    return bool(setup.recurrent_groups) and has_room and is_aligned
 
 
 class Traffic:
@@ -117,6 +121,7 @@ class Traffic:
         self._streams, self._has_operator = rng.random() < 0.25, rng.random() < 0.6
         self._earlier: list[list[int]] = []
         self._registered: set[int] = set()
+        self._fed_in_step: dict[str, int] = {}
         self.sent = 0
         for _ in range(rng.choice([0, 1, 2])):
             self._register_or_remove()
@@ -165,6 +170,12 @@ class Traffic:
                 else:
                     more = self._tokens(self._rng.choice([1, 5, 60]))
                     self._engine.send_more(name, more, self._tokens(self._rng.choice([1, 3])))
+                    self._fed_in_step[name] = self._engine.steps
+            elif (
+                self._engine.steps - self._fed_in_step.get(name, math.inf) > _STREAM_PATIENCE_STEPS
+            ):
+                self._engine.abort(name)
+                self._engine.counts["streams given up"] += 1
 
     def _interfere(self) -> None:
         engine, rng = self._engine, self._rng

@@ -9,8 +9,8 @@ import pytest
 
 from engines import tokens, vllm_is_before
 
-if vllm_is_before(35):
-    pytest.skip("an engine with no model needs vLLM 0.35 or later", allow_module_level=True)
+if vllm_is_before(36):
+    pytest.skip("an engine with no model needs vLLM 0.36 or later", allow_module_level=True)
 
 from modelless import ModellessEngine, Setup
 from oracle import Oracle

@@ -6,8 +6,8 @@ import pytest
 
 from engines import vllm_is_before
 
-if vllm_is_before(35):
-    pytest.skip("the oracle needs vLLM 0.35 or later", allow_module_level=True)
+if vllm_is_before(36):
+    pytest.skip("the oracle needs vLLM 0.36 or later", allow_module_level=True)
 
 import random_runs
 from modelless import SwitchedOffError

@@ -63,7 +63,7 @@ def test_a_learned_hit_and_a_kept_one_come_from_the_device(model, tmp_path, rehe
         (learned,) = learned_prefixes.list_learned(engines, str)
         assert_hits_from_the_device("(learned)")
 
-        source = learned_prefixes.show(engine.store, engines, learned.id).source
+        source = learned_prefixes.show(engine.store, engines, learned.id, str).source
         engine.api.register(engine.llm, source, name="kept")  # as `keep` and the keeper would
         assert_hits_from_the_device("kept")
         with engine.zeroed("kept", "recurrent"):
