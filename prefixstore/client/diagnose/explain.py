@@ -189,7 +189,7 @@ def _explain_one(
             advice = _MAY_OPEN_MEDIA.format(frontend.decode(rest))
         result = Explanation(False, 0, nearest.name if nearest else None, 0, found.value, advice)
     else:
-        is_related = at >= found[0].length or is_like_it
+        is_related = at >= found[0].length or (is_like_it and not is_learned)
         differs = is_related and at < len(prefix) > found[0].length + NEAR_TOKENS
         if found[0].name != _BY_VLLM:
             result = Explanation(True, 0, found[0].name)
