@@ -12,21 +12,28 @@ _WINDOWS = (1, 2, 5, 10, 20, 60)
 _USUAL_MINUTES = 10
 # Fewer say too little of a period.
 _LEAST_REQUESTS = 20
-_LEAST_MORE_COSTLY = 10
+# A rise needs this many more costly requests than usual, and so many standard deviations.
+_LEAST_MORE_COSTLY, _LEAST_DEVIATIONS = 10, 4
 
 
 def status(amounts_in: Callable[[int], Sequence[Amounts]], minutes: int = 0) -> Savings:
     """`amounts_in` gives each engine's amounts in the last minutes, or with 0 since it began."""
-    amounts = {each: amounts_in(each) for each in (*([minutes] if minutes else _WINDOWS), 0)}
-    windows = {each: [*map(Figures, engines)] for each, engines in amounts.items()}
-    always = _period(windows.pop(0))
-    trends = [trend for each in windows if (trend := _trend(each, _period(windows[each]), always))]
-    found = savings(amounts[minutes])
     if minutes:
-        return replace(found, trend=next(iter(trends), None))
+        recent, since_start = amounts_in(minutes), amounts_in(0)
+        trend = _trend(minutes, _period(_figures(recent)), _period(_figures(since_start)))
+        return replace(savings(recent), trend=trend)
+
+    windows = {each: _figures(amounts_in(each)) for each in _WINDOWS}
+    since_start = amounts_in(0)  # asked for last, so that it holds all of each window
+    always = _period(_figures(since_start))
+    trends = [trend for each in windows if (trend := _trend(each, _period(windows[each]), always))]
     # By recent requests, so that a mended prompt is not named, nor a new fault lost among old hits.
     left_early = prompts_left_early([*windows.values()])
-    return replace(found, left_early=left_early, trend=_most_telling(trends))
+    return replace(savings(since_start), left_early=left_early, trend=_most_telling(trends))
+
+
+def _figures(engines: Sequence[Amounts]) -> list[Figures]:
+    return [Figures(each) for each in engines]
 
 
 def _period(engines: Sequence[Figures]) -> Period:
@@ -63,7 +70,7 @@ def _is_beyond_chance(recent: Period, before: Period) -> bool:
         recent.requests + before.requests
     )
     deviation = math.sqrt(overall * (1 - overall) * (1 / recent.requests + 1 / before.requests))
-    return rise > 4 * deviation and rise * recent.requests >= _LEAST_MORE_COSTLY
+    return rise > _LEAST_DEVIATIONS * deviation and rise * recent.requests >= _LEAST_MORE_COSTLY
 
 
 def _most_telling(trends: Sequence[Trend]) -> Trend | None:

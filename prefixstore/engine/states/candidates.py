@@ -10,7 +10,7 @@ from prefixstore.engine.states.catalog import Catalog, Entry, schedulable
 from prefixstore.engine.view import RequestView
 from prefixstore.protocol.caching import Caching
 
-_UNMATCHED = (Miss.NO_STATES, Miss.NO_MATCH)
+_NOT_EVEN_NEAR = (Miss.NO_STATES, Miss.NO_MATCH)
 
 
 class Candidates(msgspec.Struct, frozen=True, gc=False):
@@ -29,7 +29,11 @@ class Candidates(msgspec.Struct, frozen=True, gc=False):
         """If vLLM's own cache supplies so many tokens, which a learned state may depend on."""
         if found := [each for each in self.states if each.start <= local_tokens]:
             return found
-        return Miss.BLOCKS_EVICTED if self.states and self.why_none in _UNMATCHED else self.why_none
+        return (
+            Miss.BLOCKS_EVICTED
+            if self.states and self.why_none in _NOT_EVEN_NEAR
+            else self.why_none
+        )
 
 
 class HasLearnedStates(Protocol):
@@ -49,7 +53,7 @@ def find_candidates(
     if learner is None:
         return Candidates(states, why_none, stored)
 
-    longer, is_unmatched = [], why_none in _UNMATCHED
+    longer, is_unmatched = [], why_none in _NOT_EVEN_NEAR
     why_none = Miss.NO_MATCH if is_unmatched else why_none  # a learner needs no stored state
     for entry in learner.matches(view) or ():
         if stored and entry.length <= stored[0].length:
